@@ -10,15 +10,15 @@ from privorl._version import __version__ as __version__
 from privorl.errors import InputError, PrivorlError
 
 if TYPE_CHECKING:
+    from privorl.auditing import audit
     from privorl.data.episodes import Episodes
-    from privorl.evaluation.audit import audit
     from privorl.evaluation.evaluate import evaluate
-    from privorl.privacy.ledger import budget
     from privorl.release.publish import publish
     from privorl.release.verify import verify
+    from privorl.run.ledger import budget
+    from privorl.run.sample import sample
+    from privorl.run.synthesize import synthesize
     from privorl.sources import load
-    from privorl.synthesis.run import synthesize
-    from privorl.synthesis.sampling import sample
 
 __all__ = [
     "Episodes",
@@ -37,13 +37,13 @@ __all__ = [
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {
     "Episodes": "data.episodes",
-    "audit": "evaluation.audit",
-    "budget": "privacy.ledger",
+    "audit": "auditing",
+    "budget": "run.ledger",
     "evaluate": "evaluation.evaluate",
     "load": "sources",
     "publish": "release.publish",
-    "sample": "synthesis.sampling",
-    "synthesize": "synthesis.run",
+    "sample": "run.sample",
+    "synthesize": "run.synthesize",
     "verify": "release.verify",
 }
 

@@ -7,22 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.allocator import keep_freed_memory
-from privorl.checkpoints import Checkpoints, Tensors
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
-from privorl.models.corpus import Corpus
-from privorl.models.critic import BINS, Critic
+from privorl.estimation.marginals import correct
 from privorl.models.curiosity import Curiosity, joined, random_rows, single_fragments
+from privorl.models.discriminator import BINS, Critic
 from privorl.models.encoding import Encoding
+from privorl.models.fragments import Corpus
 from privorl.models.generator import Generator, Vocabulary
 from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
 from privorl.models.rollout import Trained, unjudged
 from privorl.privacy.curator import Curator
-from privorl.privacy.shares import correct
 from privorl.privacy.statistics import Noisy
-from privorl.progress import say, track
+from privorl.run.checkpoints import Checkpoints, Tensors
+from privorl.runtime.allocator import keep_freed_memory
+from privorl.runtime.progress import say, track
 
 PRETRAINING_ROWS = 512
 # The training's signal from which on the full learning rate serves best.

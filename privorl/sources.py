@@ -11,16 +11,16 @@ from typing import Any
 import h5py
 
 from privorl import tasks
-from privorl.data.archives import MemoryArchive, open_hdf5, open_npz, reading
-from privorl.data.boundaries import ENDS, check_ends
-from privorl.data.d3rlpy_reader import is_dump, read_dump
 from privorl.data.episodes import Episodes
-from privorl.data.flat_reader import read_flat
 from privorl.data.layout import Column
-from privorl.data.minari_format import MAIN_FILE, METADATA_FILE, local_store
-from privorl.data.minari_reader import is_minari, read_minari
-from privorl.data.saving import check_target, save
 from privorl.errors import InputError
+from privorl.formats.archives import MemoryArchive, open_hdf5, open_npz, reading
+from privorl.formats.boundaries import ENDS, check_ends
+from privorl.formats.d3rlpy_reader import is_dump, read_dump
+from privorl.formats.flat_reader import read_flat
+from privorl.formats.minari_format import MAIN_FILE, METADATA_FILE, local_store
+from privorl.formats.minari_reader import is_minari, read_minari
+from privorl.formats.saving import check_target, save
 
 __all__ = ["ENDS", "check_target", "inspect", "load", "save"]
 
@@ -127,7 +127,7 @@ def _read_folder(folder: Path, ends: str | None) -> Episodes:
             if (place / "transitions.hdf5").is_file():
                 return _read_file(place / "transitions.hdf5", None, ends)
         if (folder / "meta" / "info.json").is_file():
-            from privorl.data.arrow_readers import read_lerobot
+            from privorl.formats.arrow_readers import read_lerobot
 
             return read_lerobot(folder)
     raise InputError(
@@ -155,7 +155,7 @@ def _read_file(path: Path, schema: Any, ends: str | None) -> Episodes:
     if path.name in (MAIN_FILE, METADATA_FILE) and is_minari(path.parent):
         return read_minari(path.parent)
 
-    from privorl.data.table import is_table
+    from privorl.formats.table import is_table
 
     if is_table(path):
         return _read_table(path, schema)
@@ -165,6 +165,6 @@ def _read_file(path: Path, schema: Any, ends: str | None) -> Episodes:
 def _read_table(source: Any, schema: Any) -> Episodes:
     # pandas takes a while to import, and array files do without it.
     from privorl.data.schema import read_schema
-    from privorl.data.table import read_table
+    from privorl.formats.table import read_table
 
     return read_table(source, None if schema is None else read_schema(schema))

@@ -13,13 +13,13 @@ import numpy as np
 from benchmark_speed import peak_megabytes
 
 import privorl
-from privorl.data.flat_format import TransitionWriter
-from privorl.data.minari_format import MinariWriter
 from privorl.evaluation import fidelity
+from privorl.formats.flat_format import TransitionWriter
+from privorl.formats.minari_format import MinariWriter
 from privorl.models.generator import Generator, Vocabulary
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample
-from privorl.runs import Run
+from privorl.run.folder import Run
 from privorl.tasks import collect
 
 STEPS, LENGTH = 500_000, 100

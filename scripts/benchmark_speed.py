@@ -23,8 +23,6 @@ from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientCli
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from torch.utils.flop_counter import FlopCounterMode
 
-from privorl.allocator import keep_freed_memory
-from privorl.cluster import Cluster, choose_device
 from privorl.config import make_config
 from privorl.models.generator import Generator, Vocabulary
 from privorl.models.random import Seeded
@@ -32,6 +30,8 @@ from privorl.privacy.census import Budget, take_census
 from privorl.privacy.clipping import add_clipped
 from privorl.privacy.curator import Curator
 from privorl.privacy.units import Units
+from privorl.runtime.allocator import keep_freed_memory
+from privorl.runtime.cluster import Cluster, choose_device
 from privorl.tasks import collect
 
 CASES: dict[str, tuple[str, dict[str, Any]]] = {

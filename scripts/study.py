@@ -16,7 +16,7 @@ from privorl.data.episodes import Episodes, concatenate
 from privorl.evaluation import fidelity
 from privorl.evaluation.agents import train_and_score
 from privorl.evaluation.environment import Simulator
-from privorl.runs import Run
+from privorl.run.folder import Run
 from privorl.sources import save
 from privorl.tasks import TASKS
 

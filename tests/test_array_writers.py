@@ -12,13 +12,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from privorl import sources
-from privorl.data import saving
 from privorl.data.episodes import Episodes
-from privorl.data.flat_format import TransitionWriter
 from privorl.data.layout import Column, Layout, numbers
-from privorl.data.minari_format import MinariWriter
 from privorl.errors import InputError, PrivorlError
-from privorl.quiet import import_d3rlpy
+from privorl.formats import saving
+from privorl.formats.flat_format import TransitionWriter
+from privorl.formats.minari_format import MinariWriter
+from privorl.runtime.quiet import import_d3rlpy
 
 STEP_ARRAYS = ("observations", "actions", "rewards", "next_observations")
 PLAIN = Layout(observations=numbers("x", 3), actions=numbers("a", 2, -1, 1))

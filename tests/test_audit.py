@@ -10,15 +10,15 @@ import pytest
 from scipy.stats import beta
 
 import privorl
-from privorl.cluster import Cluster
+from privorl.auditing.bound import guess_counts, lower_bound, p_value, refuted_epsilon
+from privorl.auditing.canaries import CONTROLS, audit_canaries
+from privorl.auditing.membership import EPISODE_STEPS, candidates, true_positive_rates
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, numbers
-from privorl.evaluation.audit.bound import guess_counts, lower_bound, p_value, refuted_epsilon
-from privorl.evaluation.audit.canaries import CONTROLS, audit_canaries
-from privorl.evaluation.audit.membership import EPISODE_STEPS, candidates, true_positive_rates
 from privorl.privacy import dpsgd
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Gaussian, Plan, total_epsilon
+from privorl.runtime.cluster import Cluster
 
 
 def episodes(count, people=None):

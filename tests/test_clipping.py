@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from opacus import GradSampleModule
 from torch import nn
 
-from privorl.models.corpus import Corpus
-from privorl.models.critic import Critic
+from privorl.models.discriminator import Critic
+from privorl.models.fragments import Corpus
 from privorl.models.generator import Generator
 from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded

@@ -6,10 +6,10 @@ import toy
 from scipy import stats
 
 import privorl
-from privorl.cluster import Cluster, choose_device
-from privorl.models.critic import Critic
+from privorl.models.discriminator import Critic
 from privorl.models.generator import Generator
 from privorl.privacy.noise import BLOCK, SecureStream
+from privorl.runtime.cluster import Cluster, choose_device
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 GPU = Cluster(device=torch.device("cuda", 0))

@@ -18,8 +18,8 @@ import toy
 from scipy import stats
 
 import privorl
-from privorl.checkpoints import load_tensors
-from privorl.cluster import joined
+from privorl.run.checkpoints import load_tensors
+from privorl.runtime.cluster import joined
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's name for loopback, and /proc")
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -121,7 +121,7 @@ def test_the_process_group_and_so_its_threads_end_with_the_run():
     # In new interpreters, since it depends on what is imported after the group is made.
     script = textwrap.dedent("""
         import weakref, torch.distributed
-        from privorl.cluster import joined
+        from privorl.runtime.cluster import joined
         with joined("cpu") as cluster:
             group = weakref.ref(torch.distributed.group.WORLD)
             import opacus

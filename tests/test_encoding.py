@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
+from privorl.estimation.lengths import estimate_lengths
+from privorl.estimation.scales import estimate_scales
 from privorl.models.encoding import LARGEST_SCORE, Codec, Scale
-from privorl.privacy.lengths import estimate_lengths
 from privorl.privacy.plan import Gaussian
-from privorl.privacy.scales import estimate_scales
 from privorl.privacy.statistics import Noisy, exact_tables, noisy_tables
 from privorl.privacy.units import Units
 

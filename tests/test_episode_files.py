@@ -17,7 +17,7 @@ from minari.dataset.minari_storage import MinariStorage
 
 from privorl import sources, tasks
 from privorl.errors import InputError
-from privorl.quiet import import_d3rlpy
+from privorl.runtime.quiet import import_d3rlpy
 
 BOX = spaces.Box(-1, 1, (2,), np.float32, seed=0)
 NESTED = spaces.Dict(

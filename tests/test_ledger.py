@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from privorl.errors import InputError, PrivorlError
-from privorl.privacy.ledger import budget, charge, check, default_ledger, finish
+from privorl.run.ledger import budget, charge, check, default_ledger, finish
 
 
 @pytest.fixture
@@ -166,7 +166,7 @@ def test_a_newer_format_is_refused(ledger):
 RACER = """
 import sys, time
 from privorl.errors import InputError
-from privorl.privacy import ledger
+from privorl.run import ledger
 
 # Dawdle between seeing room and taking it, so that only the lock can keep the other process out.
 admit = ledger._admit

@@ -5,14 +5,15 @@ import toy
 from scipy import stats
 
 from privorl import pipeline
-from privorl.checkpoints import Checkpoints
-from privorl.cluster import Cluster
-from privorl.models import corpus, curiosity, edm, rollout
-from privorl.models.corpus import Corpus
-from privorl.models.critic import Critic
+from privorl.models import curiosity, edm, rollout
+from privorl.models import fragments as corpus
+from privorl.models.discriminator import Critic
+from privorl.models.fragments import Corpus
 from privorl.models.generator import Generator
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample
+from privorl.run.checkpoints import Checkpoints
+from privorl.runtime.cluster import Cluster
 
 
 @pytest.mark.parametrize(("sampler", "steps"), [(edm.multistep, 12), (edm.heun, 32)])

@@ -7,7 +7,7 @@ import toy
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Layout, numbers
 from privorl.errors import InputError
-from privorl.privacy.overlap import refuse_overlap
+from privorl.run.overlap import refuse_overlap
 from privorl.tasks import collect
 
 

@@ -22,7 +22,7 @@ from scipy import stats
 
 import privorl
 from privorl.data.episodes import concatenate
-from privorl.models.critic import Critic
+from privorl.models.discriminator import Critic
 from privorl.models.generator import Generator
 from privorl.privacy import census, curator
 from privorl.privacy.dpsgd import GRADIENT, DpSgd

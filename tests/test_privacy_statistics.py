@@ -12,7 +12,7 @@ from scipy import stats
 from privorl.config import Config
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.models.critic import Critic
+from privorl.models.discriminator import Critic
 from privorl.privacy import census, statistics, units
 from privorl.privacy.census import Budget, take_census
 from privorl.privacy.plan import Gaussian, Plan

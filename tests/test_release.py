@@ -19,15 +19,15 @@ from release_parts import LAYOUT, NOT_PRIVATE, chunk, make_release, provenance, 
 
 from privorl.data.layout import Column, Layout
 from privorl.data.schema import read_schema
-from privorl.data.table import read_table
 from privorl.errors import InputError, PrivorlError
+from privorl.formats.table import read_table
 from privorl.privacy.plan import Gaussian
-from privorl.quiet import import_d3rlpy
 from privorl.release.card import code, printable, render_card
 from privorl.release.folders import new_folder
 from privorl.release.label import Provenance, make_label, read_label
 from privorl.release.verify import verify
 from privorl.release.write import write_release
+from privorl.runtime.quiet import import_d3rlpy
 
 DISCRETE = LAYOUT.model_copy(update={"actions": (Column(name="dose", kind="category", values=("a", "b")),)})
 SPACE = Dict(goal=Box(-np.inf, np.inf, (1,)), state=Box(-np.inf, np.inf, (2,)))

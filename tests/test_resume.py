@@ -15,11 +15,11 @@ from filelock import FileLock
 from safetensors import safe_open
 
 import privorl
-from privorl import checkpoints
 from privorl.cli import main
-from privorl.cluster import Cluster
-from privorl.models.critic import Critic
+from privorl.models.discriminator import Critic
 from privorl.models.optimiser import Optimiser
+from privorl.run import checkpoints
+from privorl.runtime.cluster import Cluster
 
 STEPS, SIZE = 50, 90
 # Calls that ask the sensitive data something.
@@ -27,7 +27,7 @@ QUESTIONS = {
     "privorl.privacy.census._noisy_count": lambda *_: "count",
     "privorl.privacy.curator.noisy_tables": lambda units, tabulate, mechanism: mechanism.name,
     "privorl.privacy.dpsgd.DpSgd.noised_sum": lambda trainer: trainer.mechanism.name,
-    "privorl.synthesis.sampling._tensors": lambda _: "chunk",
+    "privorl.run.sample._tensors": lambda _: "chunk",
 }
 
 
@@ -48,7 +48,7 @@ def command_line(folder, environment, arguments, target, call, fault):
     asked, calls = os.open("asked", os.O_WRONLY | os.O_CREAT | os.O_APPEND), iter(range(1, 10**6))
     for question, name in QUESTIONS.items():
         before(question, lambda *args, name=name: os.write(asked, f"{name(*args)}\n".encode()))
-    pkgutil.resolve_name("privorl.synthesis.sampling").chunk_size = lambda _: SIZE // 3
+    pkgutil.resolve_name("privorl.run.sample").chunk_size = lambda _: SIZE // 3
 
     def strike(*_):
         if next(calls) != call:
@@ -113,7 +113,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
     site, finished = Site(tmp_path, "trajectory"), {}
     killed, interrupted = -signal.SIGKILL, 130
     faults = [
-        ("privorl.privacy.ledger.charge", 1, signal.SIGKILL, killed),
+        ("privorl.run.ledger.charge", 1, signal.SIGKILL, killed),
         ("privorl.privacy.curator.Curator._measure", 3, signal.SIGKILL, killed),  # the statistics
         ("privorl.models.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
         ("privorl.models.optimiser.Optimiser.step", 9, signal.SIGINT, interrupted),
@@ -124,9 +124,9 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         ("privorl.pipeline.correct", 1, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),  # the critic
         ("privorl.models.rollout.sample", 2, signal.SIGKILL, killed),
-        ("privorl.data.minari_format.MinariWriter.write", 2, signal.SIGKILL, killed),
-        ("privorl.data.minari_format.MinariWriter.write", 2, "disk", 1),
-        ("privorl.synthesis.sampling.save_model", 1, "disk", 1),
+        ("privorl.formats.minari_format.MinariWriter.write", 2, signal.SIGKILL, killed),
+        ("privorl.formats.minari_format.MinariWriter.write", 2, "disk", 1),
+        ("privorl.run.sample.save_model", 1, "disk", 1),
     ]
     for n, (target, call, fault, expected) in enumerate(faults):
         status, errors = site.attempt(target, call, fault)
@@ -139,7 +139,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
             if name.split(".")[0] in ("census", "encoding", "shares", "corrected", "critic-calibration"):
                 assert finished.setdefault(name, content) == content
 
-    assert site.attempt("privorl.privacy.ledger.finish")[0] == killed
+    assert site.attempt("privorl.run.ledger.finish")[0] == killed
     label = (site.run / "release/privacy.json").read_bytes()
     assert site.attempt()[0] == 0
     assert (site.run / "release/privacy.json").read_bytes() == label
@@ -196,7 +196,7 @@ def test_an_unfinished_run_resumes_only_unchanged_and_only_once(tmp_path):
     assert site.kept() == kept and not privorl.budget(tmp_path / "other-ledger").charges
 
     shutil.copytree(site.run, tmp_path / "copy")
-    status, errors = site.attempt("privorl.data.flat_format.TransitionWriter.write", 2, "disk")
+    status, errors = site.attempt("privorl.formats.flat_format.TransitionWriter.write", 2, "disk")
     assert status == 1 and "--resume" in errors, errors
     assert privorl.verify(site.synthesize()).ok
 

@@ -15,7 +15,7 @@ from minari.data_collector import EpisodeBuffer
 import privorl
 from privorl.config import make_config
 from privorl.evaluation.agents import train
-from privorl.privacy.ledger import default_ledger
+from privorl.run.ledger import default_ledger
 
 CONFIGS = Path(__file__).parents[1] / "configs"
 QUICK = {"level": "trajectory", "eps": 10, "steps": 5, "config": toy.TINY, "size": 20}

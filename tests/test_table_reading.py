@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from privorl.data import limits
 from privorl.data.schema import read_schema
-from privorl.data.table import read_table
 from privorl.errors import InputError
+from privorl.formats.table import read_table
 
 TABLE = """\
 patient,visit date,glucose,ward,dose,reward,died

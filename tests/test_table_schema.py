@@ -12,8 +12,8 @@ from make_example_table import make_table
 
 from privorl.data.layout import Layout
 from privorl.data.schema import read_schema
-from privorl.data.table import draft_schema, read_table
 from privorl.errors import InputError
+from privorl.formats.table import draft_schema, read_table
 
 ROOT = Path(__file__).parents[1]
 CLINIC = ROOT / "data" / "clinic.csv"

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from privorl.data.episodes import Episodes
 from privorl.data.schema import read_schema
-from privorl.data.table import TableWriter, read_table, to_frame
 from privorl.errors import InputError, PrivorlError
+from privorl.formats.table import TableWriter, read_table, to_frame
 
 TABLE = """\
 Dose,name,Patient,stay,day,weight,visits,smoker,born,gain,died,left

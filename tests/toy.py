@@ -6,16 +6,16 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from privorl.cluster import Cluster
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column, Layout
-from privorl.models.critic import Critic
+from privorl.models.discriminator import Critic
 from privorl.models.encoding import Encoding, Scale
 from privorl.models.generator import Generator, Vocabulary
 from privorl.privacy.census import Census
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Gaussian, Plan
+from privorl.runtime.cluster import Cluster
 
 TINY = {"width": 16, "depth": 1, "rows": 256, "sampler_steps": 2, "effort": 1, "pretraining": 1, "critic": 1}
 LAYOUT = Layout(
@@ -160,7 +160,7 @@ def start(function, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(
         [
-            "privorl.synthesis.run",
+            "privorl.run.synthesize",
             "privorl.cli",
             "opacus",
             "opendp.prelude",

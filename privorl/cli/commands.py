@@ -116,7 +116,7 @@ def init(
     as_json: Json = False,
 ) -> None:
     """Draft a table's schema, for you to review."""
-    from privorl.data.table import draft_schema
+    from privorl.formats.table import draft_schema
 
     out = out or Path(table.stem + ".toml")
     draft = draft_schema(table)

@@ -90,25 +90,25 @@ class Episodes:
         self, folder: Path | str | None = None, *, dataset_id: str | None = None
     ) -> "minari.MinariDataset":
         """Writes a Minari data set to a new folder, or under `dataset_id` to Minari's local store."""
-        from privorl.data.conversions import to_minari
+        from privorl.formats.conversions import to_minari
 
         return to_minari(self, folder, dataset_id)
 
     def to_d3rlpy(self) -> Any:
         """A d3rlpy ReplayBuffer. A discrete action is its index in `layout.actions[0].values`."""
-        from privorl.data.conversions import to_d3rlpy
+        from privorl.formats.conversions import to_d3rlpy
 
         return to_d3rlpy(self)
 
     def to_d4rl(self) -> dict[str, np.ndarray]:
         """D4RL's observations, actions, rewards, next_observations, terminals and timeouts."""
-        from privorl.data.flat_format import flat_arrays
+        from privorl.formats.flat_format import flat_arrays
 
         return flat_arrays(self)
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row for each step, with categories by name. A table gets its own columns back."""
-        from privorl.data.conversions import to_dataframe
+        from privorl.formats.conversions import to_dataframe
 
         return to_dataframe(self)
 

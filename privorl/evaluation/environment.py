@@ -13,7 +13,7 @@ from gymnasium.envs.registration import EnvSpec
 from privorl.data.episodes import UNLISTED
 from privorl.data.layout import Column, Layout
 from privorl.errors import InputError
-from privorl.quiet import silenced
+from privorl.runtime.quiet import silenced
 
 EPISODES = 50
 COPIES = 10

@@ -12,15 +12,15 @@ import pandas as pd
 from privorl import sources
 from privorl.data.episodes import Episodes
 from privorl.data.fingerprint import fingerprint
-from privorl.data.table import is_table
 from privorl.errors import InputError, PrivorlError
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.measures import measure
 from privorl.evaluation.report import render
 from privorl.evaluation.result import Evaluation
 from privorl.evaluation.utility import by_fqe, in_simulator
-from privorl.progress import say
-from privorl.runs import Run
+from privorl.formats.table import is_table
+from privorl.run.folder import Run
+from privorl.runtime.progress import say
 
 # As --env, asks for FQE even where the data names an environment.
 NO_ENV = "none"

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import joblib
 
-from privorl.progress import progress, say
+from privorl.runtime.progress import progress, say
 from privorl.tasks import cache_folder
 
 FORMAT = 1

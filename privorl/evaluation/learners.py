@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from privorl.quiet import import_d3rlpy
+from privorl.runtime.quiet import import_d3rlpy
 
 if TYPE_CHECKING:
     import d3rlpy

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from privorl.models.block import Examples
-from privorl.models.corpus import Corpus
+from privorl.models.fragments import Corpus
 from privorl.models.generator import Batch, Generator
 from privorl.models.random import Random, below
 from privorl.models.rollout import unjudged

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from privorl.data.episodes import Episodes, concatenate
 from privorl.models.block import CONTINUES, TERMINATES, draw
-from privorl.models.critic import Critic
+from privorl.models.discriminator import Critic
 from privorl.models.encoding import UNKNOWN
 from privorl.models.generator import Generator, Past
 from privorl.models.random import Random

@@ -7,23 +7,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.cluster import Cluster
 from privorl.config import Config
 from privorl.data.episodes import Episodes
-from privorl.models.corpus import Corpus
-from privorl.models.critic import BINS, Critic
+from privorl.estimation.lengths import estimate_lengths
+from privorl.estimation.marginals import share_tables
+from privorl.estimation.scales import estimate_scales
+from privorl.models.discriminator import BINS, Critic
 from privorl.models.encoding import Encoding
+from privorl.models.fragments import Corpus
 from privorl.models.generator import Batch, Generator, Vocabulary
 from privorl.models.optimiser import Optimiser
 from privorl.models.random import below
 from privorl.privacy.census import CRITIC_ROWS, Census
 from privorl.privacy.dpsgd import DpSgd, Losses
-from privorl.privacy.lengths import estimate_lengths
 from privorl.privacy.noise import SecureStream
-from privorl.privacy.scales import estimate_scales
-from privorl.privacy.shares import share_tables
 from privorl.privacy.statistics import Noisy, Table, Tabulate, noisy_tables
 from privorl.privacy.units import Units
+from privorl.runtime.cluster import Cluster
 
 MOST_FRAGMENTS = 64
 CRITIC_RATE = 0.025

@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from privorl.cluster import Cluster
 from privorl.models.optimiser import Optimiser
 from privorl.privacy.clipping import add_clipped
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Gaussian
+from privorl.runtime.cluster import Cluster
 
 # Each unit also votes on whether it was clipped, which steers the clip norm (Andrew et al. 2021). The vote
 # and the gradient are one vector of norm at most 1, so they are one Gaussian mechanism.

@@ -51,15 +51,15 @@ def _write_data(folder: Path, provenance: Provenance, chunks: Iterable[Episodes]
     with contextlib.ExitStack() as stack:
         writers: list[Any] = []
         if provenance.level == "trajectory":
-            from privorl.data.minari_format import MinariWriter
+            from privorl.formats.minari_format import MinariWriter
 
             writers.append(stack.enter_context(MinariWriter(folder / MINARI, layout)))
         else:
-            from privorl.data.flat_format import TransitionWriter
+            from privorl.formats.flat_format import TransitionWriter
 
             writers.append(stack.enter_context(TransitionWriter(folder / TRANSITIONS, layout)))
         if layout.table is not None:
-            from privorl.data.table import TableWriter
+            from privorl.formats.table import TableWriter
 
             writers.append(stack.enter_context(TableWriter(folder / TABLE, layout)))
         for chunk in filter(len, chunks):

@@ -6,8 +6,8 @@ import torch
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, numbers
-from privorl.progress import track
-from privorl.quiet import import_d3rlpy, silenced
+from privorl.runtime.progress import track
+from privorl.runtime.quiet import import_d3rlpy, silenced
 
 # D4RL's returns of a random and an expert policy. Its medium level is about a third of the way up.
 REFERENCE_SCORES = (-280.178953, 12135.0)

@@ -12,8 +12,8 @@ from scipy.sparse.csgraph import shortest_path
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.progress import track
-from privorl.quiet import silenced
+from privorl.runtime.progress import track
+from privorl.runtime.quiet import silenced
 
 with silenced():
     from gymnasium_robotics.envs.maze import maps

@@ -6,7 +6,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout, numbers
-from privorl.quiet import silenced
+from privorl.runtime.quiet import silenced
 
 with silenced():
     from icu_sepsis.envs.sepsis import ICUSepsisEnv

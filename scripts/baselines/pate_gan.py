@@ -12,7 +12,7 @@ from torch.nn.functional import softplus
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
 from baselines.pate import COUNT_SHARE, Accountant, Teachers, assign
-from privorl.progress import progress, track
+from privorl.runtime.progress import progress, track
 
 BATCH = 128
 WIDTH = 64

@@ -1,0 +1,1 @@
+"""Queries for the curator, and what is made of their noisy answers."""

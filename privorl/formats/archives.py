@@ -1,0 +1,245 @@
+"""Named arrays in HDF5 and NPZ files. A header is checked before its array is read."""
+
+import contextlib
+import math
+import zipfile
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+from h5py import h5d, h5l, h5s
+
+from privorl.data.limits import check_size
+from privorl.errors import InputError
+from privorl.formats.spaces import refuse_image
+
+# Deflate cannot shrink anything by more than 1,032 times.
+MAX_COMPRESSION = 1100
+_DAMAGE = (
+    *(OSError, EOFError, ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError),
+    *(SyntaxError, TokenError, zipfile.BadZipFile, zlib.error),
+)
+
+
+@contextlib.contextmanager
+def reading(place: str | Path) -> Iterator[None]:
+    """Turns the many ways in which libraries fail on a damaged file into one message."""
+    try:
+        yield
+    except InputError:
+        raise
+    except PermissionError as error:
+        raise InputError(f"{place} cannot be read: permission denied. Check its permissions.") from error
+    except _DAMAGE as error:
+        raise InputError(
+            f"{place} cannot be read, and may be cut off or damaged ({type(error).__name__}: {error}). "
+            "Copy or export it again."
+        ) from error
+
+
+class Header(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+    @property
+    def rows(self) -> int:
+        return self.shape[0] if self.shape else 1
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.shape[1:])
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Archive(ABC):
+    """Arrays of numbers under names such as "observations/position"."""
+
+    place: str
+    file_size: float = math.inf
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """The names at the top."""
+
+    @abstractmethod
+    def leaves(self, name: str) -> list[str]:
+        """The array of this name, or the arrays in the group of this name."""
+
+    @abstractmethod
+    def header(self, name: str) -> Header: ...
+
+    @abstractmethod
+    def read(self, name: str) -> np.ndarray: ...
+
+    @abstractmethod
+    def attribute(self, name: str) -> Any:
+        """A text or a number about the whole file, or None."""
+
+    def _checked(self, name: str, header: Header) -> Header:
+        place = f'{self.place}, "{name}"'
+        if header.dtype.kind not in "biuf":
+            raise InputError(
+                f"{place} holds text or Python objects, and privorl reads only numbers. "
+                "Save it as one array of numbers, or leave it out."
+            )
+        refuse_image(place, header.shape[1:], header.dtype)
+        check_size(place, header.rows, header.width)
+        if header.bytes > MAX_COMPRESSION * self.file_size:
+            raise InputError(
+                f"{place} claims the shape {header.shape}, more than the file can hold. Export it again."
+            )
+        return header
+
+
+class Hdf5Archive(Archive):
+    """Uses h5py's low level, which is several times faster for a file of many short episodes."""
+
+    def __init__(self, file: h5py.File, path: Path) -> None:
+        self.file, self.place, self.file_size = file, str(path), path.stat().st_size
+
+    def names(self) -> list[str]:
+        return list(self.file)
+
+    def has(self, name: str) -> bool:
+        """Also refuses links, which could bring another of the owner's files into a release."""
+        parts, links = name.encode().split(b"/"), self.file.id.links
+        for depth in range(1, len(parts) + 1):
+            path = b"/".join(parts[:depth])
+            if not links.exists(path):
+                return False
+            if links.get_info(path).type != h5l.TYPE_HARD:
+                raise self._elsewhere(name)
+        return True
+
+    def leaves(self, name: str) -> list[str]:
+        if self.has(name) and isinstance(group := self.file[name], h5py.Group):
+            return [leaf for key in sorted(group) for leaf in self.leaves(f"{name}/{key}")]
+        return [name]
+
+    def header(self, name: str) -> Header:
+        return self._open(name)[1]
+
+    def read(self, name: str) -> np.ndarray:
+        dataset, header = self._open(name)
+        array = np.empty(header.shape, header.dtype)
+        dataset.read(h5s.ALL, h5s.ALL, array)
+        return array
+
+    def attribute(self, name: str) -> Any:
+        return self.file.attrs.get(name)
+
+    def text(self, name: str) -> str:
+        """A data set that holds one short text."""
+        dataset = self._dataset(name)
+        if dataset.shape != () or dataset.dtype.itemsize > 1000:
+            raise ValueError(f'"{name}" is not a short text')
+        value = h5py.Dataset(dataset)[()]
+        return value.decode() if isinstance(value, bytes) else str(value)
+
+    def _open(self, name: str) -> tuple[h5d.DatasetID, Header]:
+        dataset = self._dataset(name)
+        return dataset, self._checked(name, Header(dataset.shape, dataset.dtype))
+
+    def _dataset(self, name: str) -> h5d.DatasetID:
+        if not self.has(name):
+            raise InputError(f'{self.place} has no "{name}". Copy or export it again.')
+        dataset = h5d.open(self.file.id, name.encode())
+        properties = dataset.get_create_plist()
+        if properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
+            raise self._elsewhere(name)
+        return dataset
+
+    def _elsewhere(self, name: str) -> InputError:
+        return InputError(
+            f'{self.place}, "{name}" is a link or lies in another file, which privorl does not follow. '
+            "Copy the values into the file itself."
+        )
+
+
+class NpzArchive(Archive):
+    def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
+        self.file, self.place, self.file_size = file, str(path), path.stat().st_size
+        self.members = {m.filename[:-4]: m for m in file.infolist() if m.filename.endswith(".npy")}
+
+    def names(self) -> list[str]:
+        return list(dict.fromkeys(name.split("/")[0] for name in self.members))
+
+    def leaves(self, name: str) -> list[str]:
+        return sorted(key for key in self.members if f"{key}/".startswith(f"{name}/"))
+
+    def header(self, name: str) -> Header:
+        return self._checked(name, self._claimed(name))
+
+    def read(self, name: str) -> np.ndarray:
+        return self._read(name, self.header(name))
+
+    def attribute(self, name: str) -> Any:
+        return self._read(name, self._claimed(name)).item() if name in self.members else None
+
+    def _claimed(self, name: str) -> Header:
+        with self.file.open(self.members[name]) as stream:
+            first = np.lib.format.read_magic(stream) == (1, 0)
+            parse = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+            shape, _, dtype = parse(stream)
+        return Header(shape, dtype)
+
+    def _read(self, name: str, header: Header) -> np.ndarray:
+        if header.bytes > min(self.members[name].file_size, MAX_COMPRESSION * self.file_size):
+            raise ValueError(f'"{name}" is shorter than its shape {header.shape} says')
+        with self.file.open(self.members[name]) as stream:
+            return np.lib.format.read_array(stream, allow_pickle=False)
+
+
+class MemoryArchive(Archive):
+    """A dict of arrays, such as D4RL's `get_dataset` returns."""
+
+    place = "The dict of arrays"
+
+    def __init__(self, arrays: Mapping[str, Any]) -> None:
+        self.arrays = arrays
+
+    def names(self) -> list[str]:
+        return list(self.arrays)
+
+    def leaves(self, name: str) -> list[str]:
+        return [name]
+
+    def header(self, name: str) -> Header:
+        array = np.asarray(self.arrays[name])
+        return self._checked(name, Header(array.shape, array.dtype))
+
+    def read(self, name: str) -> np.ndarray:
+        self.header(name)
+        return np.array(self.arrays[name])  # A copy, because readers work in place.
+
+    def attribute(self, name: str) -> Any:
+        return self.arrays.get(name)
+
+
+def bound_cache(file: h5py.File) -> None:
+    """HDF5's cache of object headers otherwise grows to hundreds of megabytes over many episodes."""
+    config = file.id.get_mdc_config()
+    config.set_initial_size = True
+    config.initial_size = config.min_size = config.max_size = 1 << 21
+    file.id.set_mdc_config(config)
+
+
+@contextlib.contextmanager
+def open_hdf5(path: Path) -> Iterator[Hdf5Archive]:
+    with reading(path), h5py.File(path, "r") as file:
+        bound_cache(file)
+        yield Hdf5Archive(file, path)
+
+
+@contextlib.contextmanager
+def open_npz(path: Path) -> Iterator[NpzArchive]:
+    with reading(path), zipfile.ZipFile(path) as file:
+        yield NpzArchive(file, path)

@@ -1,0 +1,99 @@
+"""Episodes as the objects of other libraries."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Column
+from privorl.errors import InputError
+from privorl.formats.coding import Coding
+from privorl.formats.minari_format import check_id, local_store
+from privorl.formats.saving import FLAT_SUFFIXES, save
+from privorl.runtime.quiet import import_d3rlpy
+
+if TYPE_CHECKING:
+    import minari
+    import pandas as pd
+
+
+def to_minari(
+    episodes: Episodes, folder: Path | str | None, dataset_id: str | None
+) -> "minari.MinariDataset":
+    import minari
+    from minari.namespace import create_namespace, list_local_namespaces
+
+    if dataset_id is not None:
+        check_id(dataset_id)
+    if folder is not None:
+        if Path(folder).suffix.lower() in FLAT_SUFFIXES:
+            raise InputError(f"{folder}: a Minari data set is a folder. Choose a name without that suffix.")
+        return minari.MinariDataset(save(episodes, folder, dataset_id=dataset_id) / "data")
+    if dataset_id is None:
+        raise InputError(
+            "A Minari data set lives on disk. Pass a folder, or a dataset_id for Minari's local store."
+        )
+    namespace = dataset_id.rpartition("/")[0]
+    if namespace and namespace not in list_local_namespaces():
+        create_namespace(namespace)
+    return minari.MinariDataset(save(episodes, local_store() / dataset_id, dataset_id=dataset_id) / "data")
+
+
+def to_d3rlpy(episodes: Episodes) -> Any:
+    d3rlpy = import_d3rlpy()
+    layout, ends = episodes.layout, episodes.offsets[1:]
+    observed, acted = Coding(layout.observations), Coding(layout.actions)
+    dtype: np.dtype
+    if len(layout.actions) == 1 and acted.labels:
+        # d3rlpy numbers discrete actions from 0 with no gaps, as the codes do.
+        acted.labels[0] = np.arange(size := len(acted.labels[0]))
+        space, dtype = d3rlpy.ActionSpace.DISCRETE, np.dtype(np.int64)
+    else:
+        size, space, dtype = len(acted.names), d3rlpy.ActionSpace.CONTINUOUS, np.dtype(np.float32)
+
+    # d3rlpy takes a truncated episode's last row only as a next observation, so the final one gets a row.
+    padded = episodes.has_final & ~episodes.terminated
+    at = ends[padded]
+    observations = np.insert(episodes.observations, at, episodes.next_observations[at - 1], axis=0)
+    actions = np.insert(episodes.actions, at, episodes.actions[at - 1], axis=0)
+    arrays = (
+        observed.store(observations).astype(np.float32, copy=False),
+        acted.store(actions).astype(dtype, copy=False),
+        np.insert(episodes.rewards, at, 0).astype(np.float32, copy=False)[:, None],
+    )
+    cuts = np.cumsum(episodes.lengths + padded)[:-1]
+    pieces = zip(*(np.split(array, cuts) for array in arrays), episodes.terminated.tolist(), strict=True)
+    return d3rlpy.dataset.ReplayBuffer(
+        d3rlpy.dataset.InfiniteBuffer(),
+        episodes=[d3rlpy.dataset.Episode(*piece) for piece in pieces],
+        action_space=space,
+        action_size=size,
+    )
+
+
+def to_dataframe(episodes: Episodes) -> "pd.DataFrame":
+    import pandas as pd
+
+    layout = episodes.layout
+    if layout.table is not None:
+        from privorl.formats.table import to_frame
+
+        return to_frame(episodes)
+
+    def values(column: Column, array: np.ndarray) -> Any:
+        if column.kind != "category":
+            return array
+        codes = np.where(array >= 0, array, -1).astype(np.int64)
+        return pd.Series(column.values).reindex(codes).to_numpy()
+
+    columns = {
+        "episode": np.repeat(np.arange(len(episodes)), episodes.lengths),
+        "step": np.arange(episodes.steps) - np.repeat(episodes.offsets[:-1], episodes.lengths),
+        **{c.name: values(c, episodes.observations[:, i]) for i, c in enumerate(layout.observations)},
+        **{c.name: values(c, episodes.actions[:, i]) for i, c in enumerate(layout.actions)},
+        "reward": episodes.rewards,
+        "terminated": episodes.at_ends(episodes.terminated),
+        "truncated": episodes.at_ends(~episodes.terminated),
+    }
+    return pd.DataFrame(columns)

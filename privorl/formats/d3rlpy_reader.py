@@ -1,0 +1,33 @@
+"""Reads what d3rlpy 2's `ReplayBuffer.dump` writes: HDF5 arrays named by column and episode."""
+
+from itertools import count, takewhile
+
+from privorl.data.episodes import Episodes
+from privorl.errors import InputError
+from privorl.formats.archives import Hdf5Archive
+from privorl.formats.assembly import Collector, assemble, plain_layout
+
+
+def is_dump(archive: Hdf5Archive) -> bool:
+    return archive.has("num_episodes") and archive.has("columns")
+
+
+def read_dump(archive: Hdf5Archive) -> Episodes:
+    if not (version := archive.text("version")).startswith("2."):
+        raise InputError(
+            f"{archive.place} has d3rlpy's format {version}, and privorl reads 2.x. Upgrade privorl."
+        )
+    collector = Collector(archive.place)
+    for i in range(int(archive.read("num_episodes"))):
+        # The parts of a tuple observation are numbered.
+        parts = takewhile(archive.has, (f"observations_{i}_{j}" for j in count()))
+        observations = {f"observation.{j}": archive.read(name) for j, name in enumerate(parts)}
+        collector.add(
+            i,
+            observations or {"observation": archive.read(f"observations_{i}")},
+            {"action": archive.read(f"actions_{i}")},
+            archive.read(f"rewards_{i}"),
+            bool(archive.read(f"terminated_{i}")),
+        )
+    raw = collector.finish()
+    return assemble(raw, plain_layout(raw), "d3rlpy-2")

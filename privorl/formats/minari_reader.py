@@ -1,0 +1,131 @@
+"""Reads Minari data sets without Minari, which would build the file's environment and read its infos."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Layout
+from privorl.errors import InputError
+from privorl.formats import record
+from privorl.formats.archives import Hdf5Archive, open_hdf5, reading
+from privorl.formats.assembly import Collector, assemble, flags, plain_layout
+from privorl.formats.minari_format import MAIN_FILE, METADATA_FILE, hdf5_name
+from privorl.formats.spaces import Leaf, declared_columns, leaves
+
+ROOTS = ("observation", "action")
+_ATTRIBUTES = ("total_episodes", "observation_space", "action_space", "env_spec", *record.SCORE_KEYS)
+
+
+def is_minari(folder: Path) -> bool:
+    return (folder / MAIN_FILE).is_file() or ((folder / METADATA_FILE).is_file() and (folder / "0").is_dir())
+
+
+def read_minari(folder: Path, indices: Sequence[int] | np.ndarray | None = None) -> Episodes:
+    """`folder` is the data set's `data` folder."""
+    place = str(folder)
+    with reading(folder):
+        metadata = _read_metadata(folder)
+        stored = record.read_record(metadata.get(record.KEY), place)
+        texts = [metadata.get(f"{root}_space") for root in ROOTS]
+        spaces = {root: leaves(text, place, root) for root, text in zip(ROOTS, texts, strict=True) if text}
+        layout = stored.layout if stored else _declared_layout(spaces, texts, place)
+        total = int(metadata["total_episodes"])
+        # An episode that was chosen twice would count twice.
+        chosen = range(total) if indices is None else list(dict.fromkeys(map(int, indices)))
+
+        collector, storage = Collector(place), metadata.get("data_format", "hdf5")
+        if storage == "hdf5":
+            with open_hdf5(folder / MAIN_FILE) as archive:
+                _check_total(place, total, sum(name.startswith("episode_") for name in archive.names()))
+                _collect_hdf5(archive, spaces, chosen, collector)
+        elif storage in ("arrow", "parquet"):
+            from privorl.formats.arrow_readers import collect_minari
+
+            _check_total(place, total, sum(path.name.isdecimal() for path in folder.iterdir()))
+            collect_minari(folder, storage, spaces, chosen, collector)
+        else:
+            raise InputError(f'{place} uses the storage "{storage}". Save it as hdf5, arrow or parquet.')
+
+        raw = collector.finish()
+        scores = record.reference_scores(*map(metadata.get, record.SCORE_KEYS))
+        if stored:
+            return stored.apply(
+                assemble(raw, stored.layout, "minari", scores), place, total, np.array(raw.ids)
+            )
+        if layout is None:
+            raw.notes.append(
+                "The data set does not declare its spaces, so the columns follow from its arrays."
+            )
+            layout = plain_layout(raw)
+        layout = layout.model_copy(update={"env_spec": _env_spec(metadata.get("env_spec"), raw.notes)})
+        return assemble(raw, layout, "minari", scores)
+
+
+def _read_metadata(folder: Path) -> dict[str, Any]:
+    if (folder / METADATA_FILE).exists():
+        with reading(folder / METADATA_FILE):
+            return json.loads((folder / METADATA_FILE).read_bytes())
+    # Before version 0.5, Minari kept it in the HDF5 file.
+    with open_hdf5(folder / MAIN_FILE) as archive:
+        if archive.attribute("total_episodes") is None:
+            raise InputError(f"{folder} has no {METADATA_FILE}. Copy the data set's whole folder.")
+        return {name: archive.attribute(name) for name in _ATTRIBUTES}
+
+
+def _declared_layout(spaces: dict[str, list[Leaf]], texts: list[Any], place: str) -> Layout | None:
+    if len(spaces) < len(ROOTS):
+        return None
+    observations, actions = (declared_columns(spaces[root], place, root) for root in ROOTS)
+    return Layout(
+        observations=observations, actions=actions, observation_space=texts[0], action_space=texts[1]
+    )
+
+
+def _check_total(place: str, claimed: int, found: int) -> None:
+    if claimed != found:
+        raise InputError(
+            f"{place} holds {found:,} episodes, but its metadata says {claimed:,}. Copy or export it again."
+        )
+
+
+def _collect_hdf5(
+    archive: Hdf5Archive, spaces: dict[str, list[Leaf]], chosen: Sequence[int], collector: Collector
+) -> None:
+    def names(root: str, episode: str) -> dict[str, str]:
+        if root in spaces:
+            return {leaf.name(root): episode + hdf5_name(f"{root}s", leaf) for leaf in spaces[root]}
+        group = f"{episode}{root}s"
+        return {root + name[len(group) :].replace("/", "."): name for name in archive.leaves(group)}
+
+    for id in chosen:
+        episode = f"episode_{id}/"
+        observations, actions = (
+            {label: archive.read(name) for label, name in names(root, episode).items()} for root in ROOTS
+        )
+        rewards, place = archive.read(episode + "rewards"), f"{collector.place}, episode {id}"
+        ended = flags(archive.read(episode + "terminations"), place, "terminations")
+        if len(ended) != len(rewards):
+            raise InputError(
+                f"{place} has {len(ended)} terminations for {len(rewards)} rewards. They must agree."
+            )
+        collector.add(id, observations, actions, rewards, bool(ended[-1:].any()))
+
+
+def _env_spec(text: str | None, notes: list[str]) -> str | None:
+    """Parsed, so that a release that carries it will open, but never built."""
+    if text is None:
+        return None
+    from gymnasium.envs.registration import EnvSpec
+
+    try:
+        spec = {
+            k: v for k, v in json.loads(text).items() if k not in ("autoreset", "apply_api_compatibility")
+        }
+        return EnvSpec.from_json(json.dumps(spec)).to_json()
+    except (ValueError, TypeError, KeyError, AttributeError):
+        notes.append("The description of the environment cannot be parsed, and is left out.")
+        return None

@@ -1,0 +1,167 @@
+"""Opens a table of any supported kind as a Grid."""
+
+import os
+import re
+import zipfile
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import python_calamine as calamine
+
+from privorl.data import limits
+from privorl.errors import InputError
+from privorl.formats.table.delimited import read_delimited
+from privorl.formats.table.grid import DRAFT_CELLS, HEAD_ROWS, Grid, choose, find_header, from_rows, is_empty
+from privorl.formats.table.text import fold, show
+
+_TEXT, _PARQUET, _WORKBOOK = (".csv", ".tsv", ".tab", ".txt"), (".parquet", ".pq"), (".xlsx", ".xlsm")
+# Tables too, so that they get a remedy and not "unknown format".
+_OTHER = (".xls", ".xlsb", ".ods", ".numbers")
+# A sheet is held as a full rectangle, however few of its cells are filled.
+MAX_SHEET_CELLS = 30_000_000
+MAX_WORKBOOK_BYTES = 2 * 2**30
+_ADDRESS = re.compile(
+    rb"""(?:\br|dimension\s+ref)\s*=\s*["'](?:[A-Z]+\d+:)?([A-Z]{0,7})(\d{1,12})["']""", re.I
+)
+
+
+def is_table(path: str | os.PathLike[str]) -> bool:
+    return Path(path).suffix.lower() in _TEXT + _PARQUET + _WORKBOOK + _OTHER and not Path(path).is_dir()
+
+
+def open_grid(
+    source: str | os.PathLike[str] | pd.DataFrame,
+    wanted: Sequence[str] | None,
+    sheet: str | None = None,
+    encoding: str | None = None,
+) -> Grid:
+    """The wanted columns. None is for a draft, which takes all columns and may stop before the last row."""
+    if isinstance(source, pd.DataFrame):
+        grid = _frame("The DataFrame", "dataframe", source, wanted)
+    else:
+        path = Path(source)
+        suffix = path.suffix.lower()
+        try:
+            if suffix in _TEXT:
+                grid = read_delimited(path, wanted, encoding)
+            elif suffix in _PARQUET:
+                grid = _parquet(path, wanted)
+            elif suffix in _WORKBOOK:
+                grid = _workbook(path, wanted, sheet)
+            else:
+                raise InputError(
+                    f"{path}: tables are read from .csv, .tsv, .parquet and .xlsx. Save it as one."
+                )
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror or error}. Check the path and the file.") from None
+    if not len(grid):
+        raise InputError(f"{grid.place}: there are no rows below the header. Export the table again.")
+    return grid
+
+
+def _frame(place: str, format: str, frame: pd.DataFrame, wanted: Sequence[str] | None) -> Grid:
+    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
+    if levels:
+        frame = frame.reset_index(levels)
+    chosen = choose(place, list(frame.columns), wanted)
+    limits.check_size(place, max(1, len(frame)), len(chosen))
+    rows = np.flatnonzero(frame.notna().any(axis=1))
+    columns = {name: frame.iloc[rows, i].reset_index(drop=True) for name, (i, _) in chosen.items()}
+    return Grid(place, format, columns, {name: spelled for name, (_, spelled) in chosen.items()}, rows + 1)
+
+
+def _parquet(path: Path, wanted: Sequence[str] | None) -> Grid:
+    try:
+        with pq.ParquetFile(path) as file:
+            fields = file.schema_arrow
+            names = [fields.names[i] for i, _ in choose(str(path), fields.names, wanted).values()]
+            if wanted is None:
+                batches = file.iter_batches(DRAFT_CELLS // max(1, len(names)), columns=names)
+                table = next(batches, fields.empty_table())
+            else:
+                limits.check_size(str(path), max(1, file.metadata.num_rows), len(names))
+                table = file.read(names)
+        # Large ids would lose digits as floats, which is what a column of integers with gaps becomes.
+        frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
+    except pa.ArrowException as error:
+        raise InputError(f"{path}: not a readable Parquet file ({error}). Export it again.") from None
+    return _frame(str(path), "parquet", frame, wanted)
+
+
+def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None) -> Grid:
+    try:
+        errors = _check_workbook(path)
+        with calamine.CalamineWorkbook.from_path(path) as book:
+            names = [name for name in book.sheet_names if sheet is None or fold(name) == fold(sheet)]
+            if not names:
+                have = ", ".join(map(show, book.sheet_names))
+                raise InputError(f"{path}: there is no sheet {show(sheet)}. Set sheet to one of {have}.")
+            best: list[str] = []
+            top, at, rows = -1, 0, []
+            for name in names:
+                cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
+                filled = [(i, row) for i, row in enumerate(cells, 1) if not is_empty(row)]
+                if not filled:
+                    continue
+                header, found = find_header([row for _, row in filled[:HEAD_ROWS]], wanted)
+                # A draft takes the longest sheet, and writes its name down.
+                score = len(filled) if wanted is None else found
+                if score > top:
+                    best, top, at, rows = [], score, header, filled
+                if score == top:
+                    best.append(name)
+    except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
+        raise InputError(
+            f"{path}: not a readable workbook ({error}). Save it again as .xlsx or CSV, without a password."
+        ) from None
+    if not best:
+        raise InputError(f"{path}: the workbook is empty. Export the table again.")
+    if wanted is not None and len(best) > 1 and top == len(wanted):
+        raise InputError(
+            f"{path}: sheets {show(best[0])} and {show(best[1])} both have the schema's columns. "
+            f"Choose one, with sheet = {show(best[0])} in the schema."
+        )
+    grid = from_rows(f"{path}, sheet {show(best[0])}", "xlsx", rows[at][1], rows[at + 1 :], wanted)
+    if errors:
+        grid.notes.append("The workbook has error cells, such as #N/A or #DIV/0!. They count as blank.")
+    if len(names) > 1:
+        grid.sheet = best[0]
+        grid.notes.append(f"Read sheet {show(best[0])} only.")
+    return grid
+
+
+def _check_workbook(path: Path) -> bool:
+    """Measures the range that each sheet claims or reaches, before anything is allocated for it.
+
+    Returns whether there are error cells, which calamine does not tell from blank ones.
+    """
+    errors = False
+    with zipfile.ZipFile(path) as archive:
+        parts = [part for part in archive.infolist() if "/media/" not in part.filename]
+        if sum(part.file_size for part in parts) > MAX_WORKBOOK_BYTES:
+            raise InputError(
+                f"{path}: it unpacks to over {MAX_WORKBOOK_BYTES >> 30} GiB. Save the sheet as CSV."
+            )
+        for part in parts:
+            height, width, tail = 1, 1, b""
+            with archive.open(part) as stream:
+                while block := stream.read(2**20):
+                    errors = errors or b' t="e"' in tail + block
+                    addresses, tail = _ADDRESS.findall(tail + block), block[-64:]
+                    height = max([height, *(int(row) for _, row in addresses)])
+                    width = max([width, *map(_column_number, {letters for letters, _ in addresses})])
+                    if height * width > MAX_SHEET_CELLS:
+                        raise InputError(
+                            f"{path}: a sheet spans {height:,} rows by {width:,} columns, and the limit is "
+                            f"{MAX_SHEET_CELLS:,} cells. Delete stray cells, or save the sheet as CSV."
+                        )
+    return errors
+
+
+def _column_number(letters: bytes) -> int:
+    return sum((letter - 64) * 26**power for power, letter in enumerate(reversed(letters.upper())))

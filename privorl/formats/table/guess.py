@@ -1,0 +1,211 @@
+"""Guesses each column's role and type, from its name and its cells."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+
+from privorl.errors import InputError
+from privorl.formats.table import spellings
+from privorl.formats.table.figures import Readings, scan_dates, scan_numbers
+from privorl.formats.table.grid import Grid
+from privorl.formats.table.labels import MAX_LABEL, read_ids
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+_ID = _set("id no nr num number key code uuid index idx")
+_PERSON = _set(
+    "person patient subject participant customer client user member household student player account "
+    "hid hh pid uid mrn pat subj cust usubjid"
+)
+_EPISODE = _set("episode stay admission hadm icustay encounter session trajectory traj game ep")
+_TIME = _set("time timestamp datetime date day hour minute week month year step timestep t period charttime")
+_COUNTER = _ID | _set("visit occasion round trial wave seq sequence")
+_REWARD = _set("reward r payoff revenue profit clicked click converted conversion")
+_TERMINATED = _set("terminated terminal terminals done died dead death churned churn ended")
+_TRUNCATED = _set("truncated timeout timeouts")
+_ACTION = _set("action actions choice decision dose dosage treatment trt arm intervention offer therapy drug")
+_PERSONAL = _set("name surname firstname lastname email mail phone mobile address ssn passport iban")
+# How many rows are tried as dates before the whole column is.
+_TRIAL = 20
+
+
+@dataclass
+class Profile:
+    name: str
+    type: str = "number"
+    missing: bool = False
+    static: bool = False
+    # Why the draft leaves the column out.
+    omit: str | None = None
+    # A cell that does not fit the type, which the owner will have to fix.
+    faulty: bool = False
+    is_flag: bool = False
+    codes: np.ndarray = field(default_factory=lambda: np.zeros(0))  # NaN for a gap
+    figures: Readings | None = None
+
+    @property
+    def words(self) -> list[str]:
+        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name).casefold()
+        return re.findall(r"[^\W\d_]+", re.sub(r"(?<=\w{4})id\b", _split_id, spaced))
+
+    @property
+    def distinct(self) -> int:
+        return int(pd.Series(self.codes).nunique())
+
+
+def _split_id(match: re.Match[str]) -> str:
+    """Parts "patientid", but not "fluid"."""
+    return " id" if match.string[: match.start()] in _PERSON | _EPISODE else "id"
+
+
+@dataclass
+class Guess:
+    profiles: list[Profile]
+    roles: dict[str, Profile]
+    actions: list[str]
+    repeated_times: bool
+
+
+def guess(grid: Grid) -> Guess:
+    profiles = [_profile(grid, name) for name in grid.columns]
+    roles: dict[str, Profile] = {}
+
+    def free() -> list[Profile]:
+        return [p for p in profiles if all(p is not taken for taken in roles.values())]
+
+    def assign(role: str, *tests: Callable[[Profile], object]) -> None:
+        found = next((p for test in tests for p in free() if len(p.codes) and p.distinct and test(p)), None)
+        if found is not None:
+            roles[role] = found
+
+    assign("person", lambda p: _names_an_id(p, _PERSON))
+    assign("episode", lambda p: _names_an_id(p, _EPISODE))
+    if "person" not in roles:
+        repeats = [p for p in free() if "id" in p.words[-1:] and p.distinct < len(grid)]
+        assign("person", lambda p: p.words == ["id"] and (p.distinct < len(grid) or not (repeats or roles)))
+        if not roles:
+            assign("person", lambda p: any(p is other for other in repeats))
+    groups = _groups(grid, roles)
+    for profile in free():
+        if len(profile.codes) and groups.any() and groups.max() + 1 < len(grid):
+            profile.static = bool(pd.Series(profile.codes).groupby(groups).nunique().max() == 1)
+
+    def moves(p: Profile) -> bool:
+        return p.figures is not None and not (p.static or p.missing or p.faulty)
+
+    assign(
+        "time",
+        lambda p: moves(p) and p.words and set(p.words) <= _TIME | _COUNTER and _TIME & set(p.words),
+        lambda p: moves(p) and p.type == "date",
+        lambda p: moves(p) and _TIME & set(p.words) and _rises(p, groups),
+        lambda p: moves(p) and _COUNTER & set(p.words) and not p.omit and _rises(p, groups),
+    )
+    assign("terminated", lambda p: p.is_flag and not p.missing and _TERMINATED & set(p.words))
+    assign("truncated", lambda p: p.is_flag and not p.missing and _TRUNCATED & set(p.words))
+    assign(
+        "reward",
+        lambda p: p.figures is not None and p.type != "date" and "reward" in p.words,
+        lambda p: p.figures is not None and p.type != "date" and p.words[-1:] and set(p.words) <= _REWARD,
+    )
+    actions = [p for p in free() if _ACTION & set(p.words) and not p.omit and p.type != "date"]
+    for profile in actions:
+        if profile.type == "integer" and profile.distinct <= 30:
+            profile.type = "category"
+    for profile in free():
+        if "id" in profile.words[-1:] and profile.distinct > 30 and not profile.omit:
+            profile.omit = "it looks like an id"
+    repeated = "time" in roles and bool(
+        pd.DataFrame({"g": groups, "t": roles["time"].codes}).duplicated().any()
+    )
+    return Guess(free(), roles, [p.name for p in actions], repeated)
+
+
+def _names_an_id(profile: Profile, nouns: frozenset[str]) -> bool:
+    """Such as "patient", "Patient ID" or "panel.hid", but not "patient_age"."""
+    words = [word for word in profile.words if word not in _ID | {"name"}]
+    # A flag such as "new_customer" ends in the same noun.
+    return bool(words) and words[-1] in nouns and (len(words) == 1 or profile.distinct > 5)
+
+
+def _groups(grid: Grid, roles: dict[str, Profile]) -> np.ndarray:
+    groups = np.zeros(len(grid), np.int64)
+    for profile in roles.values():
+        try:
+            ids = read_ids(grid, profile.name, exact=False)
+        except InputError:
+            # Reading the table will name the cell. The draft can still be of use.
+            ids, profile.faulty = pd.factorize(profile.codes)[0] + 1, True
+        groups = pd.factorize(groups * (ids.max() + 1) + ids)[0]
+    return groups
+
+
+def _rises(profile: Profile, groups: np.ndarray) -> bool:
+    assert profile.figures is not None
+    values = np.fmin(profile.figures.first, profile.figures.second)
+    steps = pd.Series(values).groupby(groups).diff().dropna()
+    return len(steps) > 0 and bool((steps > 0).all())
+
+
+def _profile(grid: Grid, name: str) -> Profile:
+    profile = Profile(name)
+    try:
+        codes, cells = grid.distinct(name)
+    except InputError:
+        profile.omit = "it holds images, lists or other objects"
+        return profile
+    numbers = scan_numbers(grid, name)
+    filled = int((~numbers.gaps).sum())
+    gaps = numbers.gaps
+    # One slip among many figures is a fault in the cell, not a column of labels.
+    if numbers.unreadable.sum() <= filled // 10:
+        profile.figures = numbers
+    elif any(not np.isnan(spellings.date(cell)).all() for cell in cells[:_TRIAL]):
+        dates = scan_dates(grid, name)
+        if dates.unreadable.sum() <= filled // 10:
+            profile.type, profile.figures = "date", dates
+    if profile.figures is None:
+        gaps = np.array([str(cell).casefold() in spellings.GAPS for cell in cells])[codes]
+        profile.codes = np.where(gaps, np.nan, pd.factorize(pd.Series(cells, dtype=object))[0][codes])
+    else:
+        profile.codes = np.fmin(profile.figures.first, profile.figures.second)
+        profile.faulty = bool(profile.figures.unreadable.any() or np.isinf(profile.codes).any())
+    profile.missing = bool(gaps.any())
+    spelled = {str(cell).casefold() for cell in cells if not spellings.is_gap(cell)}
+    profile.is_flag = bool(spelled) and spelled <= spellings.TRUTH.keys()
+
+    distinct = profile.distinct
+    if not filled:
+        profile.omit = "it is empty"
+    elif profile.is_flag and spelled <= {"true", "false"}:
+        profile.type = "boolean"
+    elif profile.figures is None:
+        profile.type = "category"
+        if max(map(len, spelled)) > MAX_LABEL or distinct > max(30, filled // 2):
+            profile.omit = "it looks like free text or an id"
+    elif profile.type != "date":
+        _refine_number(profile, spelled, filled)
+    words = set(profile.words)
+    if words & _PERSONAL and words <= _PERSONAL | _PERSON | _ID | {"first", "last", "full", "e", "home"}:
+        profile.omit = "it looks like a personal detail"
+    return profile
+
+
+def _refine_number(profile: Profile, spelled: set[str], filled: int) -> None:
+    values = profile.codes[np.isfinite(profile.codes)]
+    whole = bool((values % 1 == 0).all())
+    few = profile.distinct <= (5 if whole else 3) and filled >= 10 * profile.distinct
+    # A leading zero marks a code, such as a postal one.
+    coded = any(re.fullmatch(r"0\d+", cell) for cell in spelled)
+    if not profile.faulty and (few or coded or profile.is_flag):
+        profile.type = "category"
+    elif whole:
+        profile.type = "integer"
+    names = {"rownames", "row", "unnamed", "index", "level"}
+    if set(profile.words) <= names | _ID and len(values) > 2 and (np.diff(values) == 1).all():
+        profile.omit = "it numbers the rows"

@@ -1,0 +1,199 @@
+"""A table and its schema become Episodes. The layout comes from the schema, never from the cells."""
+
+import math
+import os
+from collections.abc import Sequence
+
+import numpy as np
+import pandas as pd
+
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Column, Layout
+from privorl.data.schema import Entry, Reward, Schema
+from privorl.errors import InputError
+from privorl.formats.table.figures import read_dates, read_numbers, scan_dates, scan_numbers
+from privorl.formats.table.files import open_grid
+from privorl.formats.table.grid import Grid
+from privorl.formats.table.labels import read_categories, read_flags
+from privorl.formats.table.order import Arrangement, arrange
+from privorl.formats.table.text import count, show
+
+
+def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None) -> Episodes:
+    if schema is None:
+        if isinstance(source, pd.DataFrame):
+            raise InputError("A DataFrame needs a schema that gives its columns' roles. Pass one as schema=.")
+        raise InputError(
+            f"{source}: a table needs a schema that gives its columns' roles. Draft one with `privorl init`, "
+            "review it, and pass it with --schema."
+        )
+    grid = open_grid(source, schema.names, schema.sheet, schema.encoding)
+    time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
+    schema = schema.model_copy(update={"time_type": time_type, "header": tuple(grid.spelling.items())})
+    cells = _read_figures(grid, schema)
+    entries = schema.observations | schema.actions
+    columns = {name: _read_column(grid, schema, name, entry, cells) for name, entry in entries.items()}
+    reward, rewards = _read_reward(grid, schema.reward, cells)
+    time = None
+    if schema.time is not None:
+        time = cells[schema.time]
+        grid.refuse(schema.time, np.isnan(time), "is not a time. Fill it in or delete the row.")
+
+    order = arrange(grid, schema, time)
+    steps = {name: _in_order(grid, column, cells.pop(name), order) for name, column in columns.items()}
+    observed = [columns[name] for name in schema.observations]
+    arrays = [steps.pop(name) for name in schema.observations]
+    if time is not None:
+        time = time[order.rows]
+        gaps = np.diff(time, prepend=time[0])
+        gaps[order.starts] = 0
+        arrays += [np.repeat(time[order.starts], order.lengths), gaps]
+        observed += [
+            Column(name=f"{schema.time} (start)", static=True, clock="start"),
+            Column(name=f"{schema.time} (gap)", low=0, clock="gap"),
+        ]
+    observations = _stack(arrays, len(order.rows))
+    following = np.arange(1, len(order.rows) + 1)
+    following[order.starts + order.lengths - 1] -= 1
+    layout = Layout(
+        observations=tuple(observed),
+        actions=tuple(columns[name] for name in schema.actions),
+        reward=reward,
+        table=schema,
+        max_steps=schema.max_steps,
+    )
+    return Episodes(
+        layout,
+        observations,
+        _stack(list(steps.values()), len(order.rows)),
+        rewards[order.rows],
+        observations[following],
+        order.lengths,
+        order.terminated,
+        has_final=np.zeros(len(order.lengths), bool),
+        people=order.people,
+        format=grid.format,
+        notes=tuple(grid.notes),
+        ambiguity=order.ambiguity,
+    )
+
+
+def _stack(arrays: Sequence[np.ndarray], steps: int) -> np.ndarray:
+    return np.column_stack(arrays) if arrays else np.zeros((steps, 0))
+
+
+def _time_type(grid: Grid, name: str) -> str:
+    numbers = scan_numbers(grid, name)
+    if numbers.unreadable.any():
+        dates = scan_dates(grid, name)
+        grid.refuse(
+            name,
+            numbers.unreadable & dates.unreadable,
+            "is neither a number nor a date. Write a number, or a date like 2024-01-31 or 2024-01-31 14:30.",
+        )
+        grid.refuse(name, dates.unreadable, "is a number, but other times are dates. Write them all one way.")
+        return "date"
+    if ((numbers.first >= 19000101) & (numbers.first < 21000101)).all():
+        grid.refuse(
+            name,
+            np.full(len(grid), not scan_dates(grid, name).unreadable.any()),
+            'may be a date or a number. Write time_type = "date" or time_type = "number" in the schema.',
+        )
+    if "date" in name.casefold() and ((numbers.first > 20_000) & (numbers.first < 70_000)).all():
+        grid.notes.append(
+            f"Column {show(name)} was read as numbers. If they are a spreadsheet's day numbers, format them "
+            "as dates there and export again."
+        )
+    return "number"
+
+
+def _read_figures(grid: Grid, schema: Schema) -> dict[str, np.ndarray]:
+    types: dict[str, str | None] = {n: e.type for n, e in (schema.observations | schema.actions).items()}
+    if schema.reward is not None:
+        types[schema.reward.column] = schema.reward.type
+    if schema.time is not None:
+        types[schema.time] = schema.time_type
+    numbers = [name for name, kind in types.items() if kind in ("number", "integer")]
+    dates = [name for name, kind in types.items() if kind == "date"]
+    return read_numbers(grid, numbers, schema.decimal) | read_dates(grid, dates, schema.date_order)
+
+
+def _read_column(grid: Grid, schema: Schema, name: str, entry: Entry, cells: dict[str, np.ndarray]) -> Column:
+    """Leaves the column's checked values in `cells`."""
+    if entry.type == "boolean":
+        cells[name] = read_flags(grid, name)
+        column = Column(name=name, kind="category", values=(False, True))
+    elif entry.type == "category":
+        cells[name], values = read_categories(grid, name, entry, schema.decimal)
+        column = Column(name=name, kind="category", values=values, declared=entry.values is not None)
+    else:
+        column, cells[name] = _bounded(grid, name, entry, cells[name])
+    gaps = np.isnan(cells[name])
+    if not entry.missing:
+        _refuse_gaps(grid, name, gaps, "add missing = true to the column in the schema")
+    elif gaps.all():
+        grid.notes.append(f"Column {show(name)} is empty.")
+    return column.model_copy(update={"missing": entry.missing, "static": entry.static})
+
+
+def _refuse_gaps(grid: Grid, name: str, gaps: np.ndarray, remedy: str) -> None:
+    if gaps.all():
+        raise InputError(f"{grid.place}: column {show(name)} is empty. Leave it out, or {remedy}.")
+    if gaps.any():
+        raise grid.fault(int(gaps.argmax()), f"column {show(name)} has no value. Fill it in, or {remedy}.")
+
+
+def _bounded(grid: Grid, name: str, entry: Entry | Reward, values: np.ndarray) -> tuple[Column, np.ndarray]:
+    low, high = entry.min, entry.max
+    if entry.type == "integer":
+        grid.refuse(name, values % 1 > 0, 'is not a whole number. Fix the cell, or write type = "number".')
+        low, high = None if low is None else math.ceil(low), None if high is None else math.floor(high)
+    clamped = np.clip(values, -np.inf if low is None else low, np.inf if high is None else high)
+    if (moved := abs(clamped - values) > 0).any():
+        row = int(moved.argmax())
+        grid.notes.append(
+            f"Moved {count(int(moved.sum()), 'value')} to the schema's min or max, such as "
+            f"{grid.cell(name, row)} on {grid.line(row)}."
+        )
+    return Column(
+        name=name, kind="integer" if entry.type == "integer" else "number", low=low, high=high
+    ), clamped
+
+
+def _read_reward(
+    grid: Grid, reward: Reward | None, cells: dict[str, np.ndarray]
+) -> tuple[Column, np.ndarray]:
+    if reward is None:
+        return Column(name="reward", low=0, high=0), np.zeros(len(grid))
+    name = reward.column
+    gaps = np.isnan(cells[name])
+    if not reward.missing:
+        _refuse_gaps(
+            grid, name, gaps, f"write reward = {{ column = {show(name)}, missing = true }} to count 0"
+        )
+    elif gaps.any():
+        grid.notes.append(
+            f"Counted {count(int(gaps.sum()), 'blank')} in column {show(name)} as a reward of 0."
+        )
+    return _bounded(grid, name, reward, np.where(gaps, 0, cells[name]))
+
+
+def _in_order(grid: Grid, column: Column, values: np.ndarray, order: Arrangement) -> np.ndarray:
+    values = values[order.rows]
+    if not column.static:
+        return values
+    known = ~np.isnan(values)
+    # Each episode's first row with a value, or else its last row.
+    last = np.repeat(order.starts + order.lengths - 1, order.lengths)
+    first = np.minimum.reduceat(np.where(known, np.arange(len(values)), last), order.starts)
+    first = np.repeat(first, order.lengths)
+    if (changed := known & (values != values[first])).any():
+        row, before = order.rows[changed.argmax()], order.rows[first[changed.argmax()]]
+        raise grid.fault(
+            row,
+            f"{grid.cell(column.name, row)} differs from {grid.line(before)} of the same episode. "
+            "Fix the cell, or remove static = true from the schema.",
+        )
+    if (known[first] & ~known).any():
+        grid.notes.append(f"Gaps in static column {show(column.name)} took the value of their episode.")
+    return values[first]

@@ -1,0 +1,121 @@
+"""A dry run: the plan, time and size to expect. It uses the true count, so it is for the owner only."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from privorl.models.discriminator import Critic
+from privorl.models.encoding import Encoding, Scale
+from privorl.models.generator import Generator, Vocabulary
+from privorl.models.random import Seeded
+from privorl.models.rollout import sample
+from privorl.pipeline import PILOT_RATES, PILOT_STEPS, PRETRAINING_ROWS
+from privorl.privacy.census import Census, make_plan, size_warnings
+from privorl.privacy.curator import Curator
+from privorl.privacy.plan import Fixed, Plan
+from privorl.privacy.units import Units
+from privorl.release.wording import NOUNS
+from privorl.run.job import Job
+from privorl.runtime.allocator import keep_freed_memory
+from privorl.runtime.cluster import Cluster
+
+# What an episode costs in Minari's HDF5 layout, however short it is.
+EPISODE_BYTES, EPISODE_SECONDS = 1800, 0.0006
+USUAL_REDRAWS = 1.8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    plan: Plan
+    units: int
+    size: int
+    steps: int
+    megabytes: float
+    seconds: float
+    warnings: tuple[str, ...]
+
+    def to_dict(self) -> dict[str, Any]:
+        figures = {name: getattr(self, name) for name in ("units", "size", "steps", "megabytes", "seconds")}
+        return {
+            "dry_run": True,
+            **self.plan.model_dump(mode="json"),
+            **figures,
+            "warnings": list(self.warnings),
+        }
+
+    def summary(self) -> str:
+        plan = self.plan
+        terms = f"ε = {plan.epsilon:.4g}, δ = {plan.delta:g}" if plan.private else "no privacy"
+        lines = [
+            "Dry run: nothing was spent or written. These figures use the true count, so do not share them.",
+            f"Unit: one {NOUNS[plan.unit]} ({self.units:,} in the data). Expected plan, for {terms}:",
+        ]
+        for m in plan.mechanisms:
+            if isinstance(m, Fixed):
+                lines.append(f"  {m.name:<20}ε = {m.epsilon:g}, δ = {m.delta:g}")
+            else:
+                training = f", {m.steps:,} steps at rate {m.sample_rate:.3g}" if m.steps > 1 else ""
+                lines.append(f"  {m.name:<20}noise multiplier {m.noise_multiplier:.3g}{training}")
+        lines.append(f"Output: about {self.steps:,} steps, {self.megabytes:.1f} MB.")
+        lines.append(f"Time: about {max(self.seconds / 60, 0.1):.1f} minutes on this machine.")
+        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+
+
+def estimate(job: Job, size: int | None, device: torch.device) -> Estimate:
+    keep_freed_memory()
+    data, config = job.data, job.config
+    count = len(Units(data, job.budget.unit))
+    plan = make_plan(count, data.layout, job.budget, config)
+    linked = config.level == "trajectory"
+    size = size or (len(data) if linked else data.steps)
+    steps, episodes = (round(size * data.steps / len(data)), size) if linked else (size, 0)
+
+    # Timed on blanks of the data's shape, so that no mechanism touches a sensitive value.
+    blank = replace(
+        data,
+        **{
+            n: np.zeros_like(getattr(data, n))
+            for n in ("observations", "actions", "rewards", "next_observations")
+        },
+    )
+    lengths = ((0.0, 0.0),) * (4 * config.horizon - 1) + ((0.0, 1.0),)
+    scales = (Scale(),) * len(data.layout.columns)
+    encoding = Encoding(layout=data.layout, scales=scales, lengths=lengths, steps_per_unit=data.steps / count)
+    model = Generator(Vocabulary(encoding, config, device))
+    curator = Curator(
+        blank, Census(count=count, layout=data.layout, plan=plan, warnings=()), config, Cluster(device=device)
+    )
+
+    trainer = curator.model_trainer(model)
+    a_step = _seconds(lambda: trainer.step(0))
+    seconds = 10 + a_step * config.steps + episodes * EPISODE_SECONDS
+    if job.public is not None:
+        seconds += a_step * min(1, 3 * PRETRAINING_ROWS / config.rows) * config.steps_for(config.pretraining)
+    if config.critic and data.layout.observations:
+        judge = curator.critic_trainer(Critic(model.vocabulary), model.vocabulary.blank(1)[0])
+        seconds += _seconds(lambda: judge.step(0)) * config.steps_for(config.critic)
+    lanes, random = 1024 // config.horizon + 1, Seeded(0, device=device)
+    a_draw = _seconds(lambda: sample(model, None, lanes, random)) / lanes / (len(lengths) if linked else 1)
+    seconds += a_draw * (steps * (USUAL_REDRAWS if config.critic else 1) + PILOT_STEPS * len(PILOT_RATES))
+
+    width = len(data.layout.columns) + (0 if linked else len(data.layout.observations))
+    weights = 4 * sum(parameter.numel() for parameter in model.parameters())
+    megabytes = (steps * width * (16 if data.layout.table else 4) + episodes * EPISODE_BYTES + weights) / 1e6
+    return Estimate(
+        plan, count, size, steps, round(megabytes, 1), round(seconds), size_warnings(count, job.budget)
+    )
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.perf_counter()
+        work()
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return sorted(once() for _ in range(3))[1]

@@ -1,0 +1,140 @@
+"""A run's folder: the release, and what only its owner may see."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from privorl.config import Config
+from privorl.data.episodes import Episodes
+from privorl.errors import InputError
+from privorl.models.discriminator import Critic
+from privorl.models.encoding import Encoding
+from privorl.models.generator import Generator, Vocabulary
+from privorl.models.random import Seeded
+from privorl.models.rollout import Trained, unjudged
+from privorl.release.label import MODEL, WEIGHTS, Label, read_label
+from privorl.release.wording import NOUNS
+from privorl.run.checkpoints import load_record, load_tensors, save_record, save_tensors
+from privorl.sources import load
+
+
+class Source(BaseModel, frozen=True):
+    """owner/source.json: where the data was, so that `evaluate` finds it and `--resume` sees a change."""
+
+    note: str = "NOT PRIVATE. This file identifies the sensitive data. Never share it."
+    # None for data that was passed in memory.
+    data: str | None
+    schema_file: str | None
+    ends: str | None
+    fingerprint: str
+    public_fingerprint: str | None = None
+
+
+class ModelCard(BaseModel, frozen=True):
+    """model.json: what `sample` needs beside the weights."""
+
+    encoding: Encoding
+    config: Config
+    warnings: tuple[str, ...]
+
+
+def save_model(folder: Path, trained: Trained, warnings: tuple[str, ...]) -> None:
+    vocabulary = trained.model.vocabulary
+    save_record(
+        folder / MODEL, ModelCard(encoding=vocabulary.encoding, config=vocabulary.config, warnings=warnings)
+    )
+    tensors = trained.model.state_dict(prefix="model.")
+    save_tensors(
+        folder / WEIGHTS, tensors | (trained.critic.state_dict(prefix="critic.") if trained.critic else {})
+    )
+
+
+@dataclass(frozen=True)
+class Run(os.PathLike):
+    """A finished run, or a release on its own. It can stand wherever its path can."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        path = Path(self.path).expanduser()
+        inside = path.name == "release" and (path.parent / "owner").is_dir()
+        object.__setattr__(self, "path", path.parent if inside else path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def release(self) -> Path:
+        return self.path if (self.path / MODEL).exists() else self.path / "release"
+
+    @property
+    def owner(self) -> Path:
+        return self.path / "owner"
+
+    @cached_property
+    def label(self) -> Label:
+        return read_label(self.release)
+
+    @property
+    def level(self) -> str:
+        return self.label.level
+
+    @cached_property
+    def _card(self) -> ModelCard:
+        return load_record(self.release / MODEL, ModelCard)
+
+    @property
+    def _pretrained(self) -> Path:
+        return self.owner / "checkpoints" / "pretrained.safetensors"
+
+    def synthetic(self) -> Episodes:
+        return load(self.release)
+
+    def source(self) -> Source | None:
+        path = self.owner / "source.json"
+        return load_record(path, Source) if path.exists() else None
+
+    def public_only(self, size: int) -> Episodes | None:
+        """Samples of the model as it was before DP-SGD, if it was pre-trained."""
+        if not self._pretrained.exists():
+            return None
+        model = Generator(Vocabulary(self._card.encoding, self._card.config))
+        model.load_state_dict(load_tensors(self._pretrained))
+        return unjudged(model, size, Seeded(0))
+
+    def _trained(self, device: Any) -> Trained:
+        vocabulary = Vocabulary(self._card.encoding, self._card.config, device)
+        parts: dict[str, dict] = {}
+        for name, tensor in load_tensors(self.release / WEIGHTS).items():
+            part, _, rest = name.partition(".")
+            parts.setdefault(part, {})[rest] = tensor
+        trained = Trained(Generator(vocabulary), Critic(vocabulary) if "critic" in parts else None)
+        try:
+            trained.model.load_state_dict(parts.get("model", {}))
+            if trained.critic:
+                trained.critic.load_state_dict(parts["critic"])
+        except RuntimeError:
+            raise InputError(f"{self.release}: {WEIGHTS} does not fit {MODEL}. Get a fresh copy.") from None
+        return trained
+
+    def to_dict(self) -> dict[str, Any]:
+        fields = {"private", "unit", "level", "epsilon", "delta", "episodes", "steps", "warnings", "run_id"}
+        return {
+            "run": str(self.path),
+            "release": str(self.release),
+            **self.label.model_dump(mode="json", include=fields),
+        }
+
+    def summary(self) -> str:
+        label = self.label
+        size = f"{label.steps:,} transitions"
+        if label.level == "trajectory":
+            size = f"{label.episodes:,} episodes ({label.steps:,} steps)"
+        guarantee = (
+            f"{label.terms} for one {NOUNS[label.unit]}" if label.private else "NONE. Do not share this."
+        )
+        return f"Wrote {size} to {self.release}\nGuarantee: {guarantee}"

@@ -1,0 +1,121 @@
+"""Everything that can be refused is refused here, before any budget is spent."""
+
+import math
+import numbers
+import os
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from privorl.config import Config, make_config, named_data
+from privorl.data.episodes import Episodes, concatenate
+from privorl.data.layout import Column
+from privorl.data.limits import MAX_STEPS
+from privorl.errors import InputError
+from privorl.privacy.census import Budget, check_budget
+from privorl.privacy.units import unit_of
+from privorl.run.overlap import refuse_overlap
+from privorl.runtime.progress import say
+from privorl.sources import load
+from privorl.tasks import DEFAULT_TASK, TASKS
+
+# The accountant's own slack is a tenth of this.
+SMALLEST_EPSILON = 0.01
+
+
+@dataclass(frozen=True)
+class Job:
+    data: Episodes
+    # A path, an id or a task's name. None for data in memory.
+    name: str | None
+    public: Episodes | None
+    public_names: tuple[str, ...]
+    budget: Budget
+    config: Config
+
+
+def prepare(
+    data: Any,
+    level: str,
+    eps: float,
+    delta: float | None,
+    public: Any,
+    schema: Any,
+    ends: Any,
+    config: Any,
+    steps: int | None,
+) -> Job:
+    if not isinstance(eps, numbers.Real) or not float(eps) >= SMALLEST_EPSILON:
+        raise InputError(f"--eps is {eps}. Give a number of at least {SMALLEST_EPSILON}, such as 1 or 10.")
+    if delta is not None and not (isinstance(delta, numbers.Real) and 0 < delta < 1):  # type: ignore[operator]
+        raise InputError(f"--delta is {delta}. Give a number above 0 and far below 1, such as 1e-6.")
+    check_whole("steps", steps, 1)
+    settings = make_config(level, config, steps)
+
+    sources = list(public) if isinstance(public, list | tuple) else [] if public is None else [public]
+    named, named_public = named_data(config)
+    sources = sources or named_public
+    if data is None and (data := named) is None:
+        data, sources = DEFAULT_TASK, sources or list(TASKS[DEFAULT_TASK].public)
+        say(
+            f"No DATA given, so this uses the built-in {data}, "
+            f"with {', '.join(map(str, sources))} as public data."
+        )
+
+    episodes = load(data, schema, ends=ends)
+    if episodes.layout.table and sys.stderr.isatty():
+        for note in episodes.notes:
+            say(f"Note on the source (not private): {note}")
+    elif episodes.layout.table:
+        # Notes quote the data, and a log must not even show whether there are any.
+        say("`privorl inspect` shows whether reading the table changed or left out any cell.")
+    unit = unit_of(episodes, settings.level)
+    if episodes.ambiguity and unit != "transition":
+        raise InputError(episodes.ambiguity)
+    delta = delta or (1e-8 if unit == "transition" else 1e-6)
+    names = tuple(name_of(source) or "data in memory" for source in sources)
+    parts = [
+        _public(source, name, episodes, schema, ends) for source, name in zip(sources, names, strict=True)
+    ]
+    budget = Budget(unit=unit, epsilon=float(eps), delta=float(delta))
+    check_budget(episodes.layout, budget)
+    if math.isinf(eps):
+        say("--eps inf trains without privacy. The result is for comparisons only, and cannot be published.")
+    return Job(episodes, name_of(data), concatenate(parts) if parts else None, names, budget, settings)
+
+
+def check_whole(option: str, value: Any, least: int, most: float = MAX_STEPS) -> None:
+    if value is not None and not (isinstance(value, numbers.Integral) and least <= int(value) <= most):
+        raise InputError(f"--{option} is {value}. Give a whole number from {least} to {most:,}.")
+
+
+def name_of(source: Any) -> str | None:
+    if not isinstance(source, str | os.PathLike):
+        return None
+    path = Path(source).expanduser()
+    return str(path.resolve()) if path.exists() else os.fspath(source)
+
+
+def _public(source: Any, name: str, sensitive: Episodes, schema: Any, ends: Any) -> Episodes:
+    public = load(
+        source, None if isinstance(source, Episodes) or not sensitive.layout.table else schema, ends=ends
+    )
+    ours, theirs = sensitive.layout, public.layout
+    for part in ("observations", "actions"):
+        wanted, found = _shape(getattr(ours, part)), _shape(getattr(theirs, part))
+        if wanted != found:
+            raise InputError(
+                f"The public data ({name}) has {len(found)} {part} columns, {sum(found)} of them "
+                f"categories, but the sensitive data has {len(wanted)}, {sum(wanted)} of them categories. "
+                "Give public data with the same columns in the same order, or leave out --public."
+            )
+    # Its codes now follow the sensitive data's lists. Those never show: pre-training uses the chosen ones.
+    public = replace(public.recode(ours), people=None)
+    refuse_overlap(sensitive, public, name)
+    return public
+
+
+def _shape(columns: Sequence[Column]) -> list[bool]:
+    return [column.kind == "category" for column in columns]

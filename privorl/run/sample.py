@@ -1,0 +1,142 @@
+"""Draws a release from a private model. Nothing here sees sensitive data or costs budget."""
+
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from pydantic import BaseModel
+
+from privorl.config import Level
+from privorl.data.episodes import ARRAYS, Episodes
+from privorl.errors import PrivorlError
+from privorl.models import rollout
+from privorl.models.encoding import Encoding
+from privorl.models.random import Seeded
+from privorl.models.rollout import Draw, Trained, chunk_size
+from privorl.release.folders import refuse_existing, sha256
+from privorl.release.label import MODEL, WEIGHTS, Provenance
+from privorl.release.write import write_release
+from privorl.run.checkpoints import Checkpoints, Tensors, save_record
+from privorl.run.folder import Run, save_model
+from privorl.run.job import check_whole
+from privorl.runtime.cluster import joined
+from privorl.runtime.progress import progress, say
+
+MOST_SEED = 2**32 - 1
+
+
+class Chunking(BaseModel, frozen=True):
+    size: int
+
+
+def default_size(noisy_count: int, encoding: Encoding, level: Level) -> int:
+    per_unit = encoding.episodes_per_unit if level == "trajectory" else encoding.steps_per_unit
+    return max(1, round(noisy_count * per_unit))
+
+
+def release_samples(
+    run: Run, trained: Trained, provenance: Provenance, size: int, seed: int, saved: Checkpoints
+) -> None:
+    """Chunks go to disk as they are drawn, so memory stays flat and a resumed run keeps them."""
+    cluster = saved.cluster
+    fair = Chunking(size=min(chunk_size(trained.model), -(-size // cluster.size)))
+    each = saved.record("chunking", Chunking, lambda: fair).size
+    counts = {f"samples-{n}": min(each, size - first) for n, first in enumerate(range(0, size, each))}
+    missing = cluster.lead(lambda: [(n, name) for n, name in enumerate(counts) if not saved.has(name)])
+    with progress("Sampling", max(1, sum(counts[name] for _, name in missing))) as advance:
+        for first in range(0, len(missing), cluster.size):
+            shared, drawn = missing[first : first + cluster.size], None
+            if cluster.rank < len(shared):
+                number, name = shared[cluster.rank]
+                random = Seeded(seed, 1, number, device=cluster.device)
+                drawn = _tensors(rollout.sample(trained.model, trained.critic, counts[name], random))
+            for (_, name), tensors in zip(shared, cluster.gather(drawn), strict=False):
+                saved.save(name, tensors or {})
+                advance(counts[name])
+    cluster.lead(lambda: _write(run, trained, provenance, list(counts), saved))
+
+
+def _tensors(draw: Draw) -> Tensors:
+    arrays = {name: torch.from_numpy(getattr(draw.episodes, name)) for name in ARRAYS}
+    return arrays | {"forced": torch.tensor(draw.forced)}
+
+
+def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str], saved: Checkpoints) -> None:
+    def stored() -> Iterator[Tensors]:
+        return (saved.load(name) or {} for name in names)
+
+    forced, steps = (
+        sum(x) for x in zip(*((int(t["forced"]), len(t["rewards"])) for t in stored()), strict=True)
+    )
+    earlier = provenance.warnings
+    if forced:
+        warning = (
+            f"{forced:,} of {steps:,} steps were kept without the critic's approval, because the "
+            "effort allowed for redrawing ran out. The release has the full size."
+        )
+        say(f"Note: {warning}")
+        provenance = provenance.model_copy(update={"warnings": (*earlier, warning)})
+
+    with progress("Writing the release", len(names)) as advance:
+
+        def chunks() -> Iterator[Episodes]:
+            for tensors in stored():
+                yield Episodes(provenance.layout, **{name: tensors[name].numpy() for name in ARRAYS})  # type: ignore[arg-type]
+                advance(1)
+
+        write_release(
+            run.path / "release", provenance, chunks(), lambda folder: save_model(folder, trained, earlier)
+        )
+    for name in names:
+        saved.discard(name)
+
+
+def sample(
+    run: str | Path | Run, *, size: int, out: str | Path, seed: int | None = None, device: str = "auto"
+) -> Run:
+    """More data from a run's model, as `privorl sample` does. It needs only the release."""
+    check_whole("size", size, 1)
+    check_whole("seed", seed, 0, MOST_SEED)
+    old, new = Run(Path(run)), Run(Path(out))
+    label = old.label
+    refuse_existing(new.release)
+    refuse_existing(new.owner)
+    trained_files = (MODEL, WEIGHTS)
+    if any(
+        not (old.release / n).is_file() or sha256(old.release / n) != label.files.get(n)
+        for n in trained_files
+    ):
+        raise PrivorlError(
+            f"The model in {old.release} is not the one that its label covers. Get a fresh copy."
+        )
+    provenance = Provenance(
+        plan=label.plan,
+        layout=old._card.encoding.layout,
+        warnings=old._card.warnings,
+        **label.model_dump(
+            include={"level", "run_id", "public_data", "settings", "steps_per_episode", "episodes_per_unit"}
+        ),
+    )
+    with joined(device) as cluster:
+        chosen = cluster.lead(lambda: secrets.randbelow(MOST_SEED) if seed is None else seed)
+        new.path.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".samples-", dir=new.path) as scratch:
+            release_samples(
+                new,
+                old._trained(cluster.device),
+                provenance,
+                size,
+                chosen,
+                Checkpoints(Path(scratch), cluster),
+            )
+        if cluster.leads and (source := old.source()):
+            # With these, `evaluate` works on the new run as it does on the old.
+            new.owner.mkdir(mode=0o700)
+            save_record(new.owner / "source.json", source)
+            if old._pretrained.exists():
+                new._pretrained.parent.mkdir()
+                shutil.copyfile(old._pretrained, new._pretrained)
+    return new

@@ -1,0 +1,238 @@
+"""`synthesize`: from the request to the release."""
+
+import contextlib
+import itertools
+import re
+import secrets
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from pydantic import BaseModel
+
+from privorl import pipeline
+from privorl.data.fingerprint import fingerprint
+from privorl.errors import InputError, PrivorlError
+from privorl.privacy.census import Census, take_census
+from privorl.privacy.curator import Curator
+from privorl.privacy.units import Units
+from privorl.release.folders import sha256
+from privorl.release.label import Provenance
+from privorl.run import ledger as ledgers
+from privorl.run.checkpoints import Checkpoints, load_record, save_record
+from privorl.run.dry_run import Estimate, estimate
+from privorl.run.folder import Run, Source
+from privorl.run.job import Job, check_whole, name_of, prepare
+from privorl.run.sample import MOST_SEED, default_size, release_samples
+from privorl.runtime.cluster import Cluster, joined
+from privorl.runtime.progress import say
+from privorl.tasks import uncached
+
+
+class Request(BaseModel, frozen=True):
+    """owner/request.json: what was asked for, which `--resume` has to repeat."""
+
+    run_id: str
+    seed: int
+    terms: dict[str, Any]
+
+
+def synthesize(
+    data: Any = None,
+    *,
+    level: str,
+    eps: float,
+    delta: float | None = None,
+    public: Any = None,
+    schema: Any = None,
+    ends: str | int | None = None,
+    config: Any = None,
+    steps: int | None = None,
+    size: int | None = None,
+    seed: int | None = None,
+    device: str = "auto",
+    ledger: str | Path | None = None,
+    out: str | Path | None = None,
+    resume: bool = False,
+    dry_run: bool = False,
+) -> Run | Estimate:
+    """Trains a private model on `data` and writes a release to `out`, as `privorl synthesize` does."""
+    check_whole("size", size, 1)
+    check_whole("seed", seed, 0, MOST_SEED)
+    book = None if ledger is None else Path(ledger).expanduser().resolve()
+    with joined(device) as cluster, contextlib.ExitStack() as held:
+        run = cluster.lead(lambda: _place(out, name_of(data), level, resume))
+        with uncached() if dry_run else contextlib.nullcontext():
+            job = prepare(data, level, eps, delta, public, schema, ends, config, steps)
+        if not (resume and cluster.lead((run.owner / "request.json").exists)):
+            cluster.lead(lambda: ledgers.check(book, **job.budget.model_dump()))
+        if dry_run:
+            return cluster.lead(lambda: estimate(job, size, cluster.device))
+
+        source = Source(
+            data=job.name,
+            schema_file=name_of(schema),
+            ends=None if ends is None else str(ends),
+            fingerprint=fingerprint(job.data),
+            public_fingerprint=None if job.public is None else fingerprint(job.public),
+        )
+        terms = {
+            **job.config.model_dump(exclude={"micro_rows"}),
+            "eps": repr(job.budget.epsilon),
+            "delta": job.budget.delta,
+            "size": size and int(size),
+            "seed": seed and int(seed),
+            "ledger": book and str(book),
+        }
+        view = source.fingerprint, source.public_fingerprint, repr(terms | {"ledger": None})
+        if len(set(cluster.gather(view))) > 1:
+            raise InputError("The processes read different data or settings. Give every machine the same.")
+        with _resumable(run):
+            request = cluster.lead(lambda: _open(run, source, terms, job, book, resume, held))
+            if not cluster.lead(run.release.exists):
+                _produce(run, job, request, size, cluster, cluster.lead(lambda: _finished(book, request)))
+            cluster.lead(lambda: ledgers.finish(book, request.run_id))
+        return run
+
+
+def _finished(ledger: Path | None, request: Request) -> bool:
+    """True for a run whose release was moved away, and for a copy of its folder."""
+    return any(c.finished for c in ledgers.budget(ledger).charges if c.run_id == request.run_id)
+
+
+def _produce(run: Run, job: Job, request: Request, size: int | None, cluster: Cluster, sealed: bool) -> None:
+    saved = Checkpoints(run.owner / "checkpoints", cluster, sealed)
+    census = saved.record(
+        "census", Census, lambda: take_census(Units(job.data, job.budget.unit), job.budget, job.config)
+    )
+    for warning in census.warnings:
+        say(f"Warning: {warning}")
+    if not census.layout.table and any(c.kind == "category" and not c.values for c in census.layout.columns):
+        raise InputError(
+            "No discrete value is common enough to release at this budget. Use more data, a larger --eps, "
+            "or a format that declares its spaces, such as Minari's. This run stays charged."
+        )
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(request.seed)
+        trained = pipeline.train(
+            Curator(job.data, census, job.config, cluster), job.public, job.config, request.seed, saved
+        )
+
+    encoding = trained.model.vocabulary.encoding
+    measured = job.budget.unit != "transition"
+    provenance = Provenance(
+        plan=census.plan,
+        level=job.config.level,
+        layout=encoding.layout,
+        run_id=request.run_id,
+        public_data=job.public_names if job.config.pretraining else (),
+        settings=job.config.model_dump(),
+        warnings=census.warnings,
+        steps_per_episode=encoding.mean_length if measured else None,
+        episodes_per_unit=encoding.episodes_per_unit if measured else None,
+    )
+    size = size or default_size(census.count, encoding, job.config.level)
+    release_samples(run, trained, provenance, size, request.seed, saved)
+
+
+def _place(out: str | Path | None, name: str | None, level: str, resume: bool) -> Run:
+    if out is None:
+        stem = re.sub(r"[^\w-]+", "-", f"{Path(name).stem if name else 'run'}-{level}")
+        paths = (Path("runs", stem if n == 1 else f"{stem}-{n}") for n in itertools.count(1))
+        taken = list(itertools.takewhile(Path.exists, paths))
+        out = taken[-1] if resume and taken else Path("runs", f"{stem}-{len(taken) + 1}" if taken else stem)
+    run = Run(Path(out))
+    if run.path.exists() and not run.path.is_dir():
+        raise InputError(f"{run.path} is a file. Give --out a new folder.")
+    begun = (run.owner / "request.json").exists()
+    if (run.release.exists() or run.release.is_symlink()) and not (resume and begun):
+        raise InputError(f"{run.release} already exists, and privorl never overwrites. Choose another --out.")
+    if begun and not resume:
+        raise InputError(
+            f"{run.path} holds an unfinished run. Add --resume to continue it, or choose another --out."
+        )
+    return run
+
+
+def _open(
+    run: Run,
+    source: Source,
+    terms: dict[str, Any],
+    job: Job,
+    ledger: Path | None,
+    resume: bool,
+    held: contextlib.ExitStack,
+) -> Request:
+    """Locks the folder, and charges the run unless this very run was charged before."""
+    run.path.mkdir(parents=True, exist_ok=True)
+    run.owner.mkdir(mode=0o700, exist_ok=True)
+    try:
+        held.enter_context(FileLock(run.owner / "lock", timeout=0))
+    except Timeout:
+        raise InputError(
+            f"Another process is working in {run.path}. Wait for it, or choose another --out."
+        ) from None
+
+    path = run.owner / "request.json"
+    fresh = not path.exists()
+    if fresh:
+        if any((run.owner / "checkpoints").glob("*")):
+            raise InputError(f"{run.owner} holds checkpoints of an unknown run. Choose another --out.")
+        seed = secrets.randbelow(MOST_SEED) if terms["seed"] is None else terms["seed"]
+        save_record(run.owner / "source.json", source)
+        save_record(path, Request(run_id=uuid.uuid4().hex, seed=seed, terms=terms))
+    elif not resume:
+        raise InputError(f"Another run has started in {run.path}. Choose another --out.")
+    request, earlier = load_record(path, Request), run.source()
+    if earlier is None or earlier.fingerprint != source.fingerprint:
+        raise InputError(
+            f"The data or its schema has changed since {run.path} began. Restore it, or start a new run."
+        )
+    if earlier.public_fingerprint != source.public_fingerprint:
+        raise InputError(
+            f"The public data has changed since {run.path} began. Restore it, or start a new run."
+        )
+    if changed := [name for name, value in request.terms.items() if terms.get(name) != value]:
+        raise InputError(
+            f"{run.path} began with other settings ({', '.join(changed)}). Repeat them, or start a new run."
+        )
+
+    # A file counts as one source whichever schema reads it.
+    identity = sha256(Path(job.name)) if job.name and Path(job.name).is_file() else source.fingerprint
+    try:
+        spent = ledgers.charge(
+            ledger,
+            run_id=request.run_id,
+            source=identity,
+            description=str(run.path.resolve()),
+            **job.budget.model_dump(),
+        )
+    except PrivorlError:
+        if fresh:
+            path.unlink()
+        raise
+    if spent.runs > 1 or ledger:
+        where = "in this ledger" if ledger else "on this data"
+        say(
+            f"Spent {where} so far, this run included: ε = {spent.epsilon:g}, δ = {spent.delta:g} "
+            f"in {spent.runs} run(s)."
+        )
+    (run.owner / "checkpoints").mkdir(exist_ok=True)
+    return request
+
+
+@contextlib.contextmanager
+def _resumable(run: Run) -> Iterator[None]:
+    advice = f"run the same command with --out {run.path} --resume"
+    try:
+        yield
+    except OSError as error:
+        raise PrivorlError(
+            f"Could not write to {run.path}: {error.strerror or error}. Fix that, then {advice}."
+        ) from None
+    except KeyboardInterrupt:
+        say(f"Stopped. To continue at no further cost in budget, {advice}.")
+        raise
