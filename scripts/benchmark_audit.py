@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import privorl
+from privorl.runtime.files import replacing
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "data" / "audit.csv", ROOT / "docs" / "audit.md"
@@ -109,12 +110,10 @@ def main() -> None:
     for case in CASES:
         if case not in found:
             found[case] = measure(*case)
-            partial = RESULTS.with_suffix(".partial")
-            with partial.open("w", newline="") as file:
+            with replacing(RESULTS) as partial, partial.open("w", newline="") as file:
                 writer = csv.DictWriter(file, list(found[case]), lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(found.values())
-            partial.replace(RESULTS)
     text = tables([found[case] for case in CASES])
     PAGE.write_text(TABLES.sub(lambda _: text, PAGE.read_text(encoding="utf-8")), encoding="utf-8")
 

@@ -16,6 +16,8 @@ import study
 from filelock import FileLock, Timeout
 from study import Cell
 
+from privorl.runtime.files import replacing
+
 ROOT = Path(__file__).resolve().parent.parent
 KEY = ["task", "method", "level", "epsilon", "agent", "seed"]
 FIDELITY = ["marginal", "correlation", "coverage", "diversity", "in_wall", "step_error"]
@@ -44,12 +46,10 @@ class Results:
         with self.lock:
             rows = [row for row in self.rows() if not key(cell, seed).items() <= row.items()]
             rows += [key(cell, seed) | values] if values else []
-            partial = self.path.with_suffix(".partial")
-            with partial.open("w", newline="") as file:
+            with replacing(self.path) as partial, partial.open("w", newline="") as file:
                 writer = csv.DictWriter(file, FIELDS, lineterminator="\n")
                 writer.writeheader()
                 writer.writerows(sorted(rows, key=lambda row: [row[name] for name in KEY]))
-            partial.replace(self.path)
 
 
 def run(cell: Cell, seeds: list[int], results: Results, work: Path) -> None:

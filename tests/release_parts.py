@@ -9,9 +9,9 @@ from safetensors.numpy import save_file
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, numbers
 from privorl.privacy.plan import Fixed, Gaussian, Plan, total_epsilon
-from privorl.release.folders import sha256
 from privorl.release.label import Provenance
 from privorl.release.write import write_release
+from privorl.runtime.files import sha256
 
 LAYOUT = Layout(observations=numbers("position", 3), actions=numbers("push", 2, -1, 1))
 NOT_PRIVATE = Plan(

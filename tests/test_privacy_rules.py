@@ -29,7 +29,7 @@ from privorl.privacy.dpsgd import GRADIENT, DpSgd
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Gaussian, total_epsilon
 from privorl.privacy.units import Units, unit_of
-from privorl.release.folders import sha256
+from privorl.runtime.files import sha256
 
 CHANCE = 1e-7
 NOISY_COUNT, BATCH = 411, 50

@@ -23,10 +23,10 @@ from privorl.errors import InputError, PrivorlError
 from privorl.formats.table import read_table
 from privorl.privacy.plan import Gaussian
 from privorl.release.card import code, printable, render_card
-from privorl.release.folders import new_folder
 from privorl.release.label import Provenance, make_label, read_label
 from privorl.release.verify import verify
 from privorl.release.write import write_release
+from privorl.runtime.files import new_folder
 from privorl.runtime.quiet import import_d3rlpy
 
 DISCRETE = LAYOUT.model_copy(update={"actions": (Column(name="dose", kind="category", values=("a", "b")),)})
@@ -93,7 +93,7 @@ def test_a_failure_or_an_empty_sample_leaves_nothing(tmp_path):
 
 KILLED = """
 import os, pathlib, signal, sys
-from privorl.release.folders import new_folder
+from privorl.runtime.files import new_folder
 with new_folder(pathlib.Path(sys.argv[1])) as folder:
     (folder / "half").write_text("x")
     os.kill(os.getpid(), signal.SIGKILL)

@@ -106,7 +106,8 @@ class Site:
         return privorl.budget(self.folder / "ledger").charges
 
     def kept(self):
-        return {path.name: path.read_bytes() for path in (self.run / "owner/checkpoints").iterdir()}
+        paths = (self.run / "owner/checkpoints").iterdir()
+        return {path.name: path.is_file() and path.read_bytes() for path in paths}
 
 
 def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):

@@ -20,6 +20,7 @@ from privorl.evaluation.result import Evaluation
 from privorl.evaluation.utility import by_fqe, in_simulator
 from privorl.formats.table import is_table
 from privorl.run.folder import Run
+from privorl.runtime.files import write_whole
 from privorl.runtime.progress import say
 
 # As --env, asks for FQE even where the data names an environment.
@@ -135,11 +136,9 @@ def _simulator(env: str | None, real: Episodes) -> tuple[Simulator | None, tuple
 
 
 def _write(path: Path, text: str) -> None:
-    partial = path.with_name(f"{path.name}.partial")
     try:
         path.parent.mkdir(mode=0o700, exist_ok=True)
-        partial.write_text(text, encoding="utf-8", errors="replace")
-        partial.replace(path)
+        write_whole(path, text.encode(errors="replace"))
     except OSError as error:
         raise PrivorlError(
             f"{path}: {error.strerror}. Make the folder writable and evaluate again."

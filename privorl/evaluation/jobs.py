@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import joblib
 
+from privorl.runtime.files import write_whole
 from privorl.runtime.progress import progress, say
 from privorl.tasks import cache_folder
 
@@ -44,11 +44,8 @@ def _remember(job: Job, value: float) -> None:
         return
     path = _path(job.key)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        # A temporary file is readable by its owner alone, as a result on real data should be.
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            json.dump({"format": FORMAT, "private": False, "value": value}, file)
-        Path(file.name).replace(path)
+        content = json.dumps({"format": FORMAT, "private": False, "value": value})
+        write_whole(path, content.encode(), 0o600)  # a result on real data is for its owner alone
     except OSError as error:
         say(f"{path.parent}: {error.strerror}. The real data's agent will be trained again next time.")
 

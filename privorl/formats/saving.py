@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -12,6 +11,7 @@ from privorl.errors import InputError
 from privorl.formats import record
 from privorl.formats.flat_format import write_flat
 from privorl.formats.minari_format import MinariWriter
+from privorl.runtime.files import creating
 
 FLAT_SUFFIXES = (".hdf5", ".h5", ".npz")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -32,17 +32,11 @@ def save(episodes: Episodes, out: Path | str, *, dataset_id: str | None = None) 
     check_target(out)
     flat = out.suffix.lower() in FLAT_SUFFIXES
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.parent, prefix=".privorl-") as scratch:
-            partial = Path(scratch) / out.name
-            # The name is claimed before the move, which would replace whatever has appeared meanwhile.
+        with creating(out) as path:
             if flat:
-                write_flat(episodes, partial)
-                out.touch(exist_ok=False)
+                write_flat(episodes, path)
             else:
-                _write_minari(episodes, partial / "data", dataset_id or _id_for(out))
-                out.mkdir()
-            partial.replace(out)
+                _write_minari(episodes, path / "data", dataset_id or _id_for(out))
     except OSError as error:
         raise InputError(
             f"{out} cannot be written: {error.strerror or error}. Choose another place."

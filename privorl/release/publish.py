@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from privorl.errors import InputError, PrivorlError
 from privorl.release.card import printable
 from privorl.release.contents import METADATA
-from privorl.release.folders import new_folder, refuse_existing, sha256
 from privorl.release.label import LABEL, Label, write_json
 from privorl.release.verify import verify
 from privorl.release.wording import NOUNS
+from privorl.runtime.files import new_folder, refuse_existing, sha256
 from privorl.runtime.progress import say
 
 

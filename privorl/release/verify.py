@@ -15,7 +15,6 @@ from privorl.errors import InputError
 from privorl.privacy.plan import Gaussian, total_epsilon
 from privorl.release import contents, guarantee, wording
 from privorl.release.card import printable
-from privorl.release.folders import sha256
 from privorl.release.label import (
     CARD,
     LABEL,
@@ -28,6 +27,7 @@ from privorl.release.label import (
     NewerFormatError,
     parse_label,
 )
+from privorl.runtime.files import sha256
 
 # The accountant's grid grows with these, and a label may come from anywhere.
 MOST_MECHANISMS, MOST_STEPS, MOST_ORDERS = 64, 10**7, 64

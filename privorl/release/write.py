@@ -8,7 +8,6 @@ from typing import Any
 from privorl.data.episodes import Episodes
 from privorl.errors import InputError, PrivorlError
 from privorl.release.card import render_card
-from privorl.release.folders import new_folder, sha256
 from privorl.release.label import (
     CARD,
     LABEL,
@@ -20,6 +19,7 @@ from privorl.release.label import (
     make_label,
     write_json,
 )
+from privorl.runtime.files import new_folder, sha256
 
 
 def write_release(

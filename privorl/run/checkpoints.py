@@ -1,7 +1,6 @@
 """Results of finished stages and the state of unfinished training. Everything here is already noised."""
 
 import json
-import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -16,25 +15,13 @@ from torch import Tensor
 from privorl.errors import InputError
 from privorl.models.optimiser import Optimiser
 from privorl.runtime.cluster import Cluster
+from privorl.runtime.files import write_whole
 from privorl.runtime.progress import progress
 
 FORMAT = 1
 SECONDS_BETWEEN = 15
 M = TypeVar("M", bound=BaseModel)
 Tensors = dict[str, Tensor]
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    """A kill or a full disk leaves the old file or the new one."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def save_tensors(path: Path, tensors: Tensors) -> None:

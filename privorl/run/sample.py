@@ -16,13 +16,13 @@ from privorl.models import rollout
 from privorl.models.encoding import Encoding
 from privorl.models.random import Seeded
 from privorl.models.rollout import Draw, Trained, chunk_size
-from privorl.release.folders import refuse_existing, sha256
 from privorl.release.label import MODEL, WEIGHTS, Provenance
 from privorl.release.write import write_release
 from privorl.run.checkpoints import Checkpoints, Tensors, save_record
 from privorl.run.folder import Run, save_model
 from privorl.run.job import check_whole
 from privorl.runtime.cluster import joined
+from privorl.runtime.files import refuse_existing, sha256
 from privorl.runtime.progress import progress, say
 
 MOST_SEED = 2**32 - 1

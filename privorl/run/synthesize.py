@@ -19,7 +19,6 @@ from privorl.errors import InputError, PrivorlError
 from privorl.privacy.census import Census, take_census
 from privorl.privacy.curator import Curator
 from privorl.privacy.units import Units
-from privorl.release.folders import sha256
 from privorl.release.label import Provenance
 from privorl.run import ledger as ledgers
 from privorl.run.checkpoints import Checkpoints, load_record, save_record
@@ -28,6 +27,7 @@ from privorl.run.folder import Run, Source
 from privorl.run.job import Job, check_whole, name_of, prepare
 from privorl.run.sample import MOST_SEED, default_size, release_samples
 from privorl.runtime.cluster import Cluster, joined
+from privorl.runtime.files import sha256
 from privorl.runtime.progress import say
 from privorl.tasks import uncached
 

@@ -17,6 +17,7 @@ from filelock import FileLock
 from privorl.data.episodes import ARRAYS, Episodes
 from privorl.data.layout import Layout
 from privorl.errors import InputError
+from privorl.runtime.files import replacing
 
 CACHE_FORMAT = 1
 DEFAULT_TASK = "maze-medium"
@@ -102,6 +103,5 @@ def _store(path: Path, simulate: Callable[[], Episodes]) -> None:
         if not path.exists():
             data = simulate()
             about = json.dumps({"layout": data.layout.model_dump(), "scores": data.reference_scores})
-            partial = path.with_suffix(".partial.npz")
-            np.savez(partial, about=about, **{name: getattr(data, name) for name in ARRAYS})
-            partial.replace(path)
+            with replacing(path) as partial:
+                np.savez(partial, about=about, **{name: getattr(data, name) for name in ARRAYS})

@@ -1,4 +1,4 @@
-"""Folders that appear complete or not at all, and never in place of something else."""
+"""Files and folders that appear complete or not at all, whatever kill or full disk comes between."""
 
 import contextlib
 import ctypes
@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,12 +29,36 @@ def refuse_existing(target: Path) -> None:
         raise InputError(f"{target} already exists, and privorl never overwrites. Choose another name.")
 
 
+def write_whole(target: Path, content: bytes, mode: int = 0o666) -> None:
+    """Creates or replaces a file."""
+    with replacing(target) as path:
+        path.touch(mode)
+        path.write_bytes(content)
+
+
+def replacing(target: Path) -> contextlib.AbstractContextManager[Path]:
+    """Yields a free path. The file made there replaces `target` if the block ends without an error."""
+    return _staged(target, Path.replace)
+
+
+def creating(target: Path) -> contextlib.AbstractContextManager[Path]:
+    """As `replacing`, for a file or a folder, and never in place of something else."""
+    refuse_existing(target)
+    return _staged(target, _rename_unless_taken)
+
+
 @contextlib.contextmanager
 def new_folder(target: Path) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `target` if the block ends without an error."""
-    refuse_existing(target)
+    """As `creating`, with an empty folder at the path."""
+    with creating(target) as folder:
+        folder.mkdir()
+        yield folder
+
+
+@contextlib.contextmanager
+def _staged(target: Path, move: Callable[[Path, Path], object]) -> Iterator[Path]:
     target.parent.mkdir(parents=True, exist_ok=True)
-    prefix = f".{target.name}.partial-"
+    prefix = f".{target.name[:50]}.partial-"
     for leftover in target.parent.glob(glob.escape(prefix) + "*"):
         # A killed attempt has lost its lock. A live one still holds it, and is left alone.
         with contextlib.suppress(OSError), FileLock(leftover / "lock", timeout=0):
@@ -43,16 +67,12 @@ def new_folder(target: Path) -> Iterator[Path]:
     scratch = Path(tempfile.mkdtemp(prefix=prefix, dir=target.parent))
     try:
         with FileLock(scratch / "lock"):
-            folder = scratch / "content"
-            folder.mkdir()
-            yield folder
-            for path in (*folder.rglob("*"), folder):
+            # Writers choose a format by the suffix.
+            content = scratch / f"content{target.suffix}"
+            yield content
+            for path in (*content.rglob("*"), content):
                 _sync(path)
-            try:
-                _rename_unless_taken(folder, target)
-            except OSError:
-                refuse_existing(target)
-                raise
+            move(content, target)
             _sync(target.parent)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
@@ -74,6 +94,7 @@ def _rename_unless_taken(source: Path, target: Path) -> None:
         if not libc.renameat2(_AT_FDCWD, bytes(source), _AT_FDCWD, bytes(target), _RENAME_NOREPLACE):
             return
         if (code := ctypes.get_errno()) not in (errno.EINVAL, errno.ENOSYS):
+            refuse_existing(target)
             raise OSError(code, os.strerror(code), str(target))
     refuse_existing(target)
     source.rename(target)
