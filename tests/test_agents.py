@@ -10,13 +10,13 @@ from toy_world import LENGTH, spec, walks
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.evaluation import fqe, learners
-from privorl.evaluation.agents import CONTINUOUS, DISCRETE, scaled_rewards, train_and_score
+from privorl.evaluation.agents import CONTINUOUS, DISCRETE, train, train_and_score
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.features import Features, action_codec, usable_steps
 
 
 @pytest.mark.parametrize(
-    ("agent", "discrete"), [*((name, False) for name in CONTINUOUS), *((name, True) for name in DISCRETE)]
+    ("agent", "discrete"), [*((a.name, False) for a in CONTINUOUS), *((a.name, True) for a in DISCRETE)]
 )
 def test_every_agent_learns_to_walk_to_the_goal(agent, discrete, monkeypatch):
     monkeypatch.setattr(learners, "BATCH", 32)
@@ -27,21 +27,18 @@ def test_every_agent_learns_to_walk_to_the_goal(agent, discrete, monkeypatch):
 
 @pytest.mark.parametrize("agent", ["iql", "td3+bc", "awac"])
 def test_the_fast_updates_equal_those_of_plain_d3rlpy(agent, monkeypatch):
-    rng = np.random.default_rng(0)
-    arrays = tuple(rng.uniform(0, 1, (100, width)).astype(np.float32) for width in (3, 2, 1, 3, 1))
+    data, built, build = walks(10), [], learners.build
+    monkeypatch.setattr(learners, "build", lambda *args: built.append(build(*args)) or built[-1])
 
-    def trained(fast):
-        with learners.one_fast_thread(0):
-            impl = learners.build(agent, False, 3, 2, 6, 0.9)
-            if fast:
-                learners.streamline(impl)
-            learners.fit(impl, arrays, 6)
-        networks = impl.modules.get_torch_modules().values()
+    def trained():
+        train(data, agent, 0, discount=0.9, updates=6)
+        networks = built[-1].modules.get_torch_modules().values()
         return torch.cat([p.detach().flatten() for network in networks for p in network.parameters()])
 
-    fast = trained(True)
+    fast = trained()
+    monkeypatch.setattr(learners, "streamline", lambda impl: None)
     monkeypatch.setattr(learners, "FlatAdam", learners.d3rlpy.optimizers.AdamFactory)
-    torch.testing.assert_close(fast, trained(False), atol=2e-5, rtol=0)
+    torch.testing.assert_close(fast, trained(), atol=2e-5, rtol=0)
 
 
 def test_a_score_depends_on_the_seed_alone_and_leaves_no_trace(tmp_path, monkeypatch, capsys):
@@ -64,7 +61,7 @@ def test_steps_with_an_unknown_next_observation_or_action_are_dropped():
 
 
 def test_scaling_rewards_keeps_the_cost_of_ending():
-    scaled = scaled_rewards(np.ones(20), np.arange(20) == 19, 0.9)
+    scaled = learners.scaled_rewards(np.ones(20), np.arange(20) == 19, 0.9)
     assert scaled[19] < scaled[0] == 0
 
 
@@ -94,9 +91,10 @@ def test_a_wrong_environment_is_refused(env, message):
         Simulator(env, walks(1).layout)
 
 
-def test_an_agent_that_cannot_take_the_actions_is_refused():
+@pytest.mark.parametrize("agent", ["iql", "ppo", ""])
+def test_an_unknown_agent_or_one_that_cannot_take_the_actions_is_refused(agent):
     with pytest.raises(InputError, match="cql, bcq, bc"):
-        train_and_score(walks(discrete=True), "iql", 0, env_spec=spec(True))
+        train_and_score(walks(discrete=True), agent, 0, env_spec=spec(True))
 
 
 @pytest.mark.parametrize("gain", [1.0, 0.2])

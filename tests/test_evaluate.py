@@ -23,7 +23,8 @@ from privorl.evaluation.environment import Simulator
 from privorl.evaluation.measures import measure
 from privorl.evaluation.report import render
 from privorl.evaluation.result import Evaluation
-from privorl.evaluation.utility import Estimate, Utility, by_fqe, in_simulator
+from privorl.evaluation.utility import SeedMean, Utility, by_fqe, in_simulator
+from privorl.tasks import cache_folder
 
 HOSTILE = "$\\x$<script>价"
 QUICK = {"agents": ["bc"], "seeds": 1, "updates": 5, "whole_episodes": True}
@@ -43,10 +44,10 @@ def simulated(real, synthetic, **settings):
 
 def test_the_interval_is_students():
     values = [1.0, 4.0, 2.5]
-    assert Estimate.of(values).interval == pytest.approx(
+    assert SeedMean.of(values).interval == pytest.approx(
         tuple(stats.ttest_1samp(values, 0).confidence_interval())
     )
-    assert Estimate.of([1.0]).interval is None
+    assert SeedMean.of([1.0]).interval is None
 
 
 def test_useless_data_scores_far_below_the_real_data():
@@ -71,13 +72,14 @@ def test_only_the_same_real_data_and_settings_are_recalled_and_the_real_data_nev
     assert rescaled.agents[0].synthetic == first.agents[0].synthetic
     assert simulated(real, synthetic) == first
     assert "Reusing 1 " in capsys.readouterr().err
+    assert (cache_folder() / "evaluation/results").stat().st_mode & 0o077 == 0
 
 
 def test_workers_start_from_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os\n"
-        "from privorl.evaluation.jobs import Job, run_all\n"
-        "print(os.getpid() in run_all([Job(os.getpid), Job(os.getpid)]))\n"
+        "from privorl.evaluation.trials import Trial, run_all\n"
+        "print(os.getpid() in run_all([Trial(os.getpid), Trial(os.getpid)]))\n"
     )
     if len(os.sched_getaffinity(0)) < 2 if hasattr(os, "sched_getaffinity") else os.cpu_count() < 2:
         pytest.skip("needs two cores")

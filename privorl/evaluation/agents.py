@@ -1,6 +1,8 @@
 """Offline RL agents. Each takes every scale from its own training data, and its final policy is scored."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from pkgutil import resolve_name
 
 import numpy as np
 
@@ -8,26 +10,45 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.evaluation.environment import Policy, Simulator
-from privorl.evaluation.features import Features, action_codec, is_discrete, moments, usable_steps
-
-# Each agent's default number of updates. The first is the default agent.
-CONTINUOUS = {"iql": 5000, "td3+bc": 5000, "cql": 5000, "awac": 5000, "bc": 3000, "sac-n": 5000, "dt": 2000}
-DISCRETE = {"cql": 5000, "bcq": 5000, "bc": 3000, "dt": 2000}
-REWARD_DEVIATION = 0.2
+from privorl.evaluation.features import TrainingSet, is_discrete, usable_steps
+from privorl.evaluation.threads import one_fast_thread
 
 
-def agents_for(actions: Sequence[Column]) -> dict[str, int]:
-    return DISCRETE if is_discrete(actions) else CONTINUOUS
+@dataclass(frozen=True)
+class Agent:
+    name: str
+    # A function from a TrainingSet to a Policy. It is named and not imported, as d3rlpy takes seconds.
+    trainer: str
+    updates: int = 5000
+    needs_episodes: bool = False
 
 
-def agent_name(agent: str, actions: Sequence[Column]) -> str:
-    """The agent's usual spelling. Refuses one that cannot take these actions."""
-    known = agents_for(actions)
-    for name in known:
-        if _letters(name) == _letters(agent):
-            return name
-    kind = "discrete" if is_discrete(actions) else "continuous"
-    raise InputError(f'There is no agent "{agent}" for {kind} actions. Choose from {", ".join(known)}.')
+# The first of each is the default.
+CONTINUOUS = (
+    Agent("iql", "learners:iql"),
+    Agent("td3+bc", "learners:td3_bc"),
+    Agent("cql", "learners:cql"),
+    Agent("awac", "learners:awac"),
+    Agent("bc", "learners:bc", 3000),
+    Agent("sac-n", "learners:sac_n"),
+    Agent("dt", "transformer:DecisionTransformer", 2000, needs_episodes=True),
+)
+DISCRETE = (
+    Agent("cql", "learners:discrete_cql"),
+    Agent("bcq", "learners:discrete_bcq"),
+    Agent("bc", "learners:discrete_bc", 3000),
+    Agent("dt", "transformer:DecisionTransformer", 2000, needs_episodes=True),
+)
+
+
+def find_agent(name: str | None, actions: Sequence[Column]) -> Agent:
+    """By any spelling of its name, or the default for None. Refuses one that cannot take these actions."""
+    kind, known = ("discrete", DISCRETE) if is_discrete(actions) else ("continuous", CONTINUOUS)
+    for agent in known:
+        if name is None or _letters(agent.name) == _letters(name):
+            return agent
+    names = ", ".join(agent.name for agent in known)
+    raise InputError(f'There is no agent "{name}" for {kind} actions. Choose from {names}.')
 
 
 def _letters(name: str) -> str:
@@ -49,65 +70,22 @@ def train(
     actions: Sequence[Column] | None = None,
 ) -> Policy:
     """`actions` stands in for the layout's action columns where an environment tells more about them."""
-    from privorl.evaluation import learners
-    from privorl.evaluation.transformer import DecisionTransformer
-
     actions = actions or data.layout.actions
-    agent = agent_name(agent, actions)
-    updates = updates or agents_for(actions)[agent]
-    rows = usable_steps(data)
+    found, rows = find_agent(agent, actions), usable_steps(data)
     if not len(rows):
-        raise InputError(
-            "No step has an action, a reward and a next observation, so no agent can be trained."
-        )
-    if agent == "dt" and data.lengths.max() == 1:
-        raise InputError(
-            "Decision Transformer needs episodes, and this data has single steps. Choose another agent."
-        )
-    features = Features(data.layout.observations, data.observations[rows])
-    codec = action_codec(actions, data.actions[rows])
-
-    with learners.one_fast_thread(seed):
-        if agent == "dt":
-            return DecisionTransformer(data, rows, features, codec, updates)
-        terminals = data.at_ends(data.terminated)[rows]
-        transitions = (
-            features(data.observations[rows]),
-            codec.encode(data.actions[rows]),
-            scaled_rewards(data.rewards[rows], terminals, discount)[:, None],
-            features(data.next_observations[rows]),
-            terminals[:, None],
-        )
-        impl = learners.build(
-            agent, is_discrete(actions), transitions[0].shape[1], codec.size, updates, discount
-        )
-        learners.streamline(impl)
-        learners.fit(impl, transitions, updates)
-    return lambda observations, rewards: codec.decode(learners.best_actions(impl, features(observations)))
-
-
-def scaled_rewards(rewards: np.ndarray, terminals: np.ndarray, discount: float) -> np.ndarray:
-    """Centred, with a fixed deviation, and with the same best policy as before."""
-    # Taking a constant from each reward would change what ending is worth, which is the whole task in
-    # CartPole. So a terminal step also pays it for all the steps that never come.
-    mean = moments(rewards)[0]
-    centred = rewards - mean - terminals * mean * discount / (1 - discount)
-    return centred * REWARD_DEVIATION / moments(centred)[1]
+        raise InputError("No step has an action, a reward and a next observation, so no agent can learn.")
+    if found.needs_episodes and data.lengths.max() == 1:
+        raise InputError(f"{agent} needs episodes, and this data has single steps. Choose another agent.")
+    trainer = resolve_name(f"{__package__}.{found.trainer}")
+    with one_fast_thread(seed):
+        return trainer(TrainingSet(data, rows, actions, updates or found.updates, discount))
 
 
 def train_and_score(
     data: Episodes, agent: str, seed: int, *, env_spec: str, updates: int | None = None
 ) -> float:
     """The final policy's mean return in the environment, given as an EnvSpec's JSON or a Gymnasium id."""
-    from privorl.evaluation.learners import one_fast_thread
-
     with Simulator(env_spec, data.layout) as simulator, one_fast_thread(seed):
-        policy = train(
-            data,
-            agent,
-            seed,
-            discount=discount_for(simulator.horizon),
-            updates=updates,
-            actions=simulator.bounded_actions(),
-        )
+        discount, actions = discount_for(simulator.horizon), simulator.bounded_actions()
+        policy = train(data, agent, seed, discount=discount, updates=updates, actions=actions)
         return float(simulator.play(policy).sum(1).mean())

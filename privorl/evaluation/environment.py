@@ -17,7 +17,7 @@ from privorl.runtime.quiet import silenced
 
 EPISODES = 50
 COPIES = 10
-# Episode i starts from seed FIRST_SEED + i for every policy, so that luck in the starts cancels.
+# Episode i starts from seed FIRST_SEED + i for every policy, so that chance in the starts cancels.
 FIRST_SEED = 1_000_000
 # Ends episodes where neither the environment nor the layout has a limit.
 MAX_STEPS = 1000
@@ -65,6 +65,7 @@ def _width(space: spaces.Space) -> int:
 
 
 def _flatten(space: spaces.Space, value: Any) -> np.ndarray:
+    """Gymnasium's own flatten and unflatten use one-hot codes, where a layout has one column."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return np.concatenate([_flatten(space[key], value[key]) for key in _keys(space)])
     return np.asarray(value, np.float64).reshape(-1)
@@ -86,10 +87,8 @@ def _ranges(space: spaces.Space) -> list[tuple[float, float, bool]]:
     result = []
     for leaf in _leaves(space):
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            low, high = (
-                leaf.start,
-                leaf.start + (leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec) - 1,
-            )
+            count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+            low, high = leaf.start, leaf.start + count - 1
         elif isinstance(leaf, spaces.Box):
             low, high = leaf.low, leaf.high
         else:
@@ -114,11 +113,8 @@ def _labels(column: Column, low: float, high: float, discrete: bool) -> np.ndarr
 def _recorded(space: spaces.Space, declared: str | None) -> spaces.Space:
     """A data set may hold only some of a Dict's keys."""
     stored = json.loads(declared or "{}")
-    if (
-        isinstance(space, spaces.Dict)
-        and stored.get("type") == "Dict"
-        and set(stored["subspaces"]) <= set(space)
-    ):
+    keys = set(stored["subspaces"]) if stored.get("type") == "Dict" else None
+    if isinstance(space, spaces.Dict) and keys is not None and keys <= set(space):
         return spaces.Dict({key: space[key] for key in stored["subspaces"]})
     return space
 

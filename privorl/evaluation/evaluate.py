@@ -59,20 +59,15 @@ def evaluate(
     source = run.source()
     if real is None and source and source.fingerprint != fingerprint(data):
         notes += ("The real data, or the way that it is read, has changed since the run was made.",)
-    settings: dict[str, Any] = {
-        "agents": agents,
-        "seeds": seeds,
-        "updates": updates,
-        "whole_episodes": whole_episodes,
-    }
+    settings: dict[str, Any] = {"agents": agents, "seeds": seeds, "updates": updates}
     if simulator is None:
-        utility = by_fqe(data, synthetic, **settings)
+        utility = by_fqe(data, synthetic, whole_episodes=whole_episodes, **settings)
     else:
         # Reference returns hold only in the environment that they were measured in.
         if env and data.layout.env_spec and json.loads(data.layout.env_spec).get("id") != simulator.name:
             data = replace(data, reference_scores=None)
         with simulator:
-            utility = in_simulator(data, synthetic, simulator, **settings)
+            utility = in_simulator(data, synthetic, simulator, whole_episodes=whole_episodes, **settings)
 
     public_only = run.public_only(
         max(1, len(synthetic) * min(PUBLIC_ONLY_STEPS, synthetic.steps) // synthetic.steps)

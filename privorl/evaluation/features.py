@@ -34,19 +34,19 @@ def common_values(codes: np.ndarray, limit: int) -> np.ndarray:
 
 
 class Features:
-    """Standardises numbers, one-hot encodes categories, and turns a gap into the mean and a flag."""
+    """Standardises numbers, one-hot encodes categories, and makes a missing value the mean and a flag."""
 
     def __init__(self, columns: Sequence[Column], rows: np.ndarray) -> None:
         self.numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
         self.mean, self.deviation = np.array([moments(rows[:, i]) for i in self.numbers]).reshape(-1, 2).T
-        self.gaps = [i for i in range(len(columns)) if np.isnan(rows[:, i]).any()]
+        self.missing = [i for i in range(len(columns)) if np.isnan(rows[:, i]).any()]
         self.categories = {
             i: common_values(rows[:, i], MAX_ONE_HOT) for i, c in enumerate(columns) if c.kind == "category"
         }
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         scaled = np.nan_to_num((rows[:, self.numbers] - self.mean) / self.deviation)
-        parts = [scaled.clip(-MAX_FEATURE, MAX_FEATURE), np.isnan(rows[:, self.gaps])]
+        parts = [scaled.clip(-MAX_FEATURE, MAX_FEATURE), np.isnan(rows[:, self.missing])]
         parts += [rows[:, [i]] == values for i, values in self.categories.items()]
         features = np.hstack(parts, dtype=np.float32)
         # A bandit log has no observations, and a network needs an input.
@@ -110,3 +110,17 @@ class ContinuousActions:
 
 def action_codec(columns: Sequence[Column], rows: np.ndarray) -> DiscreteActions | ContinuousActions:
     return DiscreteActions(rows) if is_discrete(columns) else ContinuousActions(columns, rows)
+
+
+class TrainingSet:
+    """What an agent is given: the `rows` of `episodes` to learn from, encoded, and its two settings."""
+
+    def __init__(
+        self, episodes: Episodes, rows: np.ndarray, actions: Sequence[Column], updates: int, discount: float
+    ) -> None:
+        self.episodes, self.rows, self.updates, self.discount = episodes, rows, updates, discount
+        self.features = Features(episodes.layout.observations, episodes.observations[rows])
+        self.codec = action_codec(actions, episodes.actions[rows])
+        self.observations = self.features(episodes.observations[rows])
+        self.actions = self.codec.encode(episodes.actions[rows])
+        self.width = self.observations.shape[1]

@@ -10,11 +10,6 @@ MAX_ROWS = 200_000
 MAX_CELLS = 20_000_000
 
 
-def aligned(real: Episodes, synthetic: Episodes) -> Episodes:
-    """The synthetic steps in the real data's category codes, where values never released keep their own."""
-    return synthetic.recode(real.layout)
-
-
 def step_columns(layout: Layout) -> list[Column]:
     return [*layout.columns, *(c.model_copy(update={"name": f"next {c.name}"}) for c in layout.observations)]
 
@@ -22,13 +17,13 @@ def step_columns(layout: Layout) -> list[Column]:
 def step_table(data: Episodes) -> np.ndarray:
     """A row of `step_columns` for each step, or for a fixed sample of many."""
     width = len(data.layout.columns) + len(data.layout.observations)
-    rows = sample(data.steps, min(MAX_ROWS, MAX_CELLS // width))
+    rows = subsample(data.steps, min(MAX_ROWS, MAX_CELLS // width))
     following = data.next_observations[rows]
     following[data.at_ends(~data.has_final)[rows]] = np.nan
     return np.column_stack([data.observations[rows], data.actions[rows], data.rewards[rows], following])
 
 
-def sample(count: int, limit: int, seed: int = 0) -> np.ndarray:
+def subsample(count: int, limit: int, seed: int = 0) -> np.ndarray:
     """At most `limit` rising indices below `count`."""
     if count <= limit:
         return np.arange(count)
@@ -36,10 +31,11 @@ def sample(count: int, limit: int, seed: int = 0) -> np.ndarray:
 
 
 def ks_complement(real: np.ndarray, synthetic: np.ndarray) -> float:
+    """SciPy's ks_2samp cannot leave out its p-value, which makes it four times slower on large samples."""
     real, synthetic = np.sort(real), np.sort(synthetic)
     at = np.concatenate([real, synthetic])
-    gap = real.searchsorted(at, "right") / len(real) - synthetic.searchsorted(at, "right") / len(synthetic)
-    return 1 - float(np.abs(gap).max())
+    first, second = (values.searchsorted(at, "right") / len(values) for values in (real, synthetic))
+    return 1 - float(np.abs(first - second).max())
 
 
 def tv_complement(real: np.ndarray, synthetic: np.ndarray) -> float:
@@ -49,8 +45,8 @@ def tv_complement(real: np.ndarray, synthetic: np.ndarray) -> float:
 
 
 def column_scores(real: Episodes, synthetic: Episodes) -> dict[int, float]:
-    """By position in `step_columns`. Gaps are left out. A column that only the real data fills scores 0."""
-    tables = step_table(real), step_table(aligned(real, synthetic))
+    """By position in `step_columns`. Without missing values. One that only the real data fills scores 0."""
+    tables = step_table(real), step_table(synthetic.recode(real.layout))
     # At the coarser precision, or 0.1 in a float32 release would differ from 0.1 in a table.
     precision = min((table.dtype for table in tables), key=lambda dtype: dtype.itemsize)
     scores = {}
@@ -71,6 +67,7 @@ def marginal(real: Episodes, synthetic: Episodes) -> float:
 
 def _pearson(table: np.ndarray) -> np.ndarray:
     """Each pair over the rows where both are present; NaN where one is constant."""
+    # pandas does the same in a loop over pairs, which is far slower than these products on wide data.
     present = np.isfinite(table).astype(np.float64)
     table = np.where(present, table, 0).astype(np.float64)
     table = (table - table.sum(0) / present.sum(0).clip(1)) * present

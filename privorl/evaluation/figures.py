@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from privorl.data.episodes import UNLISTED, Episodes
 from privorl.data.layout import Column
 from privorl.evaluation.features import common_values
-from privorl.evaluation.fidelity import aligned, column_scores, correlation_difference, sample, step_table
+from privorl.evaluation.fidelity import column_scores, correlation_difference, step_table, subsample
 from privorl.evaluation.measures import has_reward
 from privorl.evaluation.probes import Probes
 from privorl.evaluation.utility import Utility
@@ -78,24 +78,11 @@ def _returns(utility: Utility) -> Picture | None:
         return None
     figure, [[axes]] = _figure(1.2 + 0.6 * len(utility.agents))
     for row, result in enumerate(utility.agents):
-        for name, estimate, y in (
-            ("synthetic", result.synthetic, row - 0.15),
-            ("real", result.real, row + 0.15),
-        ):
-            axes.plot(
-                estimate.seeds,
-                [y] * len(estimate.seeds),
-                "o",
-                color=COLOURS[name],
-                label=None if row else name,
-            )
-            axes.plot(
-                estimate.interval or [],
-                [y, y] if estimate.interval else [],
-                color=COLOURS[name],
-                lw=6,
-                alpha=0.25,
-            )
+        for name, y in ("synthetic", row - 0.15), ("real", row + 0.15):
+            score, colour = getattr(result, name), COLOURS[name]
+            axes.plot(score.seeds, [y] * len(score.seeds), "o", color=colour, label=None if row else name)
+            if score.interval:
+                axes.plot(score.interval, [y, y], color=colour, lw=6, alpha=0.25)
     simulated = utility.method == "simulator"
     axes.axvline(utility.baseline, color="#555", ls=":", label="score 0" if simulated else "logged behaviour")
     axes.set_yticks(range(len(utility.agents)), [result.agent.upper() for result in utility.agents])
@@ -136,11 +123,8 @@ def _distribution(axes: Axes, column: Column, values: dict[str, np.ndarray]) -> 
 
 def _marginals(sets: Sets) -> Picture | None:
     real = sets["real"]
-    scores = {
-        i: score
-        for i, score in column_scores(real, sets["synthetic"]).items()
-        if i < len(real.layout.columns)
-    }
+    scores = column_scores(real, sets["synthetic"])
+    scores = {i: score for i, score in scores.items() if i < len(real.layout.columns)}
     shown = sorted(scores, key=scores.__getitem__)[:MAX_PANELS]
     if not shown:
         return None
@@ -198,22 +182,17 @@ def _paths(sets: Sets, whole_episodes: bool) -> Picture | None:
     figure, [row] = _figure(3.6, 1, len(sets), sharex=True, sharey=True)
     for axes, (name, data) in zip(row, sets.items(), strict=True):
         if whole_episodes:
-            some = data.select(sample(len(data), PATHS if plane else PATHS // 5))
+            some = data.select(subsample(len(data), PATHS if plane else PATHS // 5))
             lines = np.split(np.hstack([some.observations, some.actions])[:, shown], some.offsets[1:-1])
             lines = lines if plane else [np.column_stack([np.arange(len(line)), line]) for line in lines]
         else:
-            rows = sample(data.steps, SEGMENTS)
+            rows = subsample(data.steps, SEGMENTS)
             lines = list(
                 np.stack([data.observations[rows][:, shown], data.next_observations[rows][:, shown]], 1)
             )
         axes.add_collection(LineCollection(lines, colors=COLOURS[name], lw=0.8, alpha=0.6, rasterized=True))
-        axes.plot(
-            *np.array([line[0] for line in lines]).T,
-            ".",
-            ms=4 if whole_episodes else 1,
-            color=COLOURS[name],
-            rasterized=True,
-        )
+        starts = np.array([line[0] for line in lines])
+        axes.plot(*starts.T, ".", ms=4 if whole_episodes else 1, color=COLOURS[name], rasterized=True)
         axes.set(title=name, xlabel=_text(columns[shown[0]].name) if plane else "step")
     row[0].set_ylabel(_text(columns[shown[-1]].name))
     if 0 < len(values := columns[shown[-1]].values) <= MAX_NAMED:
@@ -227,7 +206,7 @@ def _tsne(sets: Sets) -> Picture | None:
     count = min(TSNE_POINTS, *(data.steps for data in sets.values()))
     if count < 10:
         return None
-    points = np.vstack([probes.steps(data, sample(data.steps, count)) for data in sets.values()])
+    points = np.vstack([probes.steps(data, subsample(data.steps, count)) for data in sets.values()])
     # Identical steps would land on one spot and hide each other.
     points = points + np.random.default_rng(0).normal(0, 0.01, points.shape)
     with threadpool_limits(1):
@@ -245,9 +224,9 @@ def _tsne(sets: Sets) -> Picture | None:
 def draw(
     utility: Utility, real: Episodes, synthetic: Episodes, public_only: Episodes | None, whole_episodes: bool
 ) -> dict[str, Picture | None]:
-    sets = {"real": real, "synthetic": aligned(real, synthetic)}
+    sets = {"real": real, "synthetic": synthetic.recode(real.layout)}
     if public_only is not None:
-        sets["public only"] = aligned(real, public_only)
+        sets["public only"] = public_only.recode(real.layout)
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         return {

@@ -8,12 +8,15 @@ d3rlpy's FQE has no such input, takes no mixed actions, and has a biased Huber l
 from dataclasses import replace
 
 import numpy as np
+import torch
 from scipy.signal import lfilter
+from torch import nn
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout
 from privorl.evaluation.environment import Policy
 from privorl.evaluation.features import Features, moments
+from privorl.evaluation.threads import one_fast_thread
 
 UPDATES = 4000
 BATCH = 256
@@ -40,20 +43,12 @@ def chosen_actions(policy: Policy, layout: Layout, real: Episodes) -> np.ndarray
     """What a policy that learnt under `layout` would do at each real step, in the real data's codes."""
     seen = real.recode(layout)
     chunks = np.array_split(seen.observations, real.steps // 50_000 + 1)
-    return (
-        replace(seen, actions=np.vstack([policy(chunk, None) for chunk in chunks]))
-        .recode(real.layout)
-        .actions
-    )
+    actions = np.vstack([policy(chunk, None) for chunk in chunks])
+    return replace(seen, actions=actions).recode(real.layout).actions
 
 
 def estimate(data: Episodes, chosen: np.ndarray, discount: float, seed: int, updates: int = UPDATES) -> float:
     """The value of the policy that takes the `chosen` action at each step of `data`."""
-    import torch
-    from torch import nn
-
-    from privorl.evaluation.learners import one_fast_thread
-
     observe = Features(data.layout.observations, data.observations)
     act = Features(data.layout.actions, data.actions)
     step = _step_numbers(data)
@@ -90,9 +85,8 @@ def estimate(data: Episodes, chosen: np.ndarray, discount: float, seed: int, upd
         schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, updates)
 
         def value(rows: torch.Tensor) -> torch.Tensor:
-            return (mean + deviation * target(torch.cat([states[rows], proposed[rows]], 1))[:, 0]).clamp(
-                *bounds
-            )
+            scaled = target(torch.cat([states[rows], proposed[rows]], 1))[:, 0]
+            return (mean + deviation * scaled).clamp(*bounds)
 
         for _ in range(updates):
             rows = torch.randint(data.steps, (BATCH,))

@@ -1,44 +1,30 @@
 """d3rlpy's algorithms, fed from tensors. Its own `fit` is slower and loses truncated steps."""
 
-import contextlib
-import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 
+from privorl.evaluation.environment import Policy
+from privorl.evaluation.features import TrainingSet, moments
 from privorl.runtime.quiet import import_d3rlpy
 
 if TYPE_CHECKING:
     import d3rlpy
 else:
     d3rlpy = import_d3rlpy()
+algos = d3rlpy.algos
 
 BATCH = 256
 LEARNING_RATE = 2e-3
 TAU = 0.05
 # Discrete agents copy their target network, about as often as TAU renews a soft one.
 TARGET_INTERVAL = 25
-
-
-@contextlib.contextmanager
-def one_fast_thread(seed: int) -> Iterator[None]:
-    """Seeds torch and sets it up for small networks, then leaves the caller's settings as they were."""
-    threads, validate = torch.get_num_threads(), torch.distributions.Distribution._validate_args
-    torch.set_num_threads(1)
-    # Adam's moments of dead units decay into denormals, which are many times slower.
-    torch.set_flush_denormal(True)
-    torch.distributions.Distribution.set_default_validate_args(False)
-    try:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.set_flush_denormal(False)
-        torch.distributions.Distribution.set_default_validate_args(validate)
+REWARD_DEVIATION = 0.2
+_SOFT: dict[str, Any] = {"initial_temperature": 0.05, "temp_learning_rate": LEARNING_RATE}
 
 
 @dataclass
@@ -72,60 +58,54 @@ def decaying_adam(updates: int) -> FlatAdam:
     return FlatAdam(lr_scheduler_factory=d3rlpy.optimizers.CosineAnnealingLRFactory(T_max=updates))
 
 
-def _continuous_config(agent: str, updates: int, network: Any, discount: float) -> Any:
-    algos = d3rlpy.algos
-    if agent == "bc":
-        return algos.BCConfig(
-            learning_rate=LEARNING_RATE, optim_factory=decaying_adam(updates), encoder_factory=network
-        )
-    config, own = {
-        "iql": (algos.IQLConfig, {"expectile": 0.9, "weight_temp": 20.0, "value_encoder_factory": network}),
-        "td3+bc": (algos.TD3PlusBCConfig, {}),
-        # Rewards here are scaled small, so the penalty and the entropy bonus are small too.
-        "cql": (
-            algos.CQLConfig,
-            {"conservative_weight": 0.5, "n_action_samples": 2, "alpha_learning_rate": 0.0, **_SOFT},
-        ),
-        "awac": (algos.AWACConfig, {"lam": 0.1}),
-        "sac-n": (algos.SACConfig, {"n_critics": 10, **_SOFT}),
-    }[agent]
-    return config(
+def iql(data: TrainingSet) -> Policy:
+    value = encoder(data.width)
+    return _actor_critic(algos.IQLConfig, data, expectile=0.9, weight_temp=20.0, value_encoder_factory=value)
+
+
+def td3_bc(data: TrainingSet) -> Policy:
+    # It updates its actor on every second step.
+    return _actor_critic(algos.TD3PlusBCConfig, data, actor_updates=data.updates // 2 + 1)
+
+
+def cql(data: TrainingSet) -> Policy:
+    # Rewards here are scaled small, so the penalty and the entropy bonus are small too.
+    penalty: dict[str, Any] = {"conservative_weight": 0.5, "n_action_samples": 2, "alpha_learning_rate": 0.0}
+    return _actor_critic(algos.CQLConfig, data, **penalty, **_SOFT)
+
+
+def _actor_critic(config: Any, data: TrainingSet, *, actor_updates: int = 0, **own: Any) -> Policy:
+    settings = config(
         actor_learning_rate=LEARNING_RATE,
         critic_learning_rate=LEARNING_RATE,
-        # TD3+BC updates its actor on every second step.
-        actor_optim_factory=decaying_adam(updates // 2 + 1 if agent == "td3+bc" else updates),
-        critic_optim_factory=decaying_adam(updates),
-        actor_encoder_factory=network,
-        critic_encoder_factory=network,
-        gamma=discount,
+        actor_optim_factory=decaying_adam(actor_updates or data.updates),
+        critic_optim_factory=decaying_adam(data.updates),
+        actor_encoder_factory=encoder(data.width),
+        critic_encoder_factory=encoder(data.width),
+        gamma=data.discount,
         tau=TAU,
         **own,
     )
+    return fit(settings, data)
 
 
-_SOFT = {"initial_temperature": 0.05, "temp_learning_rate": LEARNING_RATE}
+def _one_network(config: Any, data: TrainingSet, **own: Any) -> Policy:
+    network = {"optim_factory": decaying_adam(data.updates), "encoder_factory": encoder(data.width)}
+    return fit(config(learning_rate=LEARNING_RATE, gamma=data.discount, **network, **own), data)
 
 
-def _discrete_config(agent: str, updates: int, network: Any, discount: float) -> Any:
-    algos = d3rlpy.algos
-    shared = {
-        "learning_rate": LEARNING_RATE,
-        "optim_factory": decaying_adam(updates),
-        "encoder_factory": network,
-    }
-    if agent == "bc":
-        return algos.DiscreteBCConfig(**shared)
-    config = algos.DiscreteCQLConfig if agent == "cql" else algos.DiscreteBCQConfig
-    return config(gamma=discount, target_update_interval=TARGET_INTERVAL, **shared)
+awac = partial(_actor_critic, algos.AWACConfig, lam=0.1)
+sac_n = partial(_actor_critic, algos.SACConfig, n_critics=10, **_SOFT)
+bc = partial(_one_network, algos.BCConfig)
+discrete_bc = partial(_one_network, algos.DiscreteBCConfig)
+discrete_cql = partial(_one_network, algos.DiscreteCQLConfig, target_update_interval=TARGET_INTERVAL)
+discrete_bcq = partial(_one_network, algos.DiscreteBCQConfig, target_update_interval=TARGET_INTERVAL)
 
 
-def build(agent: str, discrete: bool, features: int, actions: int, updates: int, discount: float) -> Any:
+def build(config: Any, data: TrainingSet) -> Any:
     """The implementation behind d3rlpy's algorithm, which takes tensors."""
-    config = (_discrete_config if discrete else _continuous_config)(
-        agent, updates, encoder(features), discount
-    )
     algorithm = config.create(device="cpu:0")
-    algorithm.create_impl((features,), actions)
+    algorithm.create_impl((data.width,), data.codec.size)
     return algorithm.impl
 
 
@@ -145,7 +125,7 @@ def streamline(impl: Any) -> None:
     )
     # IQL asks the target critics about each batch twice. Tensors hash by identity.
     forwarder = impl._targ_q_func_forwarder
-    forwarder.compute_expected_q = remembered = functools.lru_cache(1)(forwarder.compute_expected_q)
+    forwarder.compute_expected_q = remembered = lru_cache(1)(forwarder.compute_expected_q)
     impl.modules.targ_q_funcs.requires_grad_(False)
 
     def update_critic_target() -> None:
@@ -155,11 +135,25 @@ def streamline(impl: Any) -> None:
     impl.update_critic_target = update_critic_target
 
 
-def fit(impl: Any, transitions: tuple[np.ndarray, ...], updates: int) -> None:
-    """Trains on scaled matrices of observations, actions, rewards, next observations and terminals."""
-    tensors = [torch.from_numpy(np.ascontiguousarray(array, np.float32)) for array in transitions]
+def scaled_rewards(rewards: np.ndarray, terminals: np.ndarray, discount: float) -> np.ndarray:
+    """Centred, with a fixed deviation, and with the same best policy as before."""
+    # Taking a constant from each reward would change what ending is worth, which is the whole task in
+    # CartPole. So a terminal step also pays it for all the steps that never come.
+    mean = moments(rewards)[0]
+    centred = rewards - mean - terminals * mean * discount / (1 - discount)
+    return centred * REWARD_DEVIATION / moments(centred)[1]
+
+
+def fit(config: Any, data: TrainingSet) -> Policy:
+    impl, episodes = build(config, data), data.episodes
+    streamline(impl)
+    ended = episodes.at_ends(episodes.terminated)[data.rows]
+    earned = scaled_rewards(episodes.rewards[data.rows], ended, data.discount)
+    reached = data.features(episodes.next_observations[data.rows])
+    arrays = data.observations, data.actions, earned[:, None], reached, ended[:, None]
+    tensors = [torch.from_numpy(np.ascontiguousarray(array, np.float32)) for array in arrays]
     ones = torch.ones(BATCH, 1)
-    for step in range(updates):
+    for step in range(data.updates):
         rows = torch.randint(len(tensors[0]), (BATCH,))
         observations, actions, rewards, following, terminals = (t.index_select(0, rows) for t in tensors)
         batch = d3rlpy.TorchMiniBatch(
@@ -175,8 +169,10 @@ def fit(impl: Any, transitions: tuple[np.ndarray, ...], updates: int) -> None:
             returns_to_go=rewards,
         )
         impl.inner_update(batch, step)
+    # The policy keeps the codecs, and lets go of the data.
+    return partial(_act, impl, data.features, data.codec)
 
 
-def best_actions(impl: Any, features: np.ndarray) -> np.ndarray:
-    with torch.no_grad():
-        return impl.inner_predict_best_action(torch.from_numpy(features)).numpy()
+@torch.no_grad()
+def _act(impl: Any, features: Any, codec: Any, observations: np.ndarray, rewards: object) -> np.ndarray:
+    return codec.decode(impl.inner_predict_best_action(torch.from_numpy(features(observations))).numpy())

@@ -8,7 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from privorl.data.episodes import Episodes
-from privorl.evaluation.fidelity import aligned, correlation, ks_complement, marginal
+from privorl.evaluation.fidelity import correlation, ks_complement, marginal
 from privorl.evaluation.probes import MIN_ROWS, Probes, halves
 
 
@@ -105,7 +105,7 @@ def measure(
             Measure(name, skipped=f"The real data has under {2 * MIN_ROWS} steps.") for name in DEFINITIONS
         ]
     reference, held_out = halves(real)
-    others = [aligned(real, data) for data in (synthetic, public_only) if data is not None]
+    others = [data.recode(real.layout) for data in (synthetic, public_only) if data is not None]
     candidates = [held_out, *others]
     probes = Probes(reference)
 

@@ -10,7 +10,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from privorl.data.episodes import Episodes
 from privorl.evaluation.features import MAX_FEATURE, Features, moments
-from privorl.evaluation.fidelity import sample
+from privorl.evaluation.fidelity import subsample
 
 FIT_ROWS = 20_000
 TEST_ROWS = 5_000
@@ -40,7 +40,7 @@ def halves(data: Episodes, seed: int = 0) -> tuple[Episodes, Episodes]:
 
 
 def _some(rows: np.ndarray, limit: int) -> np.ndarray:
-    return rows[sample(len(rows), limit)]
+    return rows[subsample(len(rows), limit)]
 
 
 def _moving_rows(data: Episodes) -> np.ndarray:
@@ -111,11 +111,10 @@ class Probes:
 
     def reward_errors(self, candidates: list[Episodes]) -> list[float]:
         def examples(data: Episodes, limit: int) -> tuple[np.ndarray, np.ndarray]:
-            rows = sample(data.steps, limit)
+            rows = subsample(data.steps, limit)
             ended = data.at_ends(data.terminated)[rows]
-            return np.column_stack([self._choices(data, rows), ended]), np.nan_to_num(
-                data.rewards[rows, None]
-            )
+            rewards = np.nan_to_num(data.rewards[rows, None])
+            return np.column_stack([self._choices(data, rows), ended]), rewards
 
         model = Regression(*examples(self.reference, self.fit_rows))
         return [model.error(*examples(data, TEST_ROWS)) for data in candidates]
@@ -124,7 +123,7 @@ class Probes:
         """The share of states further from any reference state than 99% of the first candidate's are."""
 
         def states(data: Episodes, limit: int) -> np.ndarray:
-            return self.observe(data.observations[sample(data.steps, limit)])
+            return self.observe(data.observations[subsample(data.steps, limit)])
 
         # In few dimensions a tree searches many more states in the same time, and sees thinner gaps.
         known = states(self.reference, 10 * self.fit_rows if self.width <= 12 else self.fit_rows)
@@ -139,10 +138,10 @@ class Probes:
         if not whole_episodes:
             # Where no real step has a next observation, as in a bandit log, single steps are all there is.
             if len(_moving_rows(self.reference)) < MIN_ROWS:
-                return self.steps(data, sample(data.steps, limit))
+                return self.steps(data, subsample(data.steps, limit))
             rows = _some(_moving_rows(data), limit)
             return np.hstack([self.steps(data, rows), self._changes(data, rows)])
-        rows = sample(data.steps, limit)
+        rows = subsample(data.steps, limit)
         ends = data.offsets[data.offsets.searchsorted(rows, "right")]
         steps = [self.steps(data, np.minimum(rows + i, ends - 1)) for i in range(WINDOW)]
         changes = [

@@ -1,11 +1,12 @@
 """What an evaluation found, as data and in words."""
 
+import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from privorl.evaluation.measures import Measure
-from privorl.evaluation.utility import AgentResult, Estimate, Utility
+from privorl.evaluation.utility import AgentResult, SeedMean, Utility
 
 FORMAT = 1
 WARNING = "Not private: these results come straight from the real data. Do not publish them with the release."
@@ -17,7 +18,7 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
 
 
-def with_interval(estimate: Estimate | None) -> str:
+def with_interval(estimate: SeedMean | None) -> str:
     if estimate is None:
         return "-"
     spread = f" ± {number(estimate.interval[1] - estimate.mean)}" if estimate.interval else ""
@@ -75,7 +76,7 @@ class Evaluation:
             "warning": WARNING,
             "level": self.level,
             "verdict": self.verdict(),
-            "utility": _listed(asdict(self.utility)),
+            "utility": json.loads(json.dumps(asdict(self.utility))),
             "fidelity": {
                 name: {k: v for k, v in row.items() if k != "name"} for name, row in fidelity.items()
             },
@@ -105,10 +106,3 @@ class Evaluation:
 
 def _row(title: str, *cells: str) -> str:
     return (f"{title:<28}" + "".join(f"  {cell:<16}" for cell in cells)).rstrip()
-
-
-def _listed(value: Any) -> Any:
-    """Tuples as lists, so that the dict equals what JSON gives back."""
-    if isinstance(value, dict):
-        return {key: _listed(item) for key, item in value.items()}
-    return [_listed(item) for item in value] if isinstance(value, tuple) else value

@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from privorl.data.episodes import Episodes
-from privorl.evaluation.features import ContinuousActions, DiscreteActions, Features, moments
-from privorl.evaluation.learners import LEARNING_RATE, FlatAdam, d3rlpy, decaying_adam, encoder
+from privorl.evaluation.features import DiscreteActions, TrainingSet, moments
+from privorl.evaluation.learners import LEARNING_RATE, FlatAdam, build, d3rlpy, decaying_adam, encoder
 
 CONTEXT = 8
 BATCH = 64
@@ -15,39 +14,26 @@ TARGET_QUANTILE = 0.95
 
 
 class DecisionTransformer:
-    """A policy. `rows` are the steps of `data` to learn from."""
-
-    def __init__(
-        self,
-        data: Episodes,
-        rows: np.ndarray,
-        features: Features,
-        actions: DiscreteActions | ContinuousActions,
-        updates: int,
-    ) -> None:
-        self.features, self.actions = features, actions
-        self.discrete = isinstance(actions, DiscreteActions)
+    def __init__(self, training: TrainingSet) -> None:
+        data, rows, updates = training.episodes, training.rows, training.updates
+        self.features, self.codec = training.features, training.codec
+        self.discrete = isinstance(self.codec, DiscreteActions)
         self.longest = int(data.lengths.max())
         episode = np.repeat(np.arange(len(data)), data.lengths)[rows]
         before = np.concatenate([[0], np.cumsum(np.nan_to_num(data.rewards), dtype=np.float64)])
         to_go = before[data.offsets[episode + 1]] - before[rows]
         self.target = float(np.quantile(np.diff(before[data.offsets]), TARGET_QUANTILE))
         self.mean, self.deviation = moments(to_go)
-        columns = (
-            features(data.observations[rows]),
-            actions.encode(data.actions[rows]),
-            self._scaled(to_go),
-            rows - data.offsets[episode],
-        )
-        self.blank_action = np.zeros_like(columns[1][0])
-        self._build(columns[0].shape[1], updates)
+        columns = training.observations, training.actions, self._scaled(to_go), rows - data.offsets[episode]
+        self.blank_action = np.zeros_like(training.actions[0])
+        self.impl = build(self._config(training.width, updates), training)
         self._fit([torch.from_numpy(column) for column in columns], torch.from_numpy(episode), updates)
         self.history: list[list[np.ndarray]] = []
 
     def _scaled(self, to_go: np.ndarray) -> np.ndarray:
         return ((to_go - self.mean) / self.deviation).astype(np.float32)[:, None]
 
-    def _build(self, width: int, updates: int) -> None:
+    def _config(self, width: int, updates: int) -> object:
         shared = {
             "context_size": CONTEXT,
             "max_timestep": self.longest,
@@ -61,14 +47,10 @@ class DecisionTransformer:
         if self.discrete:
             # This one sets its own rate, from the steps it has seen.
             seen = updates * BATCH * CONTEXT
-            config = d3rlpy.algos.DiscreteDecisionTransformerConfig(
+            return d3rlpy.algos.DiscreteDecisionTransformerConfig(
                 optim_factory=FlatAdam(), warmup_tokens=seen // 50, final_tokens=seen, **shared
             )
-        else:
-            config = d3rlpy.algos.DecisionTransformerConfig(optim_factory=decaying_adam(updates), **shared)
-        algorithm = config.create(device="cpu:0")
-        algorithm.create_impl((width,), self.actions.size)
-        self.impl = algorithm.impl
+        return d3rlpy.algos.DecisionTransformerConfig(optim_factory=decaying_adam(updates), **shared)
 
     def _fit(self, columns: list[torch.Tensor], episode: torch.Tensor, updates: int) -> None:
         for step in range(updates):
@@ -115,4 +97,4 @@ class DecisionTransformer:
             output = self.impl.modules.transformer(*inputs, 1 - present)
         chosen = output[1][:, -1].argmax(1, keepdim=True) if self.discrete else output[:, -1]
         now[1] = chosen.float().numpy()
-        return self.actions.decode(now[1])
+        return self.codec.decode(now[1])

@@ -1,6 +1,6 @@
 """The same agents, trained on the synthetic and on the real data, and scored in a simulator or by FQE."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
@@ -13,11 +13,11 @@ from privorl.data.fingerprint import fingerprint
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.evaluation import fqe
-from privorl.evaluation.agents import agent_name, agents_for, discount_for, train, train_and_score
+from privorl.evaluation.agents import Agent, discount_for, find_agent, train, train_and_score
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.features import usable_steps
-from privorl.evaluation.jobs import Job, run_all
 from privorl.evaluation.measures import has_reward
+from privorl.evaluation.trials import Trial, run_all
 
 CONFIDENCE = 0.95
 # With no simulator and no declared episode limit.
@@ -28,32 +28,32 @@ SMALL_UPDATES = 1500
 
 
 @dataclass(frozen=True)
-class Estimate:
+class SeedMean:
     seeds: tuple[float, ...]
     mean: float
     # Student's t over seeds. One seed gives none.
     interval: tuple[float, float] | None
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Estimate":
+    def of(cls, values: Sequence[float]) -> "SeedMean":
         mean = float(np.mean(values))
         if len(values) < 2:
             return cls(tuple(values), mean, None)
         half = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values))
         return cls(tuple(values), mean, (mean - half, mean + half))
 
-    def normalised(self, zero: float, hundred: float) -> "Estimate":
-        return Estimate.of([100 * (value - zero) / (hundred - zero) for value in self.seeds])
+    def normalised(self, zero: float, hundred: float) -> "SeedMean":
+        return SeedMean.of([100 * (value - zero) / (hundred - zero) for value in self.seeds])
 
 
 @dataclass(frozen=True)
 class AgentResult:
     agent: str
     updates: int
-    synthetic: Estimate
-    real: Estimate
-    synthetic_normalised: Estimate | None = None
-    real_normalised: Estimate | None = None
+    synthetic: SeedMean
+    real: SeedMean
+    synthetic_normalised: SeedMean | None = None
+    real_normalised: SeedMean | None = None
     # The synthetic agent's gain over the baseline as a share of the real agent's, where that one has a gain.
     share: float | None = None
 
@@ -73,15 +73,29 @@ class Utility:
     behaviour_by_fqe: float | None = None
 
 
-def _names(agents: Sequence[str], actions: Sequence[Column], whole_episodes: bool) -> list[str]:
-    names = list(dict.fromkeys(agent_name(name, actions) for name in agents)) or [
-        next(iter(agents_for(actions)))
+def _agents(names: Sequence[str], actions: Sequence[Column], whole_episodes: bool) -> list[Agent]:
+    agents = list(dict.fromkeys(find_agent(name, actions) for name in names)) or [find_agent(None, actions)]
+    for agent in agents:
+        if agent.needs_episodes and not whole_episodes:
+            raise InputError(f"{agent.name} needs episodes, not transitions. Choose another agent.")
+    return agents
+
+
+def _trials(
+    score: Callable[..., float],
+    updates: dict[str, int],
+    real: Episodes,
+    synthetic: Episodes,
+    seeds: int,
+    key: tuple[object, ...] | None,
+) -> list[Trial]:
+    """Over agents, then over the synthetic and the real data, then over seeds."""
+    return [
+        Trial(partial(score, data, name, seed, updates=count), shared and (*shared, name, count, seed))
+        for name, count in updates.items()
+        for data, shared in ((synthetic, None), (real, key))
+        for seed in range(seeds)
     ]
-    if "dt" in names and not whole_episodes:
-        raise InputError(
-            "Decision Transformer needs episodes, and this release has transitions. Choose another agent."
-        )
-    return names
 
 
 def _reason_to_skip(real: Episodes, synthetic: Episodes) -> str | None:
@@ -94,10 +108,10 @@ def _reason_to_skip(real: Episodes, synthetic: Episodes) -> str | None:
 
 
 def _results(updates: dict[str, int], values: list[float], baseline: float) -> list[AgentResult]:
-    """`values` run over agents, then over the synthetic and the real data, then over seeds."""
+    """`values` are in the order of `_trials`."""
     results = []
     for (name, count), rows in zip(updates.items(), np.reshape(values, (len(updates), 2, -1)), strict=True):
-        synthetic, real = (Estimate.of(row.tolist()) for row in rows)
+        synthetic, real = (SeedMean.of(row.tolist()) for row in rows)
         share = (synthetic.mean - baseline) / (real.mean - baseline) if real.mean > baseline else None
         results.append(AgentResult(name, count, synthetic, real, share=share))
     return results
@@ -114,24 +128,17 @@ def in_simulator(
     whole_episodes: bool,
 ) -> Utility:
     actions = simulator.bounded_actions()
-    counts = {name: updates or agents_for(actions)[name] for name in _names(agents, actions, whole_episodes)}
+    counts = {agent.name: updates or agent.updates for agent in _agents(agents, actions, whole_episodes)}
     if reason := _reason_to_skip(real, synthetic):
         return Utility(None, skipped=reason)
-    spec, source = simulator.portable_spec(), fingerprint(real)
-    jobs = [
-        Job(
-            partial(train_and_score, data, name, seed, env_spec=spec or simulator.env_spec, updates=count),
-            (source, spec, name, count, seed) if spec and is_real else None,
-        )
-        for name, count in counts.items()
-        for data, is_real in ((synthetic, False), (real, True))
-        for seed in range(seeds)
-    ]
+    spec = simulator.portable_spec()
+    score = partial(train_and_score, env_spec=spec or simulator.env_spec)
+    trials = _trials(score, counts, real, synthetic, seeds, (fingerprint(real), spec) if spec else None)
     references = real.reference_scores
     if references and not references[1] > references[0]:
         references = None
     zero = references[0] if references else simulator.random_return()
-    results = _results(counts, run_all(jobs, parallel=spec is not None), zero)
+    results = _results(counts, run_all(trials, parallel=spec is not None), zero)
     for i, result in enumerate(results):
         if (hundred := references[1] if references else result.real.mean) > zero:
             results[i] = replace(
@@ -151,7 +158,7 @@ def in_simulator(
 
 
 def _train_and_estimate(
-    data: Episodes, real: Episodes, agent: str, seed: int, discount: float, updates: int, fqe_updates: int
+    real: Episodes, discount: float, fqe_updates: int, data: Episodes, agent: str, seed: int, updates: int
 ) -> float:
     policy = train(data, agent, seed, discount=discount, updates=updates)
     return fqe.estimate(real, fqe.chosen_actions(policy, data.layout, real), discount, seed, fqe_updates)
@@ -166,12 +173,12 @@ def by_fqe(
     updates: int | None,
     whole_episodes: bool,
 ) -> Utility:
-    actions = real.layout.actions
-    names = _names(agents, actions, whole_episodes)
-    if "dt" in names:
-        raise InputError(
-            "FQE cannot judge Decision Transformer, which acts on a history. Pass --env or another agent."
-        )
+    chosen = _agents(agents, real.layout.actions, whole_episodes)
+    for agent in chosen:
+        if agent.needs_episodes:
+            raise InputError(
+                f"FQE cannot judge {agent.name}, as it acts on a history. Pass --env or another agent."
+            )
     if real.lengths.max() == 1:
         # A bandit log: each decision stands alone, so no step lacks a next observation.
         real, synthetic = (replace(data, terminated=np.ones(len(data), bool)) for data in (real, synthetic))
@@ -182,21 +189,12 @@ def by_fqe(
     limit = synthetic.layout.max_steps if whole_episodes else None
     discount = discount_for(limit) if limit else DISCOUNT
     small = SMALL_UPDATES if synthetic.steps < SMALL_STEPS else None
-    counts = {name: updates or small or agents_for(actions)[name] for name in names}
+    counts = {agent.name: updates or small or agent.updates for agent in chosen}
     fqe_updates = min(SMALL_UPDATES if real.steps < SMALL_STEPS else fqe.UPDATES, updates or fqe.UPDATES)
-    shared = (fingerprint(real), discount, fqe_updates)
-    jobs = [
-        Job(
-            partial(_train_and_estimate, data, real, name, seed, discount, count, fqe_updates),
-            (*shared, name, count, seed) if is_real else None,
-        )
-        for name, count in counts.items()
-        for data, is_real in ((synthetic, False), (real, True))
-        for seed in range(seeds)
-    ]
-    *values, check = run_all(
-        [*jobs, Job(partial(fqe.estimate, real, real.actions, discount, 0, fqe_updates), shared)]
-    )
+    key = (fingerprint(real), discount, fqe_updates)
+    score = partial(_train_and_estimate, real, discount, fqe_updates)
+    logged = Trial(partial(fqe.estimate, real, real.actions, discount, 0, fqe_updates), key)
+    *values, check = run_all([*_trials(score, counts, real, synthetic, seeds, key), logged])
     behaviour = fqe.behaviour_value(real, discount)
     results = _results(counts, values, behaviour)
     # A share of a gain that lies within FQE's known error would be noise over noise.

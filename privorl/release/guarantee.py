@@ -1,5 +1,6 @@
 """What a plan implies: the best attack, the guarantee at other scales, and the Rényi curve."""
 
+import decimal
 import functools
 import math
 import warnings
@@ -23,14 +24,14 @@ class Claim(BaseModel, frozen=True, allow_inf_nan=False):
     pass
 
 
-class Attack(Claim, frozen=True):
+class AttackBound(Claim, frozen=True):
     """No test of whether one unit was in the data does better."""
 
     false_positive_rate: float = Field(gt=0, lt=1)
     true_positive_rate: float
 
 
-class Scale(Claim, frozen=True):
+class GroupBound(Claim, frozen=True):
     """The guarantee for something that takes `units` additions and removals. None means no bound."""
 
     what: str
@@ -51,10 +52,7 @@ class Renyi(Claim, frozen=True):
 
 def round_up(value: float, digits: int = 4) -> float:
     """A bound that is shown with fewer digits must not get smaller."""
-    rounded = float(f"{value:.{digits}g}")
-    if rounded >= value:
-        return rounded
-    return float(f"{rounded + 10 ** (math.floor(math.log10(value)) + 1 - digits):.{digits}g}")
+    return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(str(value)))
 
 
 @functools.lru_cache(maxsize=16)  # writing, verifying and publishing all ask about one plan
@@ -76,10 +74,12 @@ def attack_curve(plan: Plan) -> Callable[[float], float]:
     return bound
 
 
-def group(plan: Plan, curve: Callable[[float], float], what: str, units: int | None, rate: float) -> Scale:
+def group(
+    plan: Plan, curve: Callable[[float], float], what: str, units: int | None, rate: float
+) -> GroupBound:
     """Group privacy: k units have (kε, δ(1 + e^ε + … + e^((k - 1)ε))), and the curve applies k times."""
     if units is None:
-        return Scale(what=what)
+        return GroupBound(what=what)
     assert plan.epsilon is not None
     for _ in range(min(units, 1000)):
         rate = curve(rate)
@@ -90,7 +90,7 @@ def group(plan: Plan, curve: Callable[[float], float], what: str, units: int | N
     epsilon = max(plan.epsilon, 1e-12)
     terms = math.expm1(-units * epsilon) / math.expm1(-epsilon)
     delta = _grow(plan.delta * terms, (units - 1) * epsilon)
-    return Scale(
+    return GroupBound(
         what=what,
         units=units,
         epsilon=units * plan.epsilon,

@@ -16,7 +16,7 @@ from privorl.data.layout import Layout
 from privorl.errors import InputError
 from privorl.privacy.plan import Mechanism, Plan, Unit
 from privorl.release import guarantee, wording
-from privorl.release.guarantee import FALSE_POSITIVE_RATE, Attack, Renyi, Scale
+from privorl.release.guarantee import FALSE_POSITIVE_RATE, AttackBound, GroupBound, Renyi
 
 FORMAT = 1
 LABEL, CARD, TABLE = "privacy.json", "README.md", "synthetic.csv"
@@ -61,8 +61,8 @@ class Label(BaseModel, frozen=True, allow_inf_nan=False):
     composition: str | None = None
     post_processing: str | None = None
     descriptions: dict[str, str] = {}
-    attack: Attack | None = None
-    scales: tuple[Scale, ...] = ()
+    attack: AttackBound | None = None
+    scales: tuple[GroupBound, ...] = ()
     renyi: Renyi | None = None
     trust_model: str
     treated_as_public: tuple[str, ...]
@@ -101,7 +101,7 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
             "composition": wording.COMPOSITION,
             "post_processing": wording.POST_PROCESSING,
             "descriptions": {m.name: wording.describe(m) for m in plan.mechanisms},
-            "attack": Attack(false_positive_rate=FALSE_POSITIVE_RATE, true_positive_rate=rate),
+            "attack": AttackBound(false_positive_rate=FALSE_POSITIVE_RATE, true_positive_rate=rate),
             "scales": [
                 guarantee.group(plan, curve, what, units, FALSE_POSITIVE_RATE)
                 for what, units in guarantee.groups(plan.unit, provenance.steps_per_episode)
@@ -142,8 +142,13 @@ def read_label(release: Path) -> Label:
     path = Path(release) / LABEL
     if not path.is_file():
         raise InputError(f"{release} has no {LABEL}. Give the folder of a finished run, or of its release.")
-    with path.open("rb") as file:
-        return parse_label(file.read(LARGEST_LABEL), path)
+    return parse_label(label_bytes(path), path)
+
+
+def label_bytes(path: Path) -> bytes:
+    if path.stat().st_size > LARGEST_LABEL:
+        raise InputError(f"{path} is too large to be a label. Get a fresh copy of the release.")
+    return path.read_bytes()
 
 
 class NewerFormatError(InputError):

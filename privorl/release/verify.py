@@ -18,13 +18,13 @@ from privorl.release.card import printable
 from privorl.release.label import (
     CARD,
     LABEL,
-    LARGEST_LABEL,
     MODEL,
     TABLE,
     TRANSITIONS,
     WEIGHTS,
     Label,
     NewerFormatError,
+    label_bytes,
     parse_label,
 )
 from privorl.runtime.files import sha256
@@ -99,10 +99,7 @@ def verify(path: Path | str) -> Verification:
     try:
         if (release / LABEL).is_symlink() or not (release / LABEL).is_file():
             raise InputError(f"{LABEL} is missing, or is a link")
-        with (release / LABEL).open("rb") as file:
-            text = file.read(LARGEST_LABEL + 1)
-        if len(text) > LARGEST_LABEL:
-            raise InputError(f"{LABEL} is too large to be a label")
+        text = label_bytes(release / LABEL)
         label = parse_label(text, release / LABEL)
     except NewerFormatError:
         raise
