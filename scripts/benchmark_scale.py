@@ -14,8 +14,8 @@ from benchmark_speed import peak_megabytes
 
 import privorl
 from privorl.evaluation import fidelity
-from privorl.formats.flat_format import TransitionWriter
-from privorl.formats.minari_format import MinariWriter
+from privorl.formats.flat.write import TransitionWriter
+from privorl.formats.minari.write import MinariWriter
 from privorl.models.generator import Generator, Vocabulary
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample

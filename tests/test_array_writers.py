@@ -16,8 +16,8 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout, numbers
 from privorl.errors import InputError, PrivorlError
 from privorl.formats import saving
-from privorl.formats.flat_format import TransitionWriter
-from privorl.formats.minari_format import MinariWriter
+from privorl.formats.flat.write import TransitionWriter
+from privorl.formats.minari.write import MinariWriter
 from privorl.runtime.quiet import import_d3rlpy
 
 STEP_ARRAYS = ("observations", "actions", "rewards", "next_observations")

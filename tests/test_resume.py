@@ -125,8 +125,8 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         ("privorl.pipeline.correct", 1, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),  # the critic
         ("privorl.models.rollout.sample", 2, signal.SIGKILL, killed),
-        ("privorl.formats.minari_format.MinariWriter.write", 2, signal.SIGKILL, killed),
-        ("privorl.formats.minari_format.MinariWriter.write", 2, "disk", 1),
+        ("privorl.formats.minari.write.MinariWriter.write", 2, signal.SIGKILL, killed),
+        ("privorl.formats.minari.write.MinariWriter.write", 2, "disk", 1),
         ("privorl.run.sample.save_model", 1, "disk", 1),
     ]
     for n, (target, call, fault, expected) in enumerate(faults):
@@ -197,7 +197,7 @@ def test_an_unfinished_run_resumes_only_unchanged_and_only_once(tmp_path):
     assert site.kept() == kept and not privorl.budget(tmp_path / "other-ledger").charges
 
     shutil.copytree(site.run, tmp_path / "copy")
-    status, errors = site.attempt("privorl.formats.flat_format.TransitionWriter.write", 2, "disk")
+    status, errors = site.attempt("privorl.formats.flat.write.TransitionWriter.write", 2, "disk")
     assert status == 1 and "--resume" in errors, errors
     assert privorl.verify(site.synthesize()).ok
 

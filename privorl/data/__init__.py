@@ -1,1 +1,1 @@
-"""Episodes, their layout, and one module a file format."""
+"""Plain records: episodes, their layout, a table's schema and the limits."""

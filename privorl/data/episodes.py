@@ -102,7 +102,7 @@ class Episodes:
 
     def to_d4rl(self) -> dict[str, np.ndarray]:
         """D4RL's observations, actions, rewards, next_observations, terminals and timeouts."""
-        from privorl.formats.flat_format import flat_arrays
+        from privorl.formats.flat.write import flat_arrays
 
         return flat_arrays(self)
 

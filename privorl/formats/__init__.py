@@ -1,1 +1,39 @@
-"""Reading and writing data sets."""
+"""The registry of formats. A new one is a module or a folder here, and an entry in `FORMATS`."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from privorl.data.episodes import Episodes
+from privorl.errors import InputError
+
+# The options that each format takes. Its `load(source, **options)` gets a Path or an object in memory, and
+# returns None for what is not its own. It is imported only once the formats before it have declined.
+FORMATS = {"minari": (), "d3rlpy": (), "flat": ("ends",), "lerobot": (), "table": ("schema",)}
+_PICKLES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".d3", ".joblib")
+
+
+def read(source: Any, **options: Any) -> tuple[Episodes, tuple[str, ...]]:
+    """What the first format that knows the source makes of it, and the options that it took."""
+    if isinstance(source, Episodes):
+        return source, ()
+    if isinstance(source, Path) and source.suffix.lower() in _PICKLES and source.is_file():
+        raise InputError(
+            f"{source} is a pickle, which can run code when it is opened, so privorl does not read it. "
+            "Save its arrays with numpy.savez."
+        )
+    for name, taken in FORMATS.items():
+        episodes = import_module(f"{__name__}.{name}").load(source, **{key: options[key] for key in taken})
+        if episodes is not None:
+            return episodes, taken
+    if not isinstance(source, Path):
+        raise InputError(
+            f"A {type(source).__name__} cannot be read. Pass a path, a Minari id, a task's name, Episodes, "
+            "a MinariDataset, a DataFrame or a dict of arrays."
+        )
+    if source.is_dir():
+        raise InputError(
+            f"{source} is not a Minari data set (data/main_data.hdf5), a LeRobot one (meta/info.json) or a "
+            "finished run. Name the data set's own folder, or a file."
+        )
+    raise InputError(f"{source} is in no known format. Use HDF5, NPZ, CSV, TSV, Parquet or xlsx.")

@@ -3,27 +3,22 @@
 import contextlib
 import math
 import zipfile
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from tokenize import TokenError
-from typing import Any, NamedTuple
+from typing import Any
 
 import h5py
 import numpy as np
 from h5py import h5d, h5l, h5s
 
 from privorl.data.limits import check_size
-from privorl.errors import InputError
+from privorl.errors import InputError, PrivorlError
 from privorl.formats.spaces import refuse_image
 
 # Deflate cannot shrink anything by more than 1,032 times.
 MAX_COMPRESSION = 1100
-_DAMAGE = (
-    *(OSError, EOFError, ValueError, TypeError, LookupError, AttributeError, RuntimeError, OverflowError),
-    *(SyntaxError, TokenError, zipfile.BadZipFile, zlib.error),
-)
+Shape = tuple[int, ...]
 
 
 @contextlib.contextmanager
@@ -31,32 +26,15 @@ def reading(place: str | Path) -> Iterator[None]:
     """Turns the many ways in which libraries fail on a damaged file into one message."""
     try:
         yield
-    except InputError:
+    except (PrivorlError, MemoryError):
         raise
     except PermissionError as error:
         raise InputError(f"{place} cannot be read: permission denied. Check its permissions.") from error
-    except _DAMAGE as error:
+    except Exception as error:
         raise InputError(
             f"{place} cannot be read, and may be cut off or damaged ({type(error).__name__}: {error}). "
             "Copy or export it again."
         ) from error
-
-
-class Header(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: np.dtype
-
-    @property
-    def rows(self) -> int:
-        return self.shape[0] if self.shape else 1
-
-    @property
-    def width(self) -> int:
-        return math.prod(self.shape[1:])
-
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
 
 
 class Archive(ABC):
@@ -69,12 +47,16 @@ class Archive(ABC):
     def names(self) -> list[str]:
         """The names at the top."""
 
-    @abstractmethod
     def leaves(self, name: str) -> list[str]:
         """The array of this name, or the arrays in the group of this name."""
+        return [name]
+
+    def parts(self, name: str, root: str) -> dict[str, np.ndarray]:
+        """The leaves, called "root.position" and so on."""
+        return {root + leaf[len(name) :].replace("/", "."): self.read(leaf) for leaf in self.leaves(name)}
 
     @abstractmethod
-    def header(self, name: str) -> Header: ...
+    def _header(self, name: str) -> tuple[Shape, np.dtype]: ...
 
     @abstractmethod
     def read(self, name: str) -> np.ndarray: ...
@@ -83,20 +65,23 @@ class Archive(ABC):
     def attribute(self, name: str) -> Any:
         """A text or a number about the whole file, or None."""
 
-    def _checked(self, name: str, header: Header) -> Header:
+    def shape(self, name: str) -> Shape:
+        return self._checked(name, *self._header(name))
+
+    def _checked(self, name: str, shape: Shape, dtype: np.dtype) -> Shape:
         place = f'{self.place}, "{name}"'
-        if header.dtype.kind not in "biuf":
+        if dtype.kind not in "biuf":
             raise InputError(
                 f"{place} holds text or Python objects, and privorl reads only numbers. "
                 "Save it as one array of numbers, or leave it out."
             )
-        refuse_image(place, header.shape[1:], header.dtype)
-        check_size(place, header.rows, header.width)
-        if header.bytes > MAX_COMPRESSION * self.file_size:
+        refuse_image(place, shape[1:], dtype)
+        check_size(place, math.prod(shape[:1]), math.prod(shape[1:]))
+        if math.prod(shape) * dtype.itemsize > MAX_COMPRESSION * self.file_size:
             raise InputError(
-                f"{place} claims the shape {header.shape}, more than the file can hold. Export it again."
+                f"{place} claims the shape {shape}, more than the file can hold. Export it again."
             )
-        return header
+        return shape
 
 
 class Hdf5Archive(Archive):
@@ -124,12 +109,13 @@ class Hdf5Archive(Archive):
             return [leaf for key in sorted(group) for leaf in self.leaves(f"{name}/{key}")]
         return [name]
 
-    def header(self, name: str) -> Header:
-        return self._open(name)[1]
+    def _header(self, name: str) -> tuple[Shape, np.dtype]:
+        dataset = self._dataset(name)
+        return dataset.shape, dataset.dtype
 
     def read(self, name: str) -> np.ndarray:
-        dataset, header = self._open(name)
-        array = np.empty(header.shape, header.dtype)
+        dataset = self._dataset(name)
+        array = np.empty(self._checked(name, dataset.shape, dtype := dataset.dtype), dtype)
         dataset.read(h5s.ALL, h5s.ALL, array)
         return array
 
@@ -141,12 +127,7 @@ class Hdf5Archive(Archive):
         dataset = self._dataset(name)
         if dataset.shape != () or dataset.dtype.itemsize > 1000:
             raise ValueError(f'"{name}" is not a short text')
-        value = h5py.Dataset(dataset)[()]
-        return value.decode() if isinstance(value, bytes) else str(value)
-
-    def _open(self, name: str) -> tuple[h5d.DatasetID, Header]:
-        dataset = self._dataset(name)
-        return dataset, self._checked(name, Header(dataset.shape, dataset.dtype))
+        return h5py.Dataset(dataset).asstr()[()]
 
     def _dataset(self, name: str) -> h5d.DatasetID:
         if not self.has(name):
@@ -175,25 +156,24 @@ class NpzArchive(Archive):
     def leaves(self, name: str) -> list[str]:
         return sorted(key for key in self.members if f"{key}/".startswith(f"{name}/"))
 
-    def header(self, name: str) -> Header:
-        return self._checked(name, self._claimed(name))
-
     def read(self, name: str) -> np.ndarray:
-        return self._read(name, self.header(name))
+        self.shape(name)
+        return self._read(name)
 
     def attribute(self, name: str) -> Any:
-        return self._read(name, self._claimed(name)).item() if name in self.members else None
+        return self._read(name).item() if name in self.members else None
 
-    def _claimed(self, name: str) -> Header:
+    def _header(self, name: str) -> tuple[Shape, np.dtype]:
         with self.file.open(self.members[name]) as stream:
             first = np.lib.format.read_magic(stream) == (1, 0)
             parse = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-            shape, _, dtype = parse(stream)
-        return Header(shape, dtype)
+            return parse(stream)[::2]
 
-    def _read(self, name: str, header: Header) -> np.ndarray:
-        if header.bytes > min(self.members[name].file_size, MAX_COMPRESSION * self.file_size):
-            raise ValueError(f'"{name}" is shorter than its shape {header.shape} says')
+    def _read(self, name: str) -> np.ndarray:
+        shape, dtype = self._header(name)
+        room = min(self.members[name].file_size, MAX_COMPRESSION * self.file_size)
+        if math.prod(shape) * dtype.itemsize > room:
+            raise ValueError(f'"{name}" is shorter than its shape {shape} says')
         with self.file.open(self.members[name]) as stream:
             return np.lib.format.read_array(stream, allow_pickle=False)
 
@@ -209,15 +189,12 @@ class MemoryArchive(Archive):
     def names(self) -> list[str]:
         return list(self.arrays)
 
-    def leaves(self, name: str) -> list[str]:
-        return [name]
-
-    def header(self, name: str) -> Header:
+    def _header(self, name: str) -> tuple[Shape, np.dtype]:
         array = np.asarray(self.arrays[name])
-        return self._checked(name, Header(array.shape, array.dtype))
+        return array.shape, array.dtype
 
     def read(self, name: str) -> np.ndarray:
-        self.header(name)
+        self.shape(name)
         return np.array(self.arrays[name])  # A copy, because readers work in place.
 
     def attribute(self, name: str) -> Any:
@@ -243,3 +220,9 @@ def open_hdf5(path: Path) -> Iterator[Hdf5Archive]:
 def open_npz(path: Path) -> Iterator[NpzArchive]:
     with reading(path), zipfile.ZipFile(path) as file:
         yield NpzArchive(file, path)
+
+
+def is_hdf5(path: Any) -> bool:
+    with reading(path):
+        is_file = isinstance(path, Path) and path.is_file()
+        return is_file and (path.suffix.lower() in (".hdf5", ".h5", ".hdf") or h5py.is_hdf5(path))

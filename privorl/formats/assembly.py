@@ -43,13 +43,17 @@ class Raw:
         return f"{self.place}, episode {self.ids[episode]}, step {row - self.lengths[:episode].sum()}"
 
 
-def one_each(array: np.ndarray, place: str, name: str) -> np.ndarray:
+def count_values(shape: tuple[int, ...], place: str, name: str) -> int:
     """Shapes (N,) and (N, 1) are the same thing."""
-    if array.ndim == 0 or array.size != len(array):
+    if not shape or math.prod(shape) != shape[0]:
         raise InputError(
-            f'{place}: "{name}" has shape {array.shape}. Save one value for each step, episode after episode.'
+            f'{place}: "{name}" has shape {shape}. Save one value for each step, episode after episode.'
         )
-    return array.reshape(-1)
+    return shape[0]
+
+
+def one_each(array: np.ndarray, place: str, name: str) -> np.ndarray:
+    return array.reshape(count_values(array.shape, place, name))
 
 
 def flags(array: np.ndarray, place: str, name: str) -> np.ndarray:

@@ -24,15 +24,14 @@ Locate = Callable[[int], str]
 
 
 def check_finite(array: np.ndarray, names: Sequence[str], locate: Locate) -> None:
-    for start in range(0, len(array), BLOCK):
-        finite = np.isfinite(array[start : start + BLOCK])
-        if not finite.all():
-            row, column = np.argwhere(~finite)[0]
-            found = "NaN" if np.isnan(array[start + row, column]) else "infinite"
-            raise InputError(
-                f'{locate(start + int(row))}: "{names[column]}" is {found}. Fix the value or remove its '
-                "episode. For data with gaps, use a table and mark the column as missing in its schema."
-            )
+    # The extremes show any NaN or infinity, and need no temporary array.
+    if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+        row, column = np.argwhere(~np.isfinite(array))[0]
+        found = "NaN" if np.isnan(array[row, column]) else "infinite"
+        raise InputError(
+            f'{locate(int(row))}: "{names[column]}" is {found}. Fix the value or remove its '
+            "episode. For data with gaps, use a table and mark the column as missing in its schema."
+        )
 
 
 def _stored_labels(column: Column) -> np.ndarray:
@@ -52,9 +51,8 @@ class Coding:
         self.labels = {i: _stored_labels(c) for i, c in enumerate(columns) if c.kind == "category"}
         self.gaps = [i for i, c in enumerate(columns) if c.missing and c.kind != "category"]
         # Agents need an input, so no columns are stored as one column of zeros.
-        self.names = [c.name for c in columns] + [f"{columns[i].name} is missing" for i in self.gaps] or [
-            "zero"
-        ]
+        flags = [f"{columns[i].name} is missing" for i in self.gaps]
+        self.names = [c.name for c in columns] + flags or ["zero"]
 
     def dtype(self, floats: np.dtype) -> np.dtype:
         """The float type that holds every stored value."""

@@ -9,7 +9,8 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.formats.coding import Coding
-from privorl.formats.minari_format import check_id, local_store
+from privorl.formats.minari import local_store
+from privorl.formats.minari.write import check_id
 from privorl.formats.saving import FLAT_SUFFIXES, save
 from privorl.runtime.quiet import import_d3rlpy
 
@@ -26,18 +27,17 @@ def to_minari(
 
     if dataset_id is not None:
         check_id(dataset_id)
-    if folder is not None:
-        if Path(folder).suffix.lower() in FLAT_SUFFIXES:
-            raise InputError(f"{folder}: a Minari data set is a folder. Choose a name without that suffix.")
-        return minari.MinariDataset(save(episodes, folder, dataset_id=dataset_id) / "data")
-    if dataset_id is None:
-        raise InputError(
-            "A Minari data set lives on disk. Pass a folder, or a dataset_id for Minari's local store."
-        )
-    namespace = dataset_id.rpartition("/")[0]
-    if namespace and namespace not in list_local_namespaces():
-        create_namespace(namespace)
-    return minari.MinariDataset(save(episodes, local_store() / dataset_id, dataset_id=dataset_id) / "data")
+    if folder is None:
+        if dataset_id is None:
+            raise InputError(
+                "A Minari data set lives on disk. Pass a folder, or a dataset_id for Minari's local store."
+            )
+        folder, namespace = local_store() / dataset_id, dataset_id.rpartition("/")[0]
+        if namespace and namespace not in list_local_namespaces():
+            create_namespace(namespace)
+    if Path(folder).suffix.lower() in FLAT_SUFFIXES:
+        raise InputError(f"{folder}: a Minari data set is a folder. Choose a name without that suffix.")
+    return minari.MinariDataset(save(episodes, folder, dataset_id=dataset_id) / "data")
 
 
 def to_d3rlpy(episodes: Episodes) -> Any:

@@ -2,9 +2,11 @@
 
 import io
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import h5py
+
+from privorl.errors import InputError
 
 
 class _Sink(io.FileIO):
@@ -29,9 +31,14 @@ class _Sink(io.FileIO):
             return 0
 
 
-class Hdf5Output:
-    def __init__(self, path: Path | str, **options: Any) -> None:
-        self.path, self._sink = Path(path), _Sink(path, "x+")
+class Hdf5Writer:
+    """As a context manager, it removes its file unless all of it was written."""
+
+    def __init__(self, path: Path, **options: Any) -> None:
+        try:
+            self.path, self._sink = path, _Sink(path, "x+")
+        except FileExistsError as error:
+            raise InputError(f"{path} already exists. Choose another place.") from error
         self.file = h5py.File(self._sink, "w", **options)
 
     def check(self) -> None:
@@ -39,11 +46,14 @@ class Hdf5Output:
         if self._sink.error:
             raise self._sink.error
 
-    def close(self, keep: bool) -> None:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
         try:
             with self._sink:
                 self.file.close()
         finally:
-            if not keep or self._sink.error:
+            if kind or self._sink.error:
                 self.path.unlink()
             self.check()

@@ -1,7 +1,9 @@
 """What privorl adds to the array files that it writes, so that they load exactly as they were."""
 
 import json
+from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from pydantic import BaseModel, ValidationError
@@ -25,15 +27,6 @@ class Record(BaseModel, frozen=True, extra="forbid"):
     has_final: list[bool] | None = None
     people: list[int] | None = None
     ambiguous: bool | None = None
-
-    @classmethod
-    def of(cls, episodes: Episodes) -> "Record":
-        return cls(
-            layout=episodes.layout,
-            has_final=None if episodes.has_final.all() else episodes.has_final.tolist(),
-            people=None if episodes.people is None else episodes.people.tolist(),
-            ambiguous=True if episodes.ambiguity else None,
-        )
 
     def to_json(self) -> str:
         return self.model_dump_json(exclude={name for name, value in self if value is None})
@@ -79,5 +72,18 @@ def read_record(text: str | bytes | None, place: str) -> Record | None:
         raise InputError(f'{place}: its "{KEY}" record is damaged. Copy or export it again.') from error
 
 
-def reference_scores(low: float | None, high: float | None) -> tuple[float, float] | None:
+def read_scores(attribute: Callable[[str], Any]) -> tuple[float, float] | None:
+    low, high = map(attribute, SCORE_KEYS)
     return None if low is None or high is None else (float(low), float(high))
+
+
+def about(episodes: Episodes) -> dict[str, Any]:
+    """The attributes or the metadata of a whole copy."""
+    record = Record(
+        layout=episodes.layout,
+        has_final=None if episodes.has_final.all() else episodes.has_final.tolist(),
+        people=None if episodes.people is None else episodes.people.tolist(),
+        ambiguous=True if episodes.ambiguity else None,
+    )
+    scores = map(float, episodes.reference_scores or ())
+    return {KEY: record.to_json(), **dict(zip(SCORE_KEYS, scores, strict=False))}

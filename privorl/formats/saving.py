@@ -9,8 +9,8 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.errors import InputError
 from privorl.formats import record
-from privorl.formats.flat_format import write_flat
-from privorl.formats.minari_format import MinariWriter
+from privorl.formats.flat.write import write_flat
+from privorl.formats.minari.write import MinariWriter
 from privorl.runtime.files import creating
 
 FLAT_SUFFIXES = (".hdf5", ".h5", ".npz")
@@ -51,10 +51,7 @@ def _id_for(out: Path) -> str:
 
 def _write_minari(episodes: Episodes, folder: Path, dataset_id: str) -> None:
     with MinariWriter(folder, episodes.layout, dataset_id) as writer:
-        writer.metadata[record.KEY] = record.Record.of(episodes).to_json()
-        writer.metadata.update(
-            zip(record.SCORE_KEYS, map(float, episodes.reference_scores or ()), strict=False)
-        )
+        writer.metadata |= record.about(episodes)
         cuts = np.flatnonzero(np.diff(episodes.offsets[:-1] // CHUNK_STEPS)) + 1
         for indices in np.split(np.arange(len(episodes)), cuts):
             writer.write(episodes.select(indices))

@@ -51,11 +51,11 @@ def _write_data(folder: Path, provenance: Provenance, chunks: Iterable[Episodes]
     with contextlib.ExitStack() as stack:
         writers: list[Any] = []
         if provenance.level == "trajectory":
-            from privorl.formats.minari_format import MinariWriter
+            from privorl.formats.minari.write import MinariWriter
 
             writers.append(stack.enter_context(MinariWriter(folder / MINARI, layout)))
         else:
-            from privorl.formats.flat_format import TransitionWriter
+            from privorl.formats.flat.write import TransitionWriter
 
             writers.append(stack.enter_context(TransitionWriter(folder / TRANSITIONS, layout)))
         if layout.table is not None:

@@ -1,8 +1,21 @@
 """Tables in which one row is one step: CSV, TSV, Parquet, xlsx and DataFrames."""
 
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from privorl.data.episodes import Episodes
+from privorl.data.schema import read_schema
 from privorl.formats.table.draft import draft_schema
 from privorl.formats.table.files import is_table
 from privorl.formats.table.read import read_table
 from privorl.formats.table.write import TableWriter, to_frame
 
 __all__ = ["TableWriter", "draft_schema", "is_table", "read_table", "to_frame"]
+
+
+def load(source: Any, schema: Any) -> Episodes | None:
+    if not (is_table(source) if isinstance(source, Path) else isinstance(source, pd.DataFrame)):
+        return None
+    return read_table(source, None if schema is None else read_schema(schema))

@@ -1,6 +1,8 @@
 """Reads Minari data sets without Minari, which would build the file's environment and read its infos."""
 
 import json
+import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,19 +14,42 @@ from privorl.data.layout import Layout
 from privorl.errors import InputError
 from privorl.formats import record
 from privorl.formats.archives import Hdf5Archive, open_hdf5, reading
-from privorl.formats.assembly import Collector, assemble, flags, plain_layout
-from privorl.formats.minari_format import MAIN_FILE, METADATA_FILE, hdf5_name
+from privorl.formats.assembly import Arrays, Collector, assemble, flags, plain_layout
 from privorl.formats.spaces import Leaf, declared_columns, leaves
 
+MAIN_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
 ROOTS = ("observation", "action")
 _ATTRIBUTES = ("total_episodes", "observation_space", "action_space", "env_spec", *record.SCORE_KEYS)
 
 
-def is_minari(folder: Path) -> bool:
-    return (folder / MAIN_FILE).is_file() or ((folder / METADATA_FILE).is_file() and (folder / "0").is_dir())
+def local_store() -> Path:
+    """Minari's own function for this also creates the folder."""
+    return Path(os.getenv("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
 
 
-def read_minari(folder: Path, indices: Sequence[int] | np.ndarray | None = None) -> Episodes:
+def hdf5_name(root: str, leaf: Leaf) -> str:
+    return "/".join([root, *(key if isinstance(key, str) else f"_index_{key}" for key in leaf.path)])
+
+
+def load(source: Any) -> Episodes | None:
+    # An object of a library that was never imported cannot exist, so the check need not import it.
+    if "minari" in sys.modules and isinstance(source, sys.modules["minari"].MinariDataset):
+        return _read(Path(source.storage.data_path), source.episode_indices)
+    if not isinstance(source, Path):
+        return None
+    with reading(source):
+        if source.name == MAIN_FILE and source.is_file():
+            with open_hdf5(source) as archive:
+                return _read(source.parent) if archive.has("episode_0") else None
+        top = source.parent if source.name == METADATA_FILE else source
+        for folder in (top, top / "data", top / "release", top / "release" / "data"):
+            is_arrow = (folder / METADATA_FILE).is_file() and (folder / "0").is_dir()
+            if is_arrow or (folder / MAIN_FILE).is_file():
+                return _read(folder)
+    return None
+
+
+def _read(folder: Path, indices: Sequence[int] | np.ndarray | None = None) -> Episodes:
     """`folder` is the data set's `data` folder."""
     place = str(folder)
     with reading(folder):
@@ -43,15 +68,19 @@ def read_minari(folder: Path, indices: Sequence[int] | np.ndarray | None = None)
                 _check_total(place, total, sum(name.startswith("episode_") for name in archive.names()))
                 _collect_hdf5(archive, spaces, chosen, collector)
         elif storage in ("arrow", "parquet"):
-            from privorl.formats.arrow_readers import collect_minari
+            from privorl.formats.minari.arrow import collect
 
             _check_total(place, total, sum(path.name.isdecimal() for path in folder.iterdir()))
-            collect_minari(folder, storage, spaces, chosen, collector)
+            if len(spaces) < len(ROOTS):
+                raise InputError(f"{place} does not declare its spaces. Save it again with a current Minari.")
+            for id in chosen:
+                with reading(folder / str(id)):
+                    collect(folder / str(id), id, storage, spaces, collector)
         else:
             raise InputError(f'{place} uses the storage "{storage}". Save it as hdf5, arrow or parquet.')
 
         raw = collector.finish()
-        scores = record.reference_scores(*map(metadata.get, record.SCORE_KEYS))
+        scores = record.read_scores(metadata.get)
         if stored:
             return stored.apply(
                 assemble(raw, stored.layout, "minari", scores), place, total, np.array(raw.ids)
@@ -95,17 +124,14 @@ def _check_total(place: str, claimed: int, found: int) -> None:
 def _collect_hdf5(
     archive: Hdf5Archive, spaces: dict[str, list[Leaf]], chosen: Sequence[int], collector: Collector
 ) -> None:
-    def names(root: str, episode: str) -> dict[str, str]:
-        if root in spaces:
-            return {leaf.name(root): episode + hdf5_name(f"{root}s", leaf) for leaf in spaces[root]}
-        group = f"{episode}{root}s"
-        return {root + name[len(group) :].replace("/", "."): name for name in archive.leaves(group)}
+    def parts(root: str, episode: str) -> Arrays:
+        if root not in spaces:
+            return archive.parts(f"{episode}{root}s", root)
+        return {leaf.name(root): archive.read(episode + hdf5_name(f"{root}s", leaf)) for leaf in spaces[root]}
 
     for id in chosen:
         episode = f"episode_{id}/"
-        observations, actions = (
-            {label: archive.read(name) for label, name in names(root, episode).items()} for root in ROOTS
-        )
+        observations, actions = (parts(root, episode) for root in ROOTS)
         rewards, place = archive.read(episode + "rewards"), f"{collector.place}, episode {id}"
         ended = flags(archive.read(episode + "terminations"), place, "terminations")
         if len(ended) != len(rewards):

@@ -1,18 +1,22 @@
 """Reads what d3rlpy 2's `ReplayBuffer.dump` writes: HDF5 arrays named by column and episode."""
 
 from itertools import count, takewhile
+from typing import Any
 
 from privorl.data.episodes import Episodes
 from privorl.errors import InputError
-from privorl.formats.archives import Hdf5Archive
+from privorl.formats.archives import Hdf5Archive, is_hdf5, open_hdf5
 from privorl.formats.assembly import Collector, assemble, plain_layout
 
 
-def is_dump(archive: Hdf5Archive) -> bool:
-    return archive.has("num_episodes") and archive.has("columns")
+def load(source: Any) -> Episodes | None:
+    if not is_hdf5(source):
+        return None
+    with open_hdf5(source) as archive:
+        return _read(archive) if archive.has("num_episodes") and archive.has("columns") else None
 
 
-def read_dump(archive: Hdf5Archive) -> Episodes:
+def _read(archive: Hdf5Archive) -> Episodes:
     if not (version := archive.text("version")).startswith("2."):
         raise InputError(
             f"{archive.place} has d3rlpy's format {version}, and privorl reads 2.x. Upgrade privorl."

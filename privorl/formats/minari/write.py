@@ -1,10 +1,8 @@
 """Writes Minari's HDF5 layout directly: its own writer is slow and large for short episodes."""
 
 import json
-import os
 from importlib.metadata import version
 from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 import numpy as np
@@ -16,10 +14,9 @@ from privorl.errors import InputError
 from privorl.formats import record
 from privorl.formats.archives import bound_cache
 from privorl.formats.coding import Coding, split
-from privorl.formats.hdf5_output import Hdf5Output
-from privorl.formats.spaces import Leaf, leaves
-
-MAIN_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
+from privorl.formats.hdf5_output import Hdf5Writer
+from privorl.formats.minari import MAIN_FILE, METADATA_FILE, hdf5_name
+from privorl.formats.spaces import leaves
 
 
 def check_id(dataset_id: str) -> None:
@@ -33,16 +30,7 @@ def check_id(dataset_id: str) -> None:
         ) from error
 
 
-def local_store() -> Path:
-    """Minari's own function for this also creates the folder."""
-    return Path(os.getenv("MINARI_DATASETS_PATH") or Path.home() / ".minari" / "datasets")
-
-
-def hdf5_name(root: str, leaf: Leaf) -> str:
-    return "/".join([root, *(key if isinstance(key, str) else f"_index_{key}" for key in leaf.path)])
-
-
-class MinariWriter:
+class MinariWriter(Hdf5Writer):
     """Streams episodes into `folder`, which then opens with `minari.MinariDataset(folder)`."""
 
     def __init__(self, folder: Path | str, layout: Layout, dataset_id: str = "privorl/synthetic-v0") -> None:
@@ -65,15 +53,11 @@ class MinariWriter:
         self._set_spaces(np.dtype(np.float32), np.dtype(np.float32))
         self.folder.mkdir(parents=True, exist_ok=True)
         # HDF5 1.8's groups are a quarter of the size of the oldest ones.
-        self.output = Hdf5Output(self.folder / MAIN_FILE, libver=("v108", "v108"))
-        self.file = self.output.file
+        super().__init__(self.folder / MAIN_FILE, libver=("v108", "v108"))
         bound_cache(self.file)
         self._for_groups, self._for_arrays = h5p.create(h5p.GROUP_CREATE), h5p.create(h5p.DATASET_CREATE)
         for properties in (self._for_groups, self._for_arrays):
             properties.set_obj_track_times(False)
-
-    def __enter__(self) -> "MinariWriter":
-        return self
 
     def _set_spaces(self, observed: np.dtype, acted: np.dtype) -> None:
         self.metadata["observation_space"] = self.layout.observation_space or self.observations.space(
@@ -120,13 +104,12 @@ class MinariWriter:
                     shape = h5s.create_simple(array[rows].shape)
                     dataset = h5d.create(episode, name.encode(), types[name], shape, dcpl=self._for_arrays)
                     dataset.write(h5s.ALL, h5s.ALL, array[rows], mtype=types[name])
-            self.output.check()
+            self.check()
         self.metadata["total_episodes"] += len(chunk)
         self.metadata["total_steps"] += chunk.steps
 
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        self.output.close(keep=kind is None)
-        if kind is not None:
-            return
-        self.metadata["dataset_size"] = round((self.folder / MAIN_FILE).stat().st_size / 1e6, 1)
-        (self.folder / METADATA_FILE).write_text(json.dumps(self.metadata), encoding="utf-8")
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        super().__exit__(kind)
+        if kind is None:
+            self.metadata["dataset_size"] = round(self.path.stat().st_size / 1e6, 1)
+            (self.folder / METADATA_FILE).write_text(json.dumps(self.metadata), encoding="utf-8")

@@ -18,7 +18,6 @@ MEANINGS = {
     "rows": "every row is an episode of its own",
     "single": "the whole file is one episode",
 }
-ENDS = tuple(MEANINGS)
 
 
 class Signals(NamedTuple):
@@ -39,9 +38,9 @@ class Reading(NamedTuple):
 def check_ends(ends: str | int | None) -> str | None:
     if ends is None:
         return None
-    text = str(ends)
-    if text not in ENDS and not (text.isdecimal() and len(text) < 12 and int(text) > 0):
-        raise InputError(f'--ends cannot be "{text}". Use {", ".join(ENDS)} or the steps in every episode.')
+    text, rules = str(ends), ", ".join(MEANINGS)
+    if text not in MEANINGS and not (text.isdecimal() and len(text) < 12 and int(text) > 0):
+        raise InputError(f'--ends cannot be "{text}". Use {rules} or the steps in every episode.')
     return text
 
 

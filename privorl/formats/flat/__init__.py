@@ -1,29 +1,27 @@
 """Reads files with one row for each step: D4RL, d3rlpy 1, Stable-Baselines and their like."""
 
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.limits import check_size
 from privorl.errors import InputError
 from privorl.formats import record
-from privorl.formats.archives import Archive
-from privorl.formats.assembly import Arrays, Raw, assemble, flags, one_each, plain_layout
-from privorl.formats.boundaries import Reading, Signals, apply_rule, decide
+from privorl.formats.archives import Archive, MemoryArchive, is_hdf5, open_hdf5, open_npz, reading
+from privorl.formats.assembly import Arrays, Raw, assemble, count_values, flags, one_each, plain_layout
 from privorl.formats.coding import BLOCK
+from privorl.formats.flat.ends import Reading, Signals, apply_rule, decide
 
 # The usual names of each role. The first that a file has is used.
 KEYS = {
     "observations": ("observations", "observation", "obs", "states", "state"),
     "actions": ("actions", "action", "acts", "act"),
     "rewards": ("rewards", "reward", "rews", "rew"),
-    "following": (
-        "next_observations",
-        "next_observation",
-        "next_obs",
-        "obs_next",
-        "next_states",
-        "next_state",
-    ),
+    "next": ("next_observations", "next_observation", "next_obs", "obs_next", "next_states", "next_state"),
     "terminals": ("terminals", "terminal", "terminations", "terminated", "terminateds", "is_terminal"),
     "dones": ("dones", "done"),
     "timeouts": ("timeouts", "timeout", "truncations", "truncated", "truncateds"),
@@ -35,48 +33,59 @@ KEYS = {
 _ABOUT = (record.KEY, *record.SCORE_KEYS, "version", "discrete_action")
 
 
-def read_flat(archive: Archive, format: str, ends: str | None = None) -> Episodes:
+def load(source: Any, ends: str | None) -> Episodes | None:
+    if isinstance(source, Mapping):
+        with reading(MemoryArchive.place):
+            return _read(MemoryArchive(source), "arrays", ends)
+    if not isinstance(source, Path):
+        return None
+    with reading(source):
+        paths = (source, source / "transitions.hdf5", source / "release" / "transitions.hdf5")
+        path = next(filter(Path.is_file, paths), None)
+    if path and path.suffix.lower() == ".npz":
+        with open_npz(path) as npz:
+            return _read(npz, "npz", ends)
+    if path and is_hdf5(path):
+        with open_hdf5(path) as hdf5:
+            return _read(hdf5, "hdf5", ends)
+    return None
+
+
+def _read(archive: Archive, format: str, ends: str | None) -> Episodes:
     place, present = archive.place, archive.names()
     keys = _find_keys(present, place)
     stored = record.read_record(archive.attribute(record.KEY), place)
     steps = _check_headers(archive, keys)
-
-    def parts(role: str, root: str) -> Arrays:
-        names = archive.leaves(keys[role])
-        return {root + name[len(keys[role]) :].replace("/", "."): archive.read(name) for name in names}
-
-    observations, actions = parts("observations", "observation"), parts("actions", "action")
-    following = parts("following", "observation") if "following" in keys else None
+    observations = archive.parts(keys["observations"], "observation")
+    actions = archive.parts(keys["actions"], "action")
+    following = archive.parts(keys["next"], "observation") if "next" in keys else None
     if following is not None and _sizes(following) != _sizes(observations):
-        raise InputError(f'{place}: "{keys["following"]}" and "{keys["observations"]}" must have one shape.')
+        raise InputError(f'{place}: "{keys["next"]}" and "{keys["observations"]}" must have one shape.')
     rewards = one_each(archive.read(keys["rewards"]), place, keys["rewards"])
     terminals, timeouts = _read_flags(archive, keys, steps)
     follows = None if following is None or stored else _follows(observations, following, steps)
     signals = Signals(terminals, timeouts, follows)
 
-    order, reading = _read_marks(archive, keys, terminals)
+    order, found = _read_marks(archive, keys, terminals)
     notes = []
     if stored:
-        reading = apply_rule("flags", signals, place)
-    if reading is None:
-        reading = apply_rule(ends, signals, place) if ends else decide(signals, place)
+        found = apply_rule("flags", signals, place)
+    if found is None:
+        found = apply_rule(ends, signals, place) if ends else decide(signals, place)
         if not terminals[-1] and not timeouts[-1]:
             notes.append("The last row has no end flag, so its episode counts as truncated.")
     elif ends:
         notes.append("--ends was not used, because the file marks its episodes.")
     if order is not None:
+        if any(len(array) != steps for array in observations.values()):
+            raise InputError(f"{place}: episodes are interleaved, so each step needs one observation.")
         for arrays in (observations, actions, following or {}):
-            for name in arrays:
-                if len(arrays[name]) != steps:
-                    raise InputError(
-                        f"{place}: episodes are interleaved, so each step needs one observation."
-                    )
-                arrays[name] = arrays[name][order]
+            arrays.update((name, array[order]) for name, array in arrays.items())
         rewards, terminals, follows = rewards[order], terminals[order], None
 
-    last = np.flatnonzero(reading.last)
-    notes.append(reading.note)
-    if inside := np.count_nonzero(terminals & ~reading.last):
+    last = np.flatnonzero(found.last)
+    notes.append(found.note)
+    if inside := np.count_nonzero(terminals & ~found.last):
         notes.append(f"{inside:,} terminal flag(s) lie inside episodes and are not kept.")
     if unread := [name for name in present if name not in (*keys.values(), *_ABOUT)]:
         notes.append(f"Not read: {', '.join(unread)}.")
@@ -88,8 +97,8 @@ def read_flat(archive: Archive, format: str, ends: str | None = None) -> Episode
         has_final[:] = not follows[last[:-1]].all()
     lengths = np.diff(last, prepend=-1)
     raw = Raw(place, observations, actions, rewards, lengths, terminals[last], has_final, following, finals)
-    raw.notes, raw.ambiguity = notes, reading.doubt
-    scores = record.reference_scores(*map(archive.attribute, record.SCORE_KEYS))
+    raw.notes, raw.ambiguity = notes, found.doubt
+    scores = record.read_scores(archive.attribute)
     if stored:
         return stored.apply(assemble(raw, stored.layout, format, scores), place, len(last))
     discrete = bool(archive.read("discrete_action")) if "discrete_action" in present else None
@@ -98,11 +107,7 @@ def read_flat(archive: Archive, format: str, ends: str | None = None) -> Episode
 
 def _find_keys(present: list[str], place: str) -> dict[str, str]:
     spelled = {name.lower(): name for name in present}
-    keys = {
-        role: found[0]
-        for role, names in KEYS.items()
-        if (found := [spelled[n] for n in names if n in spelled])
-    }
+    keys = {role: spelled[n] for role, names in KEYS.items() for n in reversed(names) if n in spelled}
     for role in ("observations", "actions", "rewards"):
         if role not in keys:
             listed = ", ".join(present[:12]) + (", …" if len(present) > 12 else "")
@@ -115,27 +120,20 @@ def _find_keys(present: list[str], place: str) -> dict[str, str]:
 
 def _check_headers(archive: Archive, keys: dict[str, str]) -> int:
     """The number of steps, once all that the headers claim agrees and is within the limits."""
-    headers = {
-        role: {leaf: archive.header(leaf) for leaf in archive.leaves(key)} for role, key in keys.items()
-    }
-    rewards = archive.header(keys["rewards"])
-    if rewards.width != 1 or not rewards.shape:
-        raise InputError(
-            f'{archive.place}: "{keys["rewards"]}" has shape {rewards.shape}. '
-            "Save one value for each step, episode after episode."
-        )
-    steps = rewards.rows
+    place = archive.place
+    shapes = {role: {leaf: archive.shape(leaf) for leaf in archive.leaves(key)} for role, key in keys.items()}
+    steps = count_values(archive.shape(keys["rewards"]), place, keys["rewards"])
     if not steps:
-        raise InputError(f"{archive.place} has no steps. Use a data set with at least one.")
-    check_size(
-        archive.place, steps, sum(h.width for r in ("observations", "actions") for h in headers[r].values())
-    )
-    for role in (role for role in headers if role not in ("lengths", "ends")):
-        for name, header in headers[role].items():
+        raise InputError(f"{place} has no steps. Use a data set with at least one.")
+    widths = [math.prod(shape[1:]) for role in ("observations", "actions") for shape in shapes[role].values()]
+    check_size(place, steps, sum(widths))
+    for role in (role for role in shapes if role not in ("lengths", "ends")):
+        for name, shape in shapes[role].items():
+            rows = math.prod(shape[:1])
             # One observation more for each episode is checked once the episodes are known.
-            extra = role == "observations" and "following" not in keys and steps < header.rows <= 2 * steps
-            if not header.shape or (header.rows != steps and not extra):
-                raise _disagree(archive.place, name, header.rows, steps)
+            extra = role == "observations" and "next" not in keys and steps < rows <= 2 * steps
+            if not shape or (rows != steps and not extra):
+                raise _disagree(place, name, rows, steps)
     return steps
 
 
@@ -194,12 +192,7 @@ def _read_marks(
                 continue
         else:
             stops = np.cumsum(values, dtype=float) if role == "lengths" else values.astype(float)
-            if (
-                not len(stops)
-                or stops[-1] != steps
-                or (np.diff(stops, prepend=0) < 1).any()
-                or (stops % 1).any()
-            ):
+            if stops[-1:].tolist() != [steps] or (np.diff(stops, prepend=0) < 1).any() or (stops % 1).any():
                 raise InputError(
                     f'{place}: "{name}" does not divide the {steps:,} steps into episodes. Fix it.'
                 )

@@ -1,18 +1,15 @@
 """Writes D4RL's flat arrays."""
 
 from pathlib import Path
-from types import TracebackType
-from typing import Any
 
 import h5py
 import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.errors import InputError
 from privorl.formats import record
 from privorl.formats.coding import Coding, split
-from privorl.formats.hdf5_output import Hdf5Output
+from privorl.formats.hdf5_output import Hdf5Writer
 from privorl.formats.spaces import leaves
 
 CHUNK_BYTES = 1 << 16
@@ -44,9 +41,7 @@ def _flat(matrix: np.ndarray, columns: tuple[Column, ...], space: str | None) ->
 
 def write_flat(episodes: Episodes, path: Path) -> None:
     """A whole data set with its episode ends, as NPZ or HDF5 by the suffix."""
-    about: dict[str, Any] = {record.KEY: record.Record.of(episodes).to_json()}
-    about |= dict(zip(record.SCORE_KEYS, episodes.reference_scores or (), strict=False))
-    arrays = flat_arrays(episodes)
+    arrays, about = flat_arrays(episodes), record.about(episodes)
     if path.suffix.lower() == ".npz":
         with path.open("xb") as stream:
             np.savez(stream, **arrays, **about)  # type: ignore[arg-type]
@@ -56,33 +51,15 @@ def write_flat(episodes: Episodes, path: Path) -> None:
         file.attrs.update(about)
 
 
-def _no_episodes(layout: Layout) -> Episodes:
-    observations, actions = (
-        np.zeros((0, len(side)), np.float32) for side in (layout.observations, layout.actions)
-    )
-    rewards, lengths, flags = np.zeros(0, np.float32), np.zeros(0, np.int64), np.zeros(0, bool)
-    return Episodes(layout, observations, actions, rewards, observations, lengths, flags, flags)
-
-
-class TransitionWriter:
+class TransitionWriter(Hdf5Writer):
     """Streams transitions to an HDF5 file. Each row stands alone, so it is a terminal or a timeout."""
 
     def __init__(self, path: Path | str, layout: Layout) -> None:
+        super().__init__(Path(path))
         self.layout = layout
-        try:
-            self.output = Hdf5Output(path)
-            self.file = self.output.file
-        except FileExistsError as error:
-            raise InputError(f"{path} already exists. Choose another place.") from error
-
-    def __enter__(self) -> "TransitionWriter":
-        return self
+        self.file.attrs[record.KEY] = record.Record(layout=layout).to_json()
 
     def write(self, chunk: Episodes) -> None:
-        if chunk.steps:
-            self._append(chunk)
-
-    def _append(self, chunk: Episodes) -> None:
         arrays = flat_arrays(chunk.recode(self.layout))
         arrays["timeouts"] = ~arrays["terminals"]
         for name, array in arrays.items():
@@ -96,13 +73,4 @@ class TransitionWriter:
             start = len(dataset)
             dataset.resize(start + len(array), axis=0)
             dataset[start:] = array
-            self.output.check()
-
-    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
-        try:
-            if kind is None:
-                if not len(self.file):
-                    self._append(_no_episodes(self.layout))
-                self.file.attrs[record.KEY] = record.Record(layout=self.layout).to_json()
-        finally:
-            self.output.close(keep=kind is None)
+            self.check()

@@ -1,91 +1,29 @@
-"""Reads the two formats that are built on Arrow: Minari's Arrow or Parquet storage, and LeRobot."""
+"""Reads LeRobot's folders of Parquet files."""
 
 import json
 import math
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.dataset as ds
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
-from privorl.data.limits import check_episode, check_size
+from privorl.data.limits import check_size
 from privorl.errors import InputError
 from privorl.formats.archives import reading
-from privorl.formats.assembly import Arrays, Collector, Raw, Stack, assemble, flags, one_each, plain_layout
-from privorl.formats.spaces import Leaf, refuse_image
+from privorl.formats.arrow import numbers
+from privorl.formats.assembly import Arrays, Raw, Stack, assemble, flags, one_each, plain_layout
+from privorl.formats.spaces import refuse_image
 
 LEROBOT_VERSIONS = ("v2", "v3")
-_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
 
 
-def _numbers(column: pa.ChunkedArray, place: str, name: str) -> np.ndarray:
-    """A column of numbers, or of equally long lists of them, with a row for each step."""
-    shape = [len(column)]
-    while not column.null_count and isinstance(column.type, _LISTS):
-        sizes = pc.unique(pc.list_value_length(column)).to_pylist()
-        if len(sizes) > 1:
-            raise InputError(f'{place}: the lists in "{name}" differ in length. Pad them to one length.')
-        shape.append(sizes[0] if sizes else 0)
-        column = pc.list_flatten(column)
-    if column.null_count:
-        raise InputError(f'{place}: "{name}" has empty cells. Fill them or remove their episodes.')
-    array = column.to_numpy()
-    if array.dtype.kind not in "biuf":
-        raise InputError(f'{place}: "{name}" holds text or images. Replace it with numbers, or leave it out.')
-    return array.reshape(shape)
-
-
-def collect_minari(
-    folder: Path, storage: str, spaces: dict[str, list[Leaf]], chosen: Sequence[int], collector: Collector
-) -> None:
-    if len(spaces) < 2:
-        raise InputError(f"{folder} does not declare its spaces. Save it again with a current Minari.")
-    width = sum(leaf.width for found in spaces.values() for leaf in found)
-    for id in chosen:
-        episode, place = folder / str(id), f"{folder}, episode {id}"
-        with reading(episode):
-            files = sorted(episode.glob(f"part-*.{storage}"), key=lambda path: (len(path.name), path.name))
-            dataset = ds.dataset([str(path) for path in files], format=storage)
-            rows = dataset.count_rows()
-            check_episode(place, rows - 1)
-            check_size(str(folder), collector.rewards.rows + rows, width)
-            # The whole table: Minari takes each batch of 32,768 rows for an episode.
-            table = dataset.to_table(
-                ["observations", "actions", "rewards", "terminations"], use_threads=False
-            )
-            # Beside the final observation, the other columns have a row of padding.
-            about = episode / "metadata.json"
-            steps = (
-                json.loads(about.read_bytes()).get("total_steps", rows - 1) if about.exists() else rows - 1
-            )
-            if rows - steps not in (0, 1):
-                raise ValueError(f"it has {rows} rows for {steps} steps")
-            ended = flags(_numbers(table["terminations"], place, "terminations"), place, "terminations")
-            collector.add(
-                id,
-                _leaves(table, "observation", spaces, place),
-                _leaves(table[:steps], "action", spaces, place),
-                _numbers(table["rewards"][:steps], place, "rewards"),
-                bool(ended[:steps][-1:].any()),
-            )
-
-
-def _leaves(table: pa.Table, root: str, spaces: dict[str, list[Leaf]], place: str) -> Arrays:
-    arrays = {}
-    for leaf in spaces[root]:
-        column = table[f"{root}s"]
-        for key in leaf.path:
-            column = pc.struct_field(column, [str(key)])
-        arrays[leaf.name(root)] = _numbers(column, place, leaf.name(root))
-    return arrays
-
-
-def read_lerobot(folder: Path) -> Episodes:
+def load(folder: Any) -> Episodes | None:
+    if not isinstance(folder, Path) or not (folder / "meta" / "info.json").is_file():
+        return None
     place = str(folder)
     with reading(folder / "meta" / "info.json"):
         info = json.loads((folder / "meta" / "info.json").read_bytes())
@@ -159,10 +97,9 @@ def _read_parquet(folder: Path, names: list[str], width: int) -> Arrays:
             for batch in dataset.to_batches(names, batch_size=16384, batch_readahead=1, use_threads=False):
                 if len(batch):
                     table = pa.table(batch)
-                    stack.add({n: _numbers(table[n], str(path), n) for n in names}, len(table), str(path))
-                    check_size(
-                        str(folder), rows, stack.width - 4
-                    )  # The index, reward and flag columns are free.
+                    stack.add({n: numbers(table[n], str(path), n) for n in names}, len(table), str(path))
+                    # The index, reward and flag columns are free.
+                    check_size(str(folder), rows, stack.width - 4)
     return stack.take()
 
 

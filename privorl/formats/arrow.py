@@ -1,0 +1,26 @@
+"""Arrow's columns as arrays."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from privorl.errors import InputError
+
+_LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def numbers(column: pa.ChunkedArray, place: str, name: str) -> np.ndarray:
+    """A column of numbers, or of equally long lists of them, with a row for each step."""
+    shape = [len(column)]
+    while not column.null_count and isinstance(column.type, _LISTS):
+        sizes = pc.unique(pc.list_value_length(column)).to_pylist()
+        if len(sizes) > 1:
+            raise InputError(f'{place}: the lists in "{name}" differ in length. Pad them to one length.')
+        shape.append(sizes[0] if sizes else 0)
+        column = pc.list_flatten(column)
+    if column.null_count:
+        raise InputError(f'{place}: "{name}" has empty cells. Fill them or remove their episodes.')
+    array = column.to_numpy()
+    if array.dtype.kind not in "biuf":
+        raise InputError(f'{place}: "{name}" holds text or images. Replace it with numbers, or leave it out.')
+    return array.reshape(shape)
