@@ -268,7 +268,7 @@ def test_constant_empty_and_out_of_range_columns(column):
     assert '"1.0001" in column "x" on line 3' in clamped.notes[0]
 
 
-def test_blank_rewards_and_static_gaps_are_filled_only_when_the_schema_allows_gaps(read):
+def test_blank_rewards_and_static_cells_are_filled_only_when_the_schema_allows_it(read):
     text = TABLE.replace("-1.5", "").replace("Café,0", ",0")
     ward = {"ward": {"type": "category", "static": True, "missing": True}}
     data = read(text, reward={"column": "reward", "missing": True}, observations=ward)

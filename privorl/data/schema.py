@@ -1,8 +1,8 @@
 """A table's schema, as its owner wrote it."""
 
-import codecs
 import datetime
 import difflib
+import json
 import math
 import os
 import tomllib
@@ -57,13 +57,14 @@ class _Range(_Keys, frozen=True):
     max: Bound = None
     missing: bool = False
 
-    def _check_range(self, whole: bool) -> None:
-        if self.min is None or self.max is None:
-            return
-        if self.min > self.max:
-            raise ValueError("min is above max. Swap them")
-        if whole and math.ceil(self.min) > self.max:
-            raise ValueError("no whole number lies between min and max. Widen them")
+    @model_validator(mode="after")
+    def _not_empty(self) -> Self:
+        if self.min is not None and self.max is not None:
+            if self.min > self.max:
+                raise ValueError("min is above max. Swap them")
+            if getattr(self, "type", None) == "integer" and math.ceil(self.min) > self.max:
+                raise ValueError("no whole number lies between min and max. Widen them")
+        return self
 
 
 class Entry(_Range, frozen=True):
@@ -86,7 +87,6 @@ class Entry(_Range, frozen=True):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        self._check_range(self.type == "integer")
         if self.type in ("category", "boolean") and (self.min, self.max) != (None, None):
             raise ValueError(f"a {self.type} has no min or max. Remove them or change the type")
         if self.values is None:
@@ -97,7 +97,7 @@ class Entry(_Range, frozen=True):
             raise ValueError('values is empty. List them, or write type = "category" alone')
         spelled = {" ".join(str(value).split()) for value in self.values}
         if "" in spelled or any(isinstance(v, float) and not math.isfinite(v) for v in self.values):
-            raise ValueError("a value is blank or not finite. For gaps, write missing = true")
+            raise ValueError("a value is blank or not finite. For missing values, write missing = true")
         if min(len(spelled), len(set(self.values))) < len(self.values):
             raise ValueError("values lists the same value twice. Remove one")
         return self
@@ -108,11 +108,6 @@ class Reward(_Range, frozen=True):
 
     column: str
     type: Literal["number", "integer"] = "number"
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        self._check_range(self.type == "integer")
-        return self
 
 
 class Schema(_Keys, frozen=True):
@@ -142,11 +137,22 @@ class Schema(_Keys, frozen=True):
     header: tuple[tuple[str, str], ...] = ()
 
     @property
+    def entries(self) -> dict[str, Entry]:
+        return self.observations | self.actions
+
+    @property
+    def _uses(self) -> list[tuple[str, str]]:
+        roles = [role for role in ROLES if role != "episode" or self.episode != self.person]
+        uses = [(getattr(self, role), role) for role in roles] + [
+            (self.reward and self.reward.column, "reward")
+        ]
+        uses += [(name, "an observation") for name in self.observations]
+        return [(n, use) for n, use in uses if n is not None] + [(name, "an action") for name in self.actions]
+
+    @property
     def names(self) -> list[str]:
         """Every column that is read."""
-        roles = [getattr(self, role) for role in ROLES] + [self.reward.column if self.reward else None]
-        named = [name for name in roles if name is not None]
-        return list(dict.fromkeys([*named, *self.observations, *self.actions]))
+        return [name for name, _ in self._uses]
 
     @model_validator(mode="before")
     @classmethod
@@ -175,16 +181,8 @@ class Schema(_Keys, frozen=True):
     def _one_role_each(self) -> Self:
         if not self.actions:
             raise ValueError("there is no action. List the column that records the decision under [actions]")
-        uses = [
-            (getattr(self, role), role) for role in ROLES if role != "episode" or self.episode != self.person
-        ]
-        uses += [(self.reward.column if self.reward else None, "reward")]
-        uses += [(name, "an observation") for name in self.observations]
-        uses += [(name, "an action") for name in self.actions]
         seen: dict[str, str] = {}
-        for name, use in uses:
-            if name is None:
-                continue
+        for name, use in self._uses:
             if name in seen:
                 raise ValueError(
                     f'column "{name}" is both {seen[name]} and {use}. Give it one role, or copy it'
@@ -210,8 +208,7 @@ def _toml(path: Path) -> dict[str, Any]:
     try:
         raw = path.read_bytes()
         # Notepad and PowerShell save with a byte-order mark.
-        wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(raw.decode("utf-16" if wide else "utf-8-sig"))
+        return tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}. `privorl init TABLE` drafts a schema.") from None
     except UnicodeDecodeError:

@@ -1,24 +1,22 @@
-"""CSV and TSV files: their encoding, their delimiter and their rows."""
+"""CSV and TSV files: their encoding, their delimiter and their rows.
+
+The parsers of pandas and Arrow are faster than `csv`, but cannot say on which line a row starts.
+"""
 
 import codecs
 import csv
 import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from privorl.errors import InputError
-from privorl.formats.table.grid import HEAD_ROWS, Grid, find_header, from_rows
+from privorl.formats.table.grid import HEAD_ROWS, Grid, Row, find_header, from_rows
 
 MAX_BYTES = 4 * 2**30
 MAX_LINE = 2**22
 _DELIMITERS = ",;\t|"
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 def read_delimited(path: Path, wanted: Sequence[str] | None, encoding: str | None) -> Grid:
@@ -27,21 +25,12 @@ def read_delimited(path: Path, wanted: Sequence[str] | None, encoding: str | Non
     encoding = _encoding(path, encoding)
     try:
         delimiter = max(_DELIMITERS, key=lambda candidate: _fit(path, encoding, candidate, wanted))
-        rows = _rows(path, encoding, delimiter)
-        head = list(itertools.islice(rows, HEAD_ROWS))
-        if not head:
-            raise InputError(f"{path}: the file is empty. Export the table again.")
-        at, _ = find_header([row for _, row in head], wanted)
-        below = itertools.chain(head[at + 1 :], rows)
-        grid = from_rows(
-            str(path), "tsv" if delimiter == "\t" else "csv", head[at][1], below, wanted, delimiter
-        )
+        format = "tsv" if delimiter == "\t" else "csv"
+        grid = from_rows(str(path), format, _rows(path, encoding, delimiter), wanted, delimiter)
     except UnicodeError:
         raise InputError(
             f"{path}: the text is neither UTF-8 nor {encoding}. Save it as UTF-8, or set encoding."
         ) from None
-    if at:
-        grid.notes.append(f"The header is on line {head[at][0]}. What is above it was skipped.")
     if encoding == "cp1252":
         grid.notes.append(
             "The file is not UTF-8 and was read as Windows-1252. If that is wrong, set encoding."
@@ -52,11 +41,8 @@ def read_delimited(path: Path, wanted: Sequence[str] | None, encoding: str | Non
 def _encoding(path: Path, fallback: str | None) -> str:
     with path.open("rb") as file:
         start = file.read(4096)
-        for mark, name in _MARKS.items():
-            if start.startswith(mark):
-                return name
-        if start[1:8:2] == bytes(4) and 0 not in start[:8:2]:
-            return "utf-16-le"
+        if not (wide := json.detect_encoding(start)).startswith("utf-8"):
+            return wide
         if b"\0" in start or start.startswith((b"PK\3\4", b"PAR1", b"\x1f\x8b")):
             raise InputError(
                 f"{path}: this is not a text file. Give it its real extension, or export it as CSV."
@@ -86,7 +72,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
             yield line.rstrip("\x1a")
 
 
-def _rows(path: Path, encoding: str, delimiter: str, strict: bool = True) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, encoding: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
     """The rows that are not empty, each with the line on which it starts."""
     reader = csv.reader(_lines(path, encoding), delimiter=delimiter, skipinitialspace=True, strict=strict)
     line = 1
@@ -106,10 +92,13 @@ def _rows(path: Path, encoding: str, delimiter: str, strict: bool = True) -> Ite
 def _fit(
     path: Path, encoding: str, delimiter: str, wanted: Sequence[str] | None
 ) -> tuple[int, bool, float, int]:
-    """How well a delimiter explains the first rows. The schema's names count most."""
-    head = [row for _, row in itertools.islice(_rows(path, encoding, delimiter, strict=False), HEAD_ROWS)]
+    """How well a delimiter explains the first rows. The schema's names count most.
+
+    `csv.Sniffer` knows no names, and is misled by titles and by decimal commas.
+    """
+    head = list(itertools.islice(_rows(path, encoding, delimiter, strict=False), HEAD_ROWS))
     if not head:
         return 0, False, 0, 0
     at, found = find_header(head, wanted)
-    width = len(head[at])
-    return found, width > 1, sum(len(row) == width for row in head[at:]) / len(head), width
+    width = len(head[at][1])
+    return found, width > 1, sum(len(row) == width for _, row in head[at:]) / len(head), width

@@ -29,9 +29,14 @@ _ROLES = {
     "terminated": "true where an episode reaches its end; without it, all are truncated",
     "truncated": "true where an episode is cut short",
 }
+_MAX_STEPS = {
+    True: "# max_steps = ...  # longer episodes are cut; without it, a limit is estimated privately",
+    False: "# max_steps = 1  # no column of ids was found: name one above, or use this if rows stand alone",
+}
+_FAULTY = " (some cells do not fit: `privorl inspect` names them)"
 _COLUMNS = """\
 # type is "number" (the default), "integer", "category", "boolean" or "date".
-# missing = true allows gaps. static = true means constant through an episode.
+# missing = true allows blanks. static = true means constant through an episode.
 # Add min and max, or values = [...], where you know them without looking at the data.
 # Otherwise they are estimated privately, and rare categories never appear."""
 
@@ -43,19 +48,14 @@ def draft_schema(path: str | os.PathLike[str] | pd.DataFrame) -> str:
     lines = [_INTRODUCTION.format(name=name), f"format = {FORMAT}"]
     for role, meaning in _ROLES.items():
         if role in found.roles:
-            lines.append(
-                f"{role} = {_role(role, found.roles[role])}  # {meaning}{_warning(found.roles[role])}"
-            )
+            profile = found.roles[role]
+            value = _string(profile.name)
+            if role == "reward" and profile.missing:
+                value = f"{{ column = {value}, missing = true }}"
+            lines.append(f"{role} = {value}  # {meaning}{_FAULTY * profile.faulty}")
         elif role != "truncated":
             lines.append(f'# {role} = "..."  # {meaning}')
-    if "person" in found.roles or "episode" in found.roles:
-        lines.append(
-            "# max_steps = ...  # longer episodes are cut; without it, a limit is estimated privately"
-        )
-    else:
-        lines.append(
-            "# max_steps = 1  # no column of ids was found: name one above, or use this if rows stand alone"
-        )
+    lines.append(_MAX_STEPS[bool({"person", "episode"} & found.roles.keys())])
     lines += [*_options(grid, found), "", _COLUMNS, "[observations]"]
     lines += [_entry(profile) for profile in found.profiles if profile.name not in found.actions]
     lines += ["", "[actions]"]
@@ -75,9 +75,7 @@ def _options(grid: Grid, found: Guess) -> list[str]:
         if time.type != "date" and ((time.codes >= 19000101) & (time.codes < 21000101)).all():
             lines.append('time_type = "date"  # written as year, month and day; if not, use "number"')
     if found.repeated_times:
-        lines.append(
-            'repeated_times = "keep"  # rows of an episode with the same time stay in the file\'s order'
-        )
+        lines.append('repeated_times = "keep"  # rows of an episode with one time stay in the file\'s order')
     try:
         read_numbers(grid, [name for name, kind in types.items() if kind in ("number", "integer")], None)
     except InputError:
@@ -89,12 +87,6 @@ def _options(grid: Grid, found: Guess) -> list[str]:
     return lines
 
 
-def _role(role: str, profile: Profile) -> str:
-    if role == "reward" and profile.missing:
-        return f"{{ column = {_string(profile.name)}, missing = true }}"
-    return _string(profile.name)
-
-
 def _entry(profile: Profile) -> str:
     settings = [] if profile.type == "number" else [f'type = "{profile.type}"']
     settings += [f"{key} = true" for key in ("missing", "static") if getattr(profile, key)]
@@ -102,11 +94,7 @@ def _entry(profile: Profile) -> str:
     line = f"{key} = {{ {', '.join(settings)} }}" if settings else f"{key} = {{}}"
     if profile.omit:
         return f"# {line}  # left out: {profile.omit}"
-    return line + (f"  # check this{_warning(profile)}" if profile.faulty else "")
-
-
-def _warning(profile: Profile) -> str:
-    return " (some cells do not fit: `privorl inspect` names them)" if profile.faulty else ""
+    return line + f"  # check this{_FAULTY}" * profile.faulty
 
 
 def _string(text: str) -> str:

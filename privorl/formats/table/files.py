@@ -41,52 +41,46 @@ def open_grid(
     encoding: str | None = None,
 ) -> Grid:
     """The wanted columns. None is for a draft, which takes all columns and may stop before the last row."""
-    if isinstance(source, pd.DataFrame):
-        grid = _frame("The DataFrame", "dataframe", source, wanted)
-    else:
-        path = Path(source)
-        suffix = path.suffix.lower()
-        try:
-            if suffix in _TEXT:
-                grid = read_delimited(path, wanted, encoding)
-            elif suffix in _PARQUET:
-                grid = _parquet(path, wanted)
-            elif suffix in _WORKBOOK:
-                grid = _workbook(path, wanted, sheet)
-            else:
-                raise InputError(
-                    f"{path}: tables are read from .csv, .tsv, .parquet and .xlsx. Save it as one."
-                )
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror or error}. Check the path and the file.") from None
+    try:
+        if isinstance(source, pd.DataFrame):
+            grid = _frame("The DataFrame", "dataframe", source, wanted)
+        elif (path := Path(source)).suffix.lower() in _TEXT:
+            grid = read_delimited(path, wanted, encoding)
+        elif path.suffix.lower() in _PARQUET:
+            grid = _parquet(path, wanted)
+        elif path.suffix.lower() in _WORKBOOK:
+            grid = _workbook(path, wanted, sheet)
+        else:
+            raise InputError(f"{path}: tables are read from .csv, .tsv, .parquet and .xlsx. Save it as one.")
+    except OSError as error:
+        raise InputError(f"{source}: {error.strerror or error}. Check the path and the file.") from None
     if not len(grid):
         raise InputError(f"{grid.place}: there are no rows below the header. Export the table again.")
     return grid
 
 
 def _frame(place: str, format: str, frame: pd.DataFrame, wanted: Sequence[str] | None) -> Grid:
-    levels = [name for name in frame.index.names if name is not None and name not in frame.columns]
-    if levels:
+    if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
-    chosen = choose(place, list(frame.columns), wanted)
+    chosen, spelling = choose(place, list(frame.columns), wanted)
     limits.check_size(place, max(1, len(frame)), len(chosen))
     rows = np.flatnonzero(frame.notna().any(axis=1))
-    columns = {name: frame.iloc[rows, i].reset_index(drop=True) for name, (i, _) in chosen.items()}
-    return Grid(place, format, columns, {name: spelled for name, (_, spelled) in chosen.items()}, rows + 1)
+    columns = {name: frame.iloc[rows, i].reset_index(drop=True) for name, i in chosen.items()}
+    return Grid(place, format, columns, spelling, rows + 1)
 
 
 def _parquet(path: Path, wanted: Sequence[str] | None) -> Grid:
     try:
         with pq.ParquetFile(path) as file:
             fields = file.schema_arrow
-            names = [fields.names[i] for i, _ in choose(str(path), fields.names, wanted).values()]
+            names = [fields.names[i] for i in choose(str(path), fields.names, wanted)[0].values()]
             if wanted is None:
                 batches = file.iter_batches(DRAFT_CELLS // max(1, len(names)), columns=names)
                 table = next(batches, fields.empty_table())
             else:
                 limits.check_size(str(path), max(1, file.metadata.num_rows), len(names))
                 table = file.read(names)
-        # Large ids would lose digits as floats, which is what a column of integers with gaps becomes.
+        # Large ids would lose digits as floats, which is what a column of integers with nulls becomes.
         frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except pa.ArrowException as error:
         raise InputError(f"{path}: not a readable Parquet file ({error}). Export it again.") from None
@@ -101,37 +95,35 @@ def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None) -> Gr
             if not names:
                 have = ", ".join(map(show, book.sheet_names))
                 raise InputError(f"{path}: there is no sheet {show(sheet)}. Set sheet to one of {have}.")
-            best: list[str] = []
-            top, at, rows = -1, 0, []
+            # Only the best sheet's cells are kept.
+            scores: dict[str, int] = {}
             for name in names:
                 cells = book.get_sheet_by_name(name).to_python(skip_empty_area=False)
-                filled = [(i, row) for i, row in enumerate(cells, 1) if not is_empty(row)]
-                if not filled:
-                    continue
-                header, found = find_header([row for _, row in filled[:HEAD_ROWS]], wanted)
-                # A draft takes the longest sheet, and writes its name down.
-                score = len(filled) if wanted is None else found
-                if score > top:
-                    best, top, at, rows = [], score, header, filled
-                if score == top:
-                    best.append(name)
+                if filled := [(i, row) for i, row in enumerate(cells, 1) if not is_empty(row)]:
+                    # A draft takes the longest sheet, and writes its name down.
+                    scores[name] = (
+                        len(filled) if wanted is None else find_header(filled[:HEAD_ROWS], wanted)[1]
+                    )
+                    if max(scores, key=scores.__getitem__) == name:
+                        best, rows = name, filled
     except (calamine.CalamineError, zipfile.BadZipFile, zlib.error, EOFError, RuntimeError) as error:
         raise InputError(
             f"{path}: not a readable workbook ({error}). Save it again as .xlsx or CSV, without a password."
         ) from None
-    if not best:
+    if not scores:
         raise InputError(f"{path}: the workbook is empty. Export the table again.")
-    if wanted is not None and len(best) > 1 and top == len(wanted):
+    complete = [show(name) for name, found in scores.items() if wanted and found == len(wanted)]
+    if len(complete) > 1:
         raise InputError(
-            f"{path}: sheets {show(best[0])} and {show(best[1])} both have the schema's columns. "
-            f"Choose one, with sheet = {show(best[0])} in the schema."
+            f"{path}: sheets {complete[0]} and {complete[1]} both have the schema's columns. "
+            f"Choose one, with sheet = {complete[0]} in the schema."
         )
-    grid = from_rows(f"{path}, sheet {show(best[0])}", "xlsx", rows[at][1], rows[at + 1 :], wanted)
+    grid = from_rows(f"{path}, sheet {show(best)}", "xlsx", iter(rows), wanted)
     if errors:
         grid.notes.append("The workbook has error cells, such as #N/A or #DIV/0!. They count as blank.")
     if len(names) > 1:
-        grid.sheet = best[0]
-        grid.notes.append(f"Read sheet {show(best[0])} only.")
+        grid.sheet = best
+        grid.notes.append(f"Read sheet {show(best)} only.")
     return grid
 
 

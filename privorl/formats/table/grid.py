@@ -3,8 +3,9 @@
 import datetime
 import decimal
 import difflib
+import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,8 +20,21 @@ from privorl.formats.table.text import clean, count, fold, show, unescape
 HEAD_ROWS = 50
 # A draft guesses from the first cells of a large table.
 DRAFT_CELLS = 5_000_000
-TEXT = "string[pyarrow]"
+# A row with the number of its line.
+Row = tuple[int, Sequence[Any]]
 _SCALARS = (str, int, float, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta)
+
+
+@dataclass(frozen=True)
+class Cells:
+    """A column as its distinct plain values, so that each is read once. Text is cleaned, and a null is ""."""
+
+    values: list[Any]
+    codes: np.ndarray
+
+    def map(self, read: Callable[[Any], Any], dtype: Any = bool) -> np.ndarray:
+        """A result for each row."""
+        return np.array([read(value) for value in self.values], dtype)[self.codes]
 
 
 @dataclass
@@ -54,8 +68,7 @@ class Grid:
             row = int(wrong.argmax())
             raise self.fault(row, f"{self.cell(name, row)} {message}")
 
-    def distinct(self, name: str, rows: np.ndarray | None = None) -> tuple[np.ndarray, list[Any]]:
-        """An index for each row into a list of plain values. Text is cleaned, and a null is ""."""
+    def cells(self, name: str, rows: np.ndarray | None = None) -> Cells:
         series = self.columns[name] if rows is None else self.columns[name].iloc[rows]
         if series.dtype == object:
             # True would be counted with 1, and a list cannot be counted at all.
@@ -63,11 +76,8 @@ class Grid:
         codes, uniques = pd.factorize(series)
         if str(series.dtype).lower() == "float32":
             uniques = np.asarray(uniques, np.float32).astype(str).astype(float)
-        cells = [self._scalar(name, cell) for cell in uniques.tolist()]
-        cells = [clean(cell) if isinstance(cell, str) else cell for cell in cells]
-        if (codes < 0).any():
-            return np.where(codes < 0, len(cells), codes), [*cells, ""]
-        return codes, cells
+        values = [self._scalar(name, cell) for cell in uniques.tolist() + [None] * bool((codes < 0).any())]
+        return Cells([clean(value) if isinstance(value, str) else value for value in values], codes)
 
     def _scalar(self, name: str, cell: Any) -> Any:
         if isinstance(cell, np.datetime64):
@@ -94,19 +104,19 @@ def _name(cell: Any) -> str:
     return unescape(clean(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)))
 
 
-def find_header(head: Sequence[Sequence[Any]], wanted: Sequence[str] | None) -> tuple[int, int]:
+def find_header(head: Sequence[Row], wanted: Sequence[str] | None) -> tuple[int, int]:
     """Which of the first rows is the header, and how many of the wanted names it has."""
     if wanted is not None:
         names = {fold(name) for name in wanted}
-        found = [len(names & {fold(_name(cell)) for cell in row}) for row in head]
+        found = [len(names & {fold(_name(cell)) for cell in row}) for _, row in head]
         if max(found):
             return found.index(max(found)), max(found)
     # A title fills fewer cells than the header, which may itself leave the first one blank.
-    filled = [sum(bool(str(cell).strip()) for cell in row) for row in head]
+    filled = [sum(bool(str(cell).strip()) for cell in row) for _, row in head]
     enough = max(min(2, max(filled)), int(np.median(filled)) - 1)
     first = next(i for i, cells in enumerate(filled) if cells >= enough)
     for i in range(first + 1, min(first + 4, len(head))):
-        if filled[i] > filled[first] and not any(map(_is_figure, head[i])):
+        if filled[i] > filled[first] and not any(map(_is_figure, head[i][1])):
             return i, 0
     return first, 0
 
@@ -115,7 +125,7 @@ def _is_figure(cell: Any) -> bool:
     return bool(re.fullmatch(r"[-+]?\d[\d.,:/ T-]*", _name(cell)))
 
 
-def check_names(place: str, header: Sequence[Any]) -> None:
+def _check_names(place: str, header: Sequence[Any]) -> None:
     """Without a header, a draft would copy somebody's row into the public schema."""
     figures = [_name(cell) for cell in header if _is_figure(cell)]
     if 3 * len(figures) >= len(header) and figures != [str(i) for i in range(max(2, len(figures)))]:
@@ -124,22 +134,23 @@ def check_names(place: str, header: Sequence[Any]) -> None:
         )
 
 
-def choose(place: str, header: Sequence[Any], wanted: Sequence[str] | None) -> dict[str, tuple[int, str]]:
+def choose(
+    place: str, header: Sequence[Any], wanted: Sequence[str] | None
+) -> tuple[dict[str, int], dict[str, str]]:
     """Each wanted column's position and spelling, in the header's order. None wants all that have names."""
     names = [_name(cell) for cell in header]
     wanted = [name for name in names if name] if wanted is None else wanted
     limits.check_size(place, 1, len(wanted))
-    exact: dict[str, list[int]] = {}
-    loose: dict[str, list[int]] = {}
-    for i, name in enumerate(names):
-        exact.setdefault(name, []).append(i)
-        loose.setdefault(fold(name), []).append(i)
+    exact, loose = (
+        pd.RangeIndex(len(names)).groupby(np.array(k, object)) for k in (names, [*map(fold, names)])
+    )
     chosen: dict[int, str] = {}
     for name in wanted:
-        found = exact.get(clean(name)) or loose.get(fold(name))
+        found = list(exact.get(clean(name), loose.get(fold(name), ())))
         if not found:
             close = difflib.get_close_matches(name, names, n=1)
-            hint = f"Did you mean {show(close[0])}?" if close else f"Its header has {_some(names)}."
+            some = ", ".join(map(show, names[:12])) + ", ..." * (len(names) > 12)
+            hint = f"Did you mean {show(close[0])}?" if close else f"Its header has {some}."
             raise InputError(f"{place}: there is no column {show(name)}, which the schema names. {hint}")
         if len(found) > 1:
             raise InputError(
@@ -150,54 +161,41 @@ def choose(place: str, header: Sequence[Any], wanted: Sequence[str] | None) -> d
                 f"{place}: the schema's {show(chosen[found[0]])} and {show(name)} are one column. Remove one."
             )
         chosen[found[0]] = name
-    return {chosen[i]: (i, names[i]) for i in sorted(chosen)}
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(map(show, names[:12])) + (", ..." if len(names) > 12 else "")
+    return {chosen[i]: i for i in sorted(chosen)}, {chosen[i]: names[i] for i in sorted(chosen)}
 
 
 def from_rows(
-    place: str,
-    format: str,
-    header: Sequence[Any],
-    rows: Iterable[tuple[int, Sequence[Any]]],
-    wanted: Sequence[str] | None,
-    delimiter: str | None = None,
+    place: str, format: str, rows: Iterator[Row], wanted: Sequence[str] | None, delimiter: str | None = None
 ) -> Grid:
-    """Keeps the wanted columns of the numbered rows below a header, a block at a time."""
+    """Finds the header, and keeps the wanted columns of the rows below it, a block at a time."""
+    if not (head := list(itertools.islice(rows, HEAD_ROWS))):
+        raise InputError(f"{place}: the file is empty. Export the table again.")
+    at, _ = find_header(head, wanted)
+    header, rows = head[at][1], itertools.chain(head[at + 1 :], rows)
     if wanted is None:
-        check_names(place, header)
-    chosen = choose(place, header, wanted)
+        _check_names(place, header)
+    chosen, spelling = choose(place, header, wanted)
     named = max(i for i, cell in enumerate(header) if str(cell).strip()) + 1
-    parts: dict[str, list[pd.Series]] = {name: [] for name in chosen}
+    dtype = "string[pyarrow]" if delimiter else object
+    parts = {name: [pd.Series([], dtype=dtype)] for name in chosen}
     lines: list[int] = []
-    block: list[Sequence[Any]] = []
-    block_rows, repeats, width = max(1, 500_000 // len(header)), 0, len(header)
-
-    def flush() -> None:
+    repeats = 0
+    while wanted is not None or len(lines) * len(chosen) < DRAFT_CELLS:
+        if not (block := list(itertools.islice(rows, max(1, 500_000 // len(header))))):
+            break
+        kept = [row for _, row in block if row != header]
+        repeats += len(block) - len(kept)
+        for line, row in block:
+            if len(row) != len(header) and (len(row) < named or not is_empty(row[len(header) :])):
+                raise InputError(
+                    f"{place}, line {line}: {count(len(row), 'cell')} under a header of {named}. Give each "
+                    f"row one cell a column, quote cells that hold {show(delimiter)}, and delete footers."
+                )
+        lines += [line for line, row in block if row != header]
         limits.check_size(place, max(1, len(lines)), len(chosen))
-        for name, (i, _) in chosen.items():
-            parts[name].append(pd.Series([row[i] for row in block], dtype=TEXT if delimiter else object))
-        block.clear()
-
-    for line, row in rows:
-        if row == header:
-            repeats += 1
-            continue
-        if len(row) != width and (len(row) < named or not is_empty(row[width:])):
-            raise InputError(
-                f"{place}, line {line}: {count(len(row), 'cell')} under a header of {named}. Give each row a "
-                f"cell for each column, quote cells that hold {show(delimiter)}, and delete any footer."
-            )
-        lines.append(line)
-        block.append(row)
-        if len(block) == block_rows:
-            flush()
-            if wanted is None and len(lines) * len(chosen) >= DRAFT_CELLS:
-                break
-    flush()
+        for name, i in chosen.items():
+            parts[name].append(pd.Series([row[i] for row in kept], dtype=dtype))
     columns = {name: pd.concat(parts.pop(name), ignore_index=True) for name in chosen}
-    spelling = {name: spelled for name, (_, spelled) in chosen.items()}
-    notes = [f"Skipped {count(repeats, 'row')} that repeat the header."] if repeats else []
+    notes = [f"Skipped {count(repeats, 'row')} that repeat the header."] * bool(repeats)
+    notes += [f"The header is on line {head[at][0]}. What is above it was skipped."] * bool(at and delimiter)
     return Grid(place, format, columns, spelling, np.array(lines), delimiter, notes=notes)

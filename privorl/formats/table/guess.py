@@ -9,7 +9,7 @@ import pandas as pd
 
 from privorl.errors import InputError
 from privorl.formats.table import spellings
-from privorl.formats.table.figures import Readings, scan_dates, scan_numbers
+from privorl.formats.table.figures import scan_dates, scan_numbers
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import MAX_LABEL, read_ids
 
@@ -35,7 +35,7 @@ _PERSONAL = _set("name surname firstname lastname email mail phone mobile addres
 _TRIAL = 20
 
 
-@dataclass
+@dataclass(eq=False)
 class Profile:
     name: str
     type: str = "number"
@@ -46,22 +46,19 @@ class Profile:
     # A cell that does not fit the type, which the owner will have to fix.
     faulty: bool = False
     is_flag: bool = False
-    codes: np.ndarray = field(default_factory=lambda: np.zeros(0))  # NaN for a gap
-    figures: Readings | None = None
+    codes: np.ndarray = field(default_factory=lambda: np.zeros(0))  # NaN where missing
+    is_figure: bool = False  # a number or a date
 
     @property
     def words(self) -> list[str]:
         spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name).casefold()
-        return re.findall(r"[^\W\d_]+", re.sub(r"(?<=\w{4})id\b", _split_id, spaced))
+        # This parts "patientid", but not "fluid".
+        spaced = re.sub(rf"^({'|'.join(_PERSON | _EPISODE)})(?<=\w{{4}})id\b", r"\1 id", spaced)
+        return re.findall(r"[^\W\d_]+", spaced)
 
     @property
     def distinct(self) -> int:
         return int(pd.Series(self.codes).nunique())
-
-
-def _split_id(match: re.Match[str]) -> str:
-    """Parts "patientid", but not "fluid"."""
-    return " id" if match.string[: match.start()] in _PERSON | _EPISODE else "id"
 
 
 @dataclass
@@ -77,7 +74,7 @@ def guess(grid: Grid) -> Guess:
     roles: dict[str, Profile] = {}
 
     def free() -> list[Profile]:
-        return [p for p in profiles if all(p is not taken for taken in roles.values())]
+        return [p for p in profiles if p not in roles.values()]
 
     def assign(role: str, *tests: Callable[[Profile], object]) -> None:
         found = next((p for test in tests for p in free() if len(p.codes) and p.distinct and test(p)), None)
@@ -90,14 +87,14 @@ def guess(grid: Grid) -> Guess:
         repeats = [p for p in free() if "id" in p.words[-1:] and p.distinct < len(grid)]
         assign("person", lambda p: p.words == ["id"] and (p.distinct < len(grid) or not (repeats or roles)))
         if not roles:
-            assign("person", lambda p: any(p is other for other in repeats))
+            assign("person", lambda p: p in repeats)
     groups = _groups(grid, roles)
     for profile in free():
         if len(profile.codes) and groups.any() and groups.max() + 1 < len(grid):
             profile.static = bool(pd.Series(profile.codes).groupby(groups).nunique().max() == 1)
 
     def moves(p: Profile) -> bool:
-        return p.figures is not None and not (p.static or p.missing or p.faulty)
+        return p.is_figure and not (p.static or p.missing or p.faulty)
 
     assign(
         "time",
@@ -110,8 +107,8 @@ def guess(grid: Grid) -> Guess:
     assign("truncated", lambda p: p.is_flag and not p.missing and _TRUNCATED & set(p.words))
     assign(
         "reward",
-        lambda p: p.figures is not None and p.type != "date" and "reward" in p.words,
-        lambda p: p.figures is not None and p.type != "date" and p.words[-1:] and set(p.words) <= _REWARD,
+        lambda p: p.is_figure and p.type != "date" and "reward" in p.words,
+        lambda p: p.is_figure and p.type != "date" and p.words[-1:] and set(p.words) <= _REWARD,
     )
     actions = [p for p in free() if _ACTION & set(p.words) and not p.omit and p.type != "date"]
     for profile in actions:
@@ -120,9 +117,7 @@ def guess(grid: Grid) -> Guess:
     for profile in free():
         if "id" in profile.words[-1:] and profile.distinct > 30 and not profile.omit:
             profile.omit = "it looks like an id"
-    repeated = "time" in roles and bool(
-        pd.DataFrame({"g": groups, "t": roles["time"].codes}).duplicated().any()
-    )
+    repeated = "time" in roles and pd.MultiIndex.from_arrays([groups, roles["time"].codes]).has_duplicates
     return Guess(free(), roles, [p.name for p in actions], repeated)
 
 
@@ -146,47 +141,47 @@ def _groups(grid: Grid, roles: dict[str, Profile]) -> np.ndarray:
 
 
 def _rises(profile: Profile, groups: np.ndarray) -> bool:
-    assert profile.figures is not None
-    values = np.fmin(profile.figures.first, profile.figures.second)
-    steps = pd.Series(values).groupby(groups).diff().dropna()
+    steps = pd.Series(profile.codes).groupby(groups).diff().dropna()
     return len(steps) > 0 and bool((steps > 0).all())
 
 
 def _profile(grid: Grid, name: str) -> Profile:
     profile = Profile(name)
     try:
-        codes, cells = grid.distinct(name)
+        cells = grid.cells(name)
     except InputError:
         profile.omit = "it holds images, lists or other objects"
         return profile
     numbers = scan_numbers(grid, name)
-    filled = int((~numbers.gaps).sum())
-    gaps = numbers.gaps
+    filled = int((~numbers.missing).sum())
+    missing = numbers.missing
     # One slip among many figures is a fault in the cell, not a column of labels.
-    if numbers.unreadable.sum() <= filled // 10:
-        profile.figures = numbers
-    elif any(not np.isnan(spellings.date(cell)).all() for cell in cells[:_TRIAL]):
-        dates = scan_dates(grid, name)
-        if dates.unreadable.sum() <= filled // 10:
-            profile.type, profile.figures = "date", dates
-    if profile.figures is None:
-        gaps = np.array([str(cell).casefold() in spellings.GAPS for cell in cells])[codes]
-        profile.codes = np.where(gaps, np.nan, pd.factorize(pd.Series(cells, dtype=object))[0][codes])
+    figures = numbers
+    if (
+        numbers.unreadable.sum() > filled // 10
+        and not np.isnan([*map(spellings.date, cells.values[:_TRIAL])]).all()
+    ):
+        figures, profile.type = scan_dates(grid, name), "date"
+    profile.is_figure = bool(figures.unreadable.sum() <= filled // 10)
+    if not profile.is_figure:
+        profile.type = "category"
+        missing = cells.map(spellings.is_missing_label)
+        profile.codes = np.where(
+            missing, np.nan, pd.factorize(np.array(cells.values, object))[0][cells.codes]
+        )
     else:
-        profile.codes = np.fmin(profile.figures.first, profile.figures.second)
-        profile.faulty = bool(profile.figures.unreadable.any() or np.isinf(profile.codes).any())
-    profile.missing = bool(gaps.any())
-    spelled = {str(cell).casefold() for cell in cells if not spellings.is_gap(cell)}
+        profile.codes = np.fmin(figures.first, figures.second)
+        profile.faulty = bool(figures.unreadable.any() or np.isinf(profile.codes).any())
+    profile.missing = bool(missing.any())
+    spelled = {str(cell).casefold() for cell in cells.values if not spellings.is_missing(cell)}
     profile.is_flag = bool(spelled) and spelled <= spellings.TRUTH.keys()
 
-    distinct = profile.distinct
     if not filled:
         profile.omit = "it is empty"
     elif profile.is_flag and spelled <= {"true", "false"}:
         profile.type = "boolean"
-    elif profile.figures is None:
-        profile.type = "category"
-        if max(map(len, spelled)) > MAX_LABEL or distinct > max(30, filled // 2):
+    elif not profile.is_figure:
+        if max(map(len, spelled)) > MAX_LABEL or profile.distinct > max(30, filled // 2):
             profile.omit = "it looks like free text or an id"
     elif profile.type != "date":
         _refine_number(profile, spelled, filled)

@@ -1,11 +1,11 @@
 """Columns of ids, categories and flags. What a cell becomes depends on that cell alone."""
 
-import datetime
 import decimal
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,8 +13,8 @@ import numpy as np
 from privorl.data.layout import Value
 from privorl.data.schema import Entry
 from privorl.formats.table import spellings
-from privorl.formats.table.grid import Grid
-from privorl.formats.table.text import clean, count, show, unescape
+from privorl.formats.table.grid import Cells, Grid
+from privorl.formats.table.text import as_text, clean, count, show, unescape
 
 MAX_LABEL = 200
 # 1.000 is left alone: it may be a thousand.
@@ -24,20 +24,11 @@ _WHOLE_LABEL = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0)?")
 _FRACTION = re.compile(r"-?[0-9]{1,16}\.[0-9]+|-?[0-9](?:\.[0-9]+)?e[+-][0-9]+")
 
 
-def _text(cell: Any) -> str:
-    """A typed cell as a text file would have it."""
-    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
-        return str(int(cell))
-    if isinstance(cell, datetime.datetime):
-        return str(cell).removesuffix(" 00:00:00")
-    return str(cell)
-
-
 def _id(cell: Any, exact: bool) -> str | None:
     """None for an id whose last digits were rounded away."""
     if isinstance(cell, float) and abs(cell) >= 2**53:
         return None
-    text = _text(cell)
+    text = as_text(cell)
     if match := _SCIENTIFIC.fullmatch(text):
         # R writes 100000 as 1e+05, whereas 1.23457E+11 is what a spreadsheet left of a longer id.
         if 2 < len(match[1] or "") < int(match[2]):
@@ -51,35 +42,39 @@ def _id(cell: Any, exact: bool) -> str | None:
 
 def read_ids(grid: Grid, name: str, exact: bool) -> np.ndarray:
     """Numbers from 0 in the ids' order. In doubt two spellings are one id, since a split weakens privacy."""
-    codes, cells = grid.distinct(name)
-    blank = np.array([str(cell).casefold() in spellings.GAPS for cell in cells])[codes]
+    cells = grid.cells(name)
+    blank = cells.map(spellings.is_missing_label)
     grid.refuse(name, blank, "is not an id, so the row belongs to nobody. Fill it in or delete the row.")
-    keys = [_id(cell, exact) for cell in cells]
-    rounded = np.array([key is None for key in keys])[codes]
+    ids = Cells([_id(cell, exact) for cell in cells.values], cells.codes)
+    rounded = ids.map(lambda key: key is None)
     grid.refuse(name, rounded, "is an id that has lost its last digits. Export the column as text.")
-    total = np.array([str(key).casefold().rstrip(":") in ("total", "totals", "grand total") for key in keys])
-    grid.refuse(name, total[codes], "marks a row of totals. Delete the row.")
-    ranks = {key: i for i, key in enumerate(sorted(set(map(str, keys)), key=lambda key: (len(key), key)))}
-    if len(ranks) < len(keys) and (merged := len({_id(cell, True) for cell in cells}) - len(ranks)):
+    total = ids.map(lambda key: key.casefold().rstrip(":") in ("total", "totals", "grand total"))
+    grid.refuse(name, total, "marks a row of totals. Delete the row.")
+    ranks = {key: i for i, key in enumerate(sorted(set(ids.values), key=lambda key: (len(key), key)))}
+    if len(ranks) < len(ids.values) and (merged := len({_id(c, True) for c in cells.values}) - len(ranks)):
         grid.notes.append(
             f"In column {show(name)}, {count(merged, 'id')} differed from another only in letter case or "
             "leading zeros, and counted as the same. If they are different, set exact_ids = true."
         )
-    return np.array([ranks[str(key)] for key in keys], np.int64)[codes]
+    return ids.map(ranks.get, np.int64)
 
 
 def read_flags(grid: Grid, name: str) -> np.ndarray:
-    """1, 0, or NaN for a gap."""
-    codes, cells = grid.distinct(name)
-    values = np.array([spellings.TRUTH.get(_text(cell).casefold(), np.nan) for cell in cells])
-    wrong = np.isnan(values) & ~np.array([spellings.is_gap(cell) for cell in cells])
-    grid.refuse(name, wrong[codes], "is neither true nor false. Write 1 or 0, true or false, or yes or no.")
-    return values[codes]
+    """1, 0, or NaN where missing."""
+    remedy = "is neither true nor false. Write 1 or 0, true or false, or yes or no."
+    return _look_up(grid, name, lambda cell: spellings.TRUTH.get(as_text(cell).casefold(), np.nan), remedy)
+
+
+def _look_up(grid: Grid, name: str, find: Callable[[Any], float], fault: str) -> np.ndarray:
+    cells = grid.cells(name)
+    found = cells.map(find, float)
+    grid.refuse(name, np.isnan(found) & ~cells.map(spellings.is_missing), fault)
+    return found
 
 
 def label(cell: Any, comma: bool = False) -> Value:
     """A category's one spelling. It is a number only if that loses nothing: 007 and 1.10 stay text."""
-    text = unescape(_text(cell))
+    text = unescape(as_text(cell))
     figure = text.replace(",", ".") if comma else text
     if match := _WHOLE_LABEL.fullmatch(figure):
         return int(match[1])
@@ -91,56 +86,43 @@ def label(cell: Any, comma: bool = False) -> Value:
 def read_categories(
     grid: Grid, name: str, entry: Entry, decimal_mark: str | None
 ) -> tuple[np.ndarray, tuple[Value, ...]]:
-    """Each row's index into the values, or NaN for a gap."""
-    codes, cells = grid.distinct(name)
+    """Each row's index into the values, or NaN where missing."""
     comma = decimal_mark == "," or (decimal_mark is None and grid.delimiter == ";")
     if entry.values is not None:
-        index = _Listed(entry.values, comma)
-        found = np.array([index.find(cell) for cell in cells], float)
-        wrong = np.isnan(found) & ~np.array([spellings.is_gap(cell) for cell in cells])
-        grid.refuse(name, wrong[codes], "is not among the schema's values. Add it to them, or fix the cell.")
-        return found[codes], entry.values
+        fault = "is not among the schema's values. Add it to them, or fix the cell."
+        return _look_up(grid, name, _finder(entry.values, comma), fault), entry.values
 
-    long = np.array([len(str(cell)) > MAX_LABEL for cell in cells])[codes]
+    cells = grid.cells(name)
+    long = cells.map(lambda cell: len(str(cell)) > MAX_LABEL)
     grid.refuse(name, long, "is free text or an image, not a category. Leave the column out of the schema.")
-    # "NA" may be Namibia, so it is a gap only where the schema expects gaps.
-    gaps = spellings.GAPS if entry.missing else {""}
-    labels = [None if str(cell).casefold() in gaps else label(cell, comma) for cell in cells]
-    if marks := sorted(
-        {str(cell) for cell, found in zip(cells, labels, strict=True) if found is None} - {""}
-    ):
+    # "NA" may be Namibia, so it is missing only where the schema expects that.
+    marks = {str(cell) for cell in cells.values if entry.missing and spellings.is_missing_label(cell)} - {""}
+    if marks:
         grid.notes.append(
-            f"In column {show(name)}, {show(marks[0])} was read as a gap. To keep it, list values."
+            f"In column {show(name)}, {show(min(marks))} was read as missing. To keep it, list values."
         )
+    labels = [None if cell == "" or str(cell) in marks else label(cell, comma) for cell in cells.values]
     values = tuple(sorted({v for v in labels if v is not None}, key=lambda v: (isinstance(v, str), v)))
-    positions: dict[Value | None, int] = {value: i for i, value in enumerate(values)}
-    return np.array([positions.get(value, np.nan) for value in labels], float)[codes], values
+    positions = {None: np.nan} | {value: i for i, value in enumerate(values)}
+    return Cells(labels, cells.codes).map(positions.get, float), values
 
 
-class _Listed:
+def _finder(values: Sequence[Value], comma: bool) -> Callable[[Any], float]:
     """Finds a cell among declared values: as written, then as a number or a flag, then in any letter case."""
+    texts = {clean(str(value)): i for i, value in enumerate(values)}
+    flags = {float(value): i for i, value in enumerate(values) if isinstance(value, bool)}
+    numbers = {float(value): i for i, value in enumerate(values) if not isinstance(value, bool | str)}
+    cases = Counter(map(str.casefold, texts))
+    folded = {text.casefold(): i for text, i in texts.items() if cases[text.casefold()] == 1}
 
-    def __init__(self, values: Sequence[Value], comma: bool) -> None:
-        self.comma = comma
-        self.texts = {clean(str(value)): i for i, value in enumerate(values)}
-        self.flags = {float(value): i for i, value in enumerate(values) if isinstance(value, bool)}
-        self.numbers = {float(v): i for i, v in enumerate(values) if not isinstance(v, bool | str)}
-        self.folded: dict[str, list[int]] = {}
-        for text, i in self.texts.items():
-            self.folded.setdefault(text.casefold(), []).append(i)
+    def find(cell: Any) -> float:
+        text, readings = as_text(cell), spellings.number(cell)[:: -1 if comma else 1]
+        matches = (
+            *(texts.get(spelling) for spelling in (unescape(text), text, str(label(cell)))),
+            numbers.get(next((number for number in readings if not math.isnan(number)), math.nan)),
+            flags.get(spellings.TRUTH.get(text.casefold(), math.nan)),
+            folded.get(unescape(text).casefold()),
+        )
+        return next((i for i in matches if i is not None), math.nan)
 
-    def find(self, cell: Any) -> float:
-        text = _text(cell)
-        for spelling in (unescape(text), text, str(label(cell))):
-            if spelling in self.texts:
-                return self.texts[spelling]
-        point, comma = spellings.number(cell)
-        for number in (comma, point) if self.comma else (point, comma):
-            if not math.isnan(number):
-                if number in self.numbers:
-                    return self.numbers[number]
-                break
-        if (truth := spellings.TRUTH.get(text.casefold())) in self.flags:
-            return self.flags[truth]
-        matches = self.folded.get(unescape(text).casefold(), [])
-        return matches[0] if len(matches) == 1 else math.nan
+    return find

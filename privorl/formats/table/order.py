@@ -42,7 +42,8 @@ def arrange(grid: Grid, schema: Schema, time: np.ndarray | None) -> Arrangement:
     starts = np.flatnonzero(np.concatenate([[True], ~same]))
     lengths = np.diff(starts, append=len(rows))
     if time is not None:
-        _check_times(grid, schema, rows, same & (np.diff(time[rows]) == 0))
+        if (repeated := same & (np.diff(time[rows]) == 0)).any():
+            _check_times(grid, schema, rows, repeated)
         if (np.diff(rows)[same] < 0).any():
             grid.notes.append(f"Rows were sorted by column {show(schema.time)}.")
     for name, flag in flags.items():
@@ -94,8 +95,6 @@ def _without_ids(grid: Grid, schema: Schema, flags: list[np.ndarray]) -> tuple[n
 
 
 def _check_times(grid: Grid, schema: Schema, rows: np.ndarray, repeated: np.ndarray) -> None:
-    if not repeated.any():
-        return
     if schema.repeated_times == "keep":
         grid.notes.append(
             f"Kept the file's order for {count(int(repeated.sum()), 'row')} with a repeated time."

@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
@@ -31,8 +30,7 @@ def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | N
     time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
     schema = schema.model_copy(update={"time_type": time_type, "header": tuple(grid.spelling.items())})
     cells = _read_figures(grid, schema)
-    entries = schema.observations | schema.actions
-    columns = {name: _read_column(grid, schema, name, entry, cells) for name, entry in entries.items()}
+    columns = {name: _read_column(grid, schema, name, entry, cells) for name, entry in schema.entries.items()}
     reward, rewards = _read_reward(grid, schema.reward, cells)
     time = None
     if schema.time is not None:
@@ -44,15 +42,14 @@ def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | N
     observed = [columns[name] for name in schema.observations]
     arrays = [steps.pop(name) for name in schema.observations]
     if time is not None:
-        time = time[order.rows]
-        gaps = np.diff(time, prepend=time[0])
-        gaps[order.starts] = 0
-        arrays += [np.repeat(time[order.starts], order.lengths), gaps]
+        time, start = time[order.rows], time[order.rows[order.starts]]
+        arrays += [np.repeat(start, order.lengths), np.diff(time, prepend=0)]
+        arrays[-1][order.starts] = 0
         observed += [
             Column(name=f"{schema.time} (start)", static=True, clock="start"),
             Column(name=f"{schema.time} (gap)", low=0, clock="gap"),
         ]
-    observations = _stack(arrays, len(order.rows))
+    observations = np.column_stack([np.zeros((len(order.rows), 0)), *arrays])
     following = np.arange(1, len(order.rows) + 1)
     following[order.starts + order.lengths - 1] -= 1
     layout = Layout(
@@ -65,7 +62,7 @@ def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | N
     return Episodes(
         layout,
         observations,
-        _stack(list(steps.values()), len(order.rows)),
+        np.column_stack(list(steps.values())),
         rewards[order.rows],
         observations[following],
         order.lengths,
@@ -76,10 +73,6 @@ def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | N
         notes=tuple(grid.notes),
         ambiguity=order.ambiguity,
     )
-
-
-def _stack(arrays: Sequence[np.ndarray], steps: int) -> np.ndarray:
-    return np.column_stack(arrays) if arrays else np.zeros((steps, 0))
 
 
 def _time_type(grid: Grid, name: str) -> str:
@@ -108,7 +101,7 @@ def _time_type(grid: Grid, name: str) -> str:
 
 
 def _read_figures(grid: Grid, schema: Schema) -> dict[str, np.ndarray]:
-    types: dict[str, str | None] = {n: e.type for n, e in (schema.observations | schema.actions).items()}
+    types: dict[str, str | None] = {name: entry.type for name, entry in schema.entries.items()}
     if schema.reward is not None:
         types[schema.reward.column] = schema.reward.type
     if schema.time is not None:
@@ -128,24 +121,23 @@ def _read_column(grid: Grid, schema: Schema, name: str, entry: Entry, cells: dic
         column = Column(name=name, kind="category", values=values, declared=entry.values is not None)
     else:
         column, cells[name] = _bounded(grid, name, entry, cells[name])
-    gaps = np.isnan(cells[name])
     if not entry.missing:
-        _refuse_gaps(grid, name, gaps, "add missing = true to the column in the schema")
-    elif gaps.all():
+        _refuse_missing(grid, name, cells[name], "add missing = true to the column in the schema")
+    elif np.isnan(cells[name]).all():
         grid.notes.append(f"Column {show(name)} is empty.")
     return column.model_copy(update={"missing": entry.missing, "static": entry.static})
 
 
-def _refuse_gaps(grid: Grid, name: str, gaps: np.ndarray, remedy: str) -> None:
-    if gaps.all():
+def _refuse_missing(grid: Grid, name: str, values: np.ndarray, remedy: str) -> None:
+    if (missing := np.isnan(values)).all():
         raise InputError(f"{grid.place}: column {show(name)} is empty. Leave it out, or {remedy}.")
-    if gaps.any():
-        raise grid.fault(int(gaps.argmax()), f"column {show(name)} has no value. Fill it in, or {remedy}.")
+    if missing.any():
+        raise grid.fault(int(missing.argmax()), f"column {show(name)} has no value. Fill it in, or {remedy}.")
 
 
 def _bounded(grid: Grid, name: str, entry: Entry | Reward, values: np.ndarray) -> tuple[Column, np.ndarray]:
-    low, high = entry.min, entry.max
-    if entry.type == "integer":
+    low, high, kind = entry.min, entry.max, "integer" if entry.type == "integer" else "number"
+    if kind == "integer":
         grid.refuse(name, values % 1 > 0, 'is not a whole number. Fix the cell, or write type = "number".')
         low, high = None if low is None else math.ceil(low), None if high is None else math.floor(high)
     clamped = np.clip(values, -np.inf if low is None else low, np.inf if high is None else high)
@@ -155,9 +147,7 @@ def _bounded(grid: Grid, name: str, entry: Entry | Reward, values: np.ndarray) -
             f"Moved {count(int(moved.sum()), 'value')} to the schema's min or max, such as "
             f"{grid.cell(name, row)} on {grid.line(row)}."
         )
-    return Column(
-        name=name, kind="integer" if entry.type == "integer" else "number", low=low, high=high
-    ), clamped
+    return Column(name=name, kind=kind, low=low, high=high), clamped
 
 
 def _read_reward(
@@ -165,35 +155,29 @@ def _read_reward(
 ) -> tuple[Column, np.ndarray]:
     if reward is None:
         return Column(name="reward", low=0, high=0), np.zeros(len(grid))
-    name = reward.column
-    gaps = np.isnan(cells[name])
+    name, values = reward.column, cells[reward.column]
     if not reward.missing:
-        _refuse_gaps(
-            grid, name, gaps, f"write reward = {{ column = {show(name)}, missing = true }} to count 0"
-        )
-    elif gaps.any():
-        grid.notes.append(
-            f"Counted {count(int(gaps.sum()), 'blank')} in column {show(name)} as a reward of 0."
-        )
-    return _bounded(grid, name, reward, np.where(gaps, 0, cells[name]))
+        remedy = f"write reward = {{ column = {show(name)}, missing = true }} to count 0"
+        _refuse_missing(grid, name, values, remedy)
+    elif blanks := int(np.isnan(values).sum()):
+        grid.notes.append(f"Counted {count(blanks, 'blank')} in column {show(name)} as a reward of 0.")
+    return _bounded(grid, name, reward, np.nan_to_num(values))
 
 
 def _in_order(grid: Grid, column: Column, values: np.ndarray, order: Arrangement) -> np.ndarray:
     values = values[order.rows]
     if not column.static:
         return values
-    known = ~np.isnan(values)
-    # Each episode's first row with a value, or else its last row.
-    last = np.repeat(order.starts + order.lengths - 1, order.lengths)
-    first = np.minimum.reduceat(np.where(known, np.arange(len(values)), last), order.starts)
-    first = np.repeat(first, order.lengths)
-    if (changed := known & (values != values[first])).any():
-        row, before = order.rows[changed.argmax()], order.rows[first[changed.argmax()]]
+    known, episodes = ~np.isnan(values), np.repeat(order.starts, order.lengths)
+    first = pd.Series(values).groupby(episodes).transform("first").to_numpy()
+    if (changed := known & (values != first)).any():
+        at = changed.argmax()
+        row, before = order.rows[at], order.rows[episodes[at] + known[episodes[at] :].argmax()]
         raise grid.fault(
             row,
             f"{grid.cell(column.name, row)} differs from {grid.line(before)} of the same episode. "
             "Fix the cell, or remove static = true from the schema.",
         )
-    if (known[first] & ~known).any():
-        grid.notes.append(f"Gaps in static column {show(column.name)} took the value of their episode.")
-    return values[first]
+    if (~known & ~np.isnan(first)).any():
+        grid.notes.append(f"Blanks in static column {show(column.name)} took the value of their episode.")
+    return np.where(np.isnan(first), values, first)

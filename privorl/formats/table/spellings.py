@@ -1,4 +1,8 @@
-"""What one cell can mean. Numbers and dates have two readings, of which a cell may allow either or both."""
+"""What one cell can mean. Numbers and dates have two readings, of which a cell may allow either or both.
+
+`float`, `fromisoformat` and dateutil convert. The patterns decide which readings a cell allows, since pandas
+drops a thousands separator wherever it stands, and dateutil swaps day and month if the given order fails.
+"""
 
 import datetime
 import decimal
@@ -9,11 +13,11 @@ from typing import Any
 from dateutil import parser
 
 from privorl.data.schema import days
+from privorl.formats.table.text import as_text
 
 NAN = math.nan
-# These are gaps in any column. A category could be called "none" or "-", so the longer list is for figures.
-GAPS = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
-_FIGURE_GAPS = GAPS | {"none", "nat", "n.a.", ".", "-", "--", "–", "—", "?"}
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
+_MISSING_FIGURE = _MISSING | {"none", "nat", "n.a.", ".", "-", "--", "–", "—", "?"}
 TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "1.00", "1,00", "wahr", "vrai"], 1.0),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "0.00", "0,00", "falsch", "faux"], 0.0),
@@ -37,8 +41,13 @@ SHORT_YEAR = re.compile(r"\d\d?[-/. ]\w+[-/. ]\d\d(?![\d:])")
 ZONE = re.compile(r":\d\d(?:[.,]\d+)? ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$")
 
 
-def is_gap(cell: Any) -> bool:
-    return cell.casefold() in _FIGURE_GAPS if isinstance(cell, str) else cell != cell
+def is_missing(cell: Any) -> bool:
+    return cell.casefold() in _MISSING_FIGURE if isinstance(cell, str) else cell != cell
+
+
+def is_missing_label(cell: Any) -> bool:
+    """A category or an id could be called "none" or "-"."""
+    return str(cell).casefold() in _MISSING
 
 
 def number(cell: Any) -> tuple[float, float]:
@@ -48,10 +57,8 @@ def number(cell: Any) -> tuple[float, float]:
     if not isinstance(cell, str):
         return NAN, NAN
     text = CURRENCY.sub("", cell, count=1).strip().removeprefix("'").translate(_WIDE)
-    if text.endswith("-"):  # as SAP exports it
-        text = "-" + text[:-1]
-    if text.startswith("(") and text.endswith(")"):  # an accountant's minus
-        text = "-" + text[1:-1]
+    # SAP puts the minus last, and accountants write brackets for it.
+    text = re.sub(r"^(?:(.*)-|\((.*)\))$", r"-\1\2", text)
     if text.lstrip("+-").casefold() in ("inf", "infinity"):
         return math.inf, math.inf
     return (
@@ -64,25 +71,19 @@ def date(cell: Any) -> tuple[float, float]:
     """Days since 1970, with the day before the month and with the month first. NaN where it cannot be."""
     if isinstance(cell, datetime.date):
         return days(cell), days(cell)
-    text = str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)
+    text = as_text(cell)
     if match := _YEAR_LAST.fullmatch(text):
         first, _, second, digits, clock = match.groups()
-        year = int(digits) if len(digits) == 4 else _century(int(digits))
+        year = _CALENDAR.convertyear(int(digits), len(digits) == 4)
         return _moment(year, int(second), int(first), clock), _moment(year, int(first), int(second), clock)
     value = _iso(text) if _ISO.fullmatch(text) else NAN
-    if math.isnan(value):
-        if match := _YEAR_FIRST.fullmatch(text):
-            digits, mark, month, day, clock = match.groups()
-            # 2024-03 is a month, but 2024.03 is a number.
-            if day or mark != ".":
-                value = _moment(int(digits), int(month), int(day or 1), clock)
-        elif len(text) < 60 and _MONTH.search(text):
-            value = _in_words(text)
+    if math.isnan(value) and (match := _YEAR_FIRST.fullmatch(text)):
+        digits, mark, month, day, clock = match.groups()
+        # 2024-03 is a month, but 2024.03 is a number.
+        value = _moment(int(digits), int(month), int(day or 1), clock) if day or mark != "." else NAN
+    elif math.isnan(value) and len(text) < 60 and _MONTH.search(text):
+        value = _in_words(text)
     return value, value
-
-
-def _century(year: int) -> int:
-    return year + (2000 if year < 69 else 1900)
 
 
 def _iso(text: str) -> float:
@@ -102,7 +103,10 @@ class _FixedCentury(parser.parserinfo):
     """dateutil's own choice of century moves with today's date."""
 
     def convertyear(self, year: int, century_specified: bool = False) -> int:
-        return year if century_specified or year >= 100 else _century(year)
+        return year if century_specified or year >= 100 else year + (2000 if year < 69 else 1900)
+
+
+_CALENDAR = _FixedCentury()
 
 
 def _zone(name: str | None, offset: int | None) -> int | None:
@@ -115,7 +119,7 @@ def _in_words(text: str) -> float:
     try:
         # dateutil fills in what is absent, so a year that follows the default was not written.
         one, other = (
-            parser.parse(text, _FixedCentury(), default=datetime.datetime(year, 1, 1), tzinfos=_zone)
+            parser.parse(text, _CALENDAR, default=datetime.datetime(year, 1, 1), tzinfos=_zone)
             for year in (2000, 2004)
         )
         return days(one) if one == other else NAN

@@ -1,5 +1,6 @@
 """How a piece of text is compared, quoted in a message, and kept from running as a formula."""
 
+import datetime
 import re
 import unicodedata
 
@@ -7,6 +8,13 @@ _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\u202a\
 # Apostrophes that are already there count too, so that `unescape` undoes `escape` exactly.
 _FORMULA = re.compile(r"'*[=+\-@＝＋－＠]")
 _NEGATIVE = re.compile(r"-[0-9]+([.,][0-9]+)?([eE][+-]?[0-9]+)?")
+
+
+def as_text(cell: object) -> str:
+    """A typed cell as a text file would have it."""
+    if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53:
+        return str(int(cell))
+    return str(cell).removesuffix(" 00:00:00" if isinstance(cell, datetime.datetime) else "")
 
 
 def clean(text: str) -> str:

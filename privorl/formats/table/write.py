@@ -3,7 +3,6 @@
 import math
 import os
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import numpy as np
@@ -56,9 +55,7 @@ class TableWriter:
         separator = ";" if mark == "," else ","
         frame.to_csv(self._file, header=header, index=False, sep=separator, decimal=mark, lineterminator="\n")
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._file.close()
         if kind is not None:
             self.path.unlink()
@@ -84,21 +81,17 @@ def _header(schema: Schema) -> dict[str | None, str]:
 def _frame(episodes: Episodes, first_id: int, as_text: bool) -> pd.DataFrame:
     layout, lengths = episodes.layout, episodes.lengths
     schema = _schema(layout)
-    entries = schema.observations | schema.actions
     starts = np.repeat(episodes.offsets[:-1], lengths)
     columns: dict[str | None, Any] = {}
     clock: dict[str, tuple[Column, np.ndarray]] = {}
-    pairs = [
-        *zip(layout.observations, episodes.observations.T, strict=True),
-        *zip(layout.actions, episodes.actions.T, strict=True),
-    ]
-    for column, drawn in pairs:
+    arrays = (*episodes.observations.T, *episodes.actions.T)
+    for column, drawn in zip((*layout.observations, *layout.actions), arrays, strict=True):
         values = np.asarray(drawn[starts] if column.static else drawn, np.float64)
         if column.clock:
             clock[column.clock] = column, _valid(column, values, rounded=False)
         elif column.kind == "category":
             columns[column.name] = _labels(column, values, as_text, schema.decimal or ".")
-        elif entries[column.name].type == "date":
+        elif schema.entries[column.name].type == "date":
             whole = column.kind == "integer"
             days = np.clip(_valid(column, values, rounded=False), _FIRST_DAY, _LAST_DAY)
             columns[column.name] = _dates(np.rint(days * _DAY), whole, as_text)
@@ -149,9 +142,7 @@ def _numbers(column: Column, values: np.ndarray, rounded: bool) -> Any:
 def _integers(values: np.ndarray) -> Any:
     if (abs(values) >= 2**63).any():
         return np.array([None if math.isnan(value) else int(value) for value in values], object)
-    gaps = np.isnan(values)
-    whole = np.where(gaps, 0, values).astype(np.int64)
-    return pd.arrays.IntegerArray(whole, gaps) if gaps.any() else whole
+    return pd.array(values, "Int64") if np.isnan(values).any() else values.astype(np.int64)
 
 
 def _labels(column: Column, codes: np.ndarray, as_text: bool, mark: str) -> pd.Series:
@@ -170,12 +161,11 @@ def _spelled(value: Value, mark: str) -> str:
 
 
 def _dates(seconds: np.ndarray, whole: bool, as_text: bool) -> np.ndarray:
-    gaps = np.isnan(seconds)
-    moments = np.where(gaps, 0, seconds).astype(np.int64).astype("datetime64[s]")
+    moments = seconds.astype("datetime64[s]")
     if not as_text:
-        return np.where(gaps, np.datetime64("NaT"), moments)
+        return moments
     text = np.datetime_as_string(moments, "D" if whole else "s")
-    return np.where(gaps, "", np.strings.replace(text, "T", " "))
+    return np.where(np.isnat(moments), "", np.strings.replace(text, "T", " "))
 
 
 def _times(
