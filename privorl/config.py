@@ -11,6 +11,11 @@ from pydantic import BaseModel, Field, ValidationError, model_validator
 from privorl.errors import InputError
 
 Level = Literal["transition", "trajectory"]
+# By name, so that reading settings needs no torch. Each takes (inputs, outputs, horizon, width, depth).
+DENOISERS = {
+    "mlp": "privorl.models.mlp:MlpDenoiser",
+    "transformer": "privorl.models.transformer:TransformerDenoiser",
+}
 
 
 class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -18,7 +23,7 @@ class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     level: Level = "trajectory"
 
-    denoiser: Literal["mlp", "transformer"] = "mlp"
+    denoiser: Literal[tuple(DENOISERS)] = "mlp"  # type: ignore[valid-type]
     horizon: int = Field(1, ge=1, le=256)
     width: int = Field(64, ge=8, le=4096, multiple_of=8)
     depth: int = Field(2, ge=1, le=24)

@@ -16,7 +16,7 @@ import privorl
 from privorl.evaluation import fidelity
 from privorl.formats.flat.write import TransitionWriter
 from privorl.formats.minari.write import MinariWriter
-from privorl.models.generator import Generator, Vocabulary
+from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample
 from privorl.run.folder import Run
@@ -95,10 +95,10 @@ def growth(part: str) -> None:
 def sampler(run: Run, steps: int) -> None:
     """The same model with both samplers, before any rejection."""
     real, weights = collect("maze-medium"), run._trained("cpu").model
-    config, encoding = weights.vocabulary.config, weights.vocabulary.encoding
+    config, encoding = weights.featurizer.config, weights.featurizer.encoding
     count = steps // 96 if config.level == "trajectory" else steps
     for settings in ({}, {"sampler": "heun", "sampler_steps": 128}):
-        model = Generator(Vocabulary(encoding, config.model_copy(update=settings)))
+        model = Generator(Featurizer(encoding, config.model_copy(update=settings)))
         model.load_state_dict(weights.state_dict())
         began = time.perf_counter()
         drawn = sample(model, None, count, Seeded(0)).episodes

@@ -15,6 +15,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -24,13 +25,19 @@ from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from torch.utils.flop_counter import FlopCounterMode
 
 from privorl.config import make_config
-from privorl.models.generator import Generator, Vocabulary
+from privorl.estimation.budget import divide_budget
+from privorl.estimation.encoding import estimate_encoding
+from privorl.estimation.training import draw_batch, fragments_per_unit, model_objective
+from privorl.models.generator import Batch, Featurizer, Generator
+from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
-from privorl.privacy.census import Budget, take_census
 from privorl.privacy.clipping import add_clipped
 from privorl.privacy.curator import Curator
-from privorl.privacy.units import Units
+from privorl.privacy.dpsgd import DpSgd
+from privorl.privacy.plan import Budget
+from privorl.privacy.units import Sample, Units
 from privorl.runtime.allocator import keep_freed_memory
+from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster, choose_device
 from privorl.tasks import collect
 
@@ -50,15 +57,19 @@ class Case:
         level, settings = CASES[name]
         data, config = collect("maze-medium"), make_config(level, settings)
         self.units = Units(data, config.level)
-        census = take_census(self.units, Budget(unit=config.level, epsilon=10, delta=1e-6), config)
-        curator = Curator(data, census, config, Cluster(device=device))
-        self.model = Generator(Vocabulary(curator.estimate_encoding(), config, device))
+        cluster = Cluster(device=device)
+        curator = Curator(data, Budget(unit=config.level, epsilon=10, delta=1e-6), Checkpoints(None, cluster))
+        curator.select(partial(divide_budget, config=config))
+        self.model = Generator(Featurizer(estimate_encoding(curator), config, device))
         for parameter in self.model.parameters():
             # Zeros in the output layers would hide wrong clipping.
             torch.nn.init.normal_(parameter, std=0.05)
         self.twin = copy.deepcopy(self.model)
-        self.trainer = curator.model_trainer(self.model)
-        self.batches = curator._batches(self.model.vocabulary)
+        mechanism, optimiser = curator.plan.gaussian("model"), Optimiser(self.model, config.learning_rate)
+        expected_batch = mechanism.sample_rate * curator.count
+        objective = model_objective(self.model, expected_batch)
+        self.trainer = DpSgd(self.model, objective, optimiser, mechanism, self.units, curator.count, cluster)
+        self.fragments = fragments_per_unit(self.model.featurizer, expected_batch)
         self.random, self.rng = Seeded(0, device=device), np.random.default_rng(0)
 
     def private(self) -> Step:
@@ -68,8 +79,12 @@ class Case:
         units = self.rng.integers(len(self.units), size=round(self.trainer.expected_batch))
         return np.array_split(units, -(-len(units) // size))
 
+    def batch(self, units: np.ndarray) -> Batch:
+        sample = Sample(self.units, units, self.trainer.annotations, self.trainer.stream)
+        return draw_batch(self.model.featurizer, sample, self.fragments)
+
     def _losses(self, model: torch.nn.Module, units: np.ndarray) -> torch.Tensor:
-        return model(self.batches(units, self.trainer.stream), self.random)
+        return model(self.batch(units), self.random)
 
     def plain(self, size: int) -> Step:
         model = copy.deepcopy(self.twin)
@@ -123,7 +138,7 @@ class Case:
 
     def clips_correctly(self, ghost: bool) -> bool:
         """Whether Opacus's clipped sum is privorl's, which the tests check against per-sample gradients."""
-        batch, device = self.batches(np.arange(8), self.trainer.stream), self.random.device
+        batch, device = self.batch(np.arange(8)), self.random.device
         ours = copy.deepcopy(self.twin)
         for parameter in ours.parameters():
             parameter.grad = torch.zeros_like(parameter)
@@ -158,7 +173,7 @@ def measure(name: str, device: torch.device, seconds: float) -> dict[str, Any]:
     steps = {("private", 0): case.private()}
     # The others get privorl's micro-batches or the whole batch, whichever serves them better.
     whole = round(case.trainer.expected_batch)
-    sizes = {min(case.trainer.micro_batch, whole), whole}
+    sizes = {min(case.trainer.objective.micro_batch, whole), whole}
     steps |= {("plain", size): case.plain(size) for size in sizes}
     if case.clips_correctly(ghost=True):
         steps |= {("ghost", size): case.opacus(True, size) for size in sizes}

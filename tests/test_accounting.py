@@ -8,12 +8,25 @@ from dp_accounting.pld import PLDAccountant
 import privorl
 from privorl.config import Config
 from privorl.data.layout import Column
-from privorl.privacy.census import Budget, make_plan, size_warnings
-from privorl.privacy.plan import SMALLEST_NOISE, Fixed, Gaussian, total_epsilon
+from privorl.estimation.budget import divide_budget, size_warnings
+from privorl.privacy.plan import (
+    SMALLEST_NOISE,
+    Budget,
+    Fixed,
+    Gaussian,
+    calibrate,
+    renyi_curve,
+    total_epsilon,
+)
+from privorl.privacy.selection import fixed_steps
 
 UNDECLARED = toy.LAYOUT.model_copy(
     update={"actions": (Column(name="gear", kind="category", values=(0, 1), declared=False),)}
 )
+
+
+def make_plan(count, layout, budget, config):
+    return calibrate(budget, fixed_steps(layout, budget), divide_budget(count, layout, budget, config))
 
 
 def oracle(mechanisms, delta, epsilon):
@@ -62,6 +75,12 @@ def test_the_bound_holds_where_the_tight_accountant_gives_up(noise, delta):
     mechanisms = [Gaussian(name="model", noise_multiplier=noise)]
     bound = total_epsilon(mechanisms, delta)
     assert 0.8 * bound <= oracle(mechanisms, delta, bound) <= bound
+
+
+@pytest.mark.parametrize("account", [renyi_curve, lambda mechanisms: total_epsilon(mechanisms, 1e-6)])
+def test_a_kind_of_mechanism_that_the_accounting_does_not_know_is_never_free(account):
+    with pytest.raises(AssertionError, match="unreachable"):
+        account([Gaussian(name="model", noise_multiplier=2), object()])
 
 
 def test_no_budget_goes_to_a_critic_that_has_no_states_to_judge():

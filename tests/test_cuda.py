@@ -6,7 +6,7 @@ import toy
 from scipy import stats
 
 import privorl
-from privorl.models.discriminator import Critic
+from privorl.models.discriminator import Discriminator
 from privorl.models.generator import Generator
 from privorl.privacy.noise import BLOCK, SecureStream
 from privorl.runtime.cluster import Cluster, choose_device
@@ -17,7 +17,7 @@ GPU = Cluster(device=torch.device("cuda", 0))
 
 @needs_gpu
 @pytest.mark.parametrize(
-    ("kind", "denoiser"), [(Generator, "mlp"), (Generator, "transformer"), (Critic, "mlp")]
+    ("kind", "denoiser"), [(Generator, "mlp"), (Generator, "transformer"), (Discriminator, "mlp")]
 )
 def test_the_clipped_sum_is_the_cpus_even_where_the_caller_lowered_the_precision(kind, denoiser):
     data = toy.neighbours("trajectory", toy.filled(toy.walks(1, 1), math.nan))[1]

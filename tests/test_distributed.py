@@ -18,8 +18,8 @@ import toy
 from scipy import stats
 
 import privorl
-from privorl.run.checkpoints import load_tensors
-from privorl.runtime.cluster import joined
+from privorl.runtime.checkpoints import load_tensors
+from privorl.runtime.cluster import process_group
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's name for loopback, and /proc")
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
@@ -38,7 +38,7 @@ def trainer_of(units, cluster=None, **options):
 def one_of_two(rank, port, folder):
     os.environ.update(LOOPBACK, MASTER_PORT=port, RANK=str(rank), WORLD_SIZE="2", PRIVORL_HOME=str(folder))
     found = {}
-    with joined("cpu") as cluster:
+    with process_group("cpu") as cluster:
         # With one unit, the second process has none.
         for units in (1, 13):
             trainer = trainer_of(units, cluster)
@@ -53,7 +53,7 @@ def one_of_two(rank, port, folder):
         found["batches"] = [trainer.sample().tolist() for _ in range(3000)]
         for n in range(40):  # half of the local batches are empty
             trainer.step(n)
-        found["state"] = trainer.optimiser.state
+        found["state"] = trainer.optimiser.state | {"clip": trainer.clip}
 
         try:
             privorl.synthesize(toy.walks(20, rank), level="trajectory", eps=1, steps=1, out=folder / "run")
@@ -121,8 +121,8 @@ def test_the_process_group_and_so_its_threads_end_with_the_run():
     # In new interpreters, since it depends on what is imported after the group is made.
     script = textwrap.dedent("""
         import weakref, torch.distributed
-        from privorl.runtime.cluster import joined
-        with joined("cpu") as cluster:
+        from privorl.runtime.cluster import process_group
+        with process_group("cpu") as cluster:
             group = weakref.ref(torch.distributed.group.WORLD)
             import opacus
             cluster.gather(None)

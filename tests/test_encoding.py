@@ -9,8 +9,7 @@ from privorl.data.layout import Column, Layout
 from privorl.estimation.lengths import estimate_lengths
 from privorl.estimation.scales import estimate_scales
 from privorl.models.encoding import LARGEST_SCORE, Codec, Scale
-from privorl.privacy.plan import Gaussian
-from privorl.privacy.statistics import Noisy, exact_tables, noisy_tables
+from privorl.privacy.sums import Noisy
 from privorl.privacy.units import Units
 
 COLUMNS = (
@@ -65,18 +64,20 @@ def test_any_draw_decodes_to_a_valid_row(numbers):
     assert -10 <= row[0] <= 10 and 0 <= row[1] <= 1000 and row[2] in range(51) and row[3] == 1
 
 
-def measured(values, column=None, lengths=None, terminated=None, rng=None):
-    """Through the real noisy mechanism, at about the noise of ε = 10, or with seeded noise from `rng`."""
+def measured(values, column=None, lengths=None, terminated=None, rng=None, noise=None):
+    """With seeded noise, by default about that of ε = 10."""
     lengths = np.ones(len(values), np.int64) if lengths is None else lengths
     layout = Layout(observations=(), actions=(column or Column(name="x"),))
     none, no = np.zeros((len(values), 0)), np.zeros(len(lengths), bool)
     ended = no if terminated is None else terminated
     units = Units(Episodes(layout, none, values[:, None], 0 * values, none, lengths, ended, no), "trajectory")
-    if rng:
-        return layout, lambda _, tabulate: Noisy([rng.normal(t, 8) for t in exact_tables(units, tabulate)], 8)
-    return layout, lambda name, tabulate: noisy_tables(
-        units, tabulate, Gaussian(name=name, noise_multiplier=3)
-    )
+    rng = rng or np.random.default_rng(0)
+
+    def measure(_, query):
+        deviation = noise or 3 * query.sensitivity
+        return Noisy([rng.normal(exact, deviation) for exact in query.exact(units)], deviation)
+
+    return layout, measure
 
 
 def scale_of(values, column=None):
@@ -96,14 +97,14 @@ def test_private_scales_are_near_the_true_ones(mean, deviation):
 def test_noise_in_the_empty_octaves_does_not_stretch_a_range(sign):
     rng = np.random.default_rng(0)
     days = sign * rng.uniform(19_000, 20_000, 3000)
-    layout, measure = measured(days, rng=rng)
+    layout, measure = measured(days, rng=rng, noise=8)
     for _ in range(400):
         scale = estimate_scales(layout, len(days), measure)[1][0]
         assert scale.low <= days.min() and days.max() <= scale.high and scale.high - scale.low < 1e6
 
 
 def test_a_rare_large_penalty_stays_in_range():
-    layout, measure = measured(np.repeat([1.0, -1000.0], [3000, 80]), rng=np.random.default_rng(0))
+    layout, measure = measured(np.repeat([1.0, -1000.0], [3000, 80]), noise=8)
     assert estimate_scales(layout, 3080, measure)[1][0].low <= -1000
 
 

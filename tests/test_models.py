@@ -4,15 +4,14 @@ import torch
 import toy
 from scipy import stats
 
-from privorl import pipeline
-from privorl.models import curiosity, edm, rollout
-from privorl.models import fragments as corpus
-from privorl.models.discriminator import Critic
-from privorl.models.fragments import Corpus
+from privorl.estimation.training import pretrain
+from privorl.models import curiosity, edm, fragments, rollout
+from privorl.models.discriminator import Discriminator
+from privorl.models.fragments import FragmentDataset
 from privorl.models.generator import Generator
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample
-from privorl.run.checkpoints import Checkpoints
+from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
 
@@ -20,26 +19,26 @@ from privorl.runtime.cluster import Cluster
 def test_samplers_draw_a_known_mixture_given_its_exact_denoiser(sampler, steps):
     deviation, centre = 0.5, 0.8
 
-    def network(y, angle):
-        x, variance = y / angle.cos(), deviation**2 + angle.tan() ** 2
+    def network(x, sigma):
+        variance = deviation**2 + sigma**2
         mean = centre * torch.tanh(centre * x / variance)
-        return torch.cat([mean, torch.full_like(y, np.log(deviation) / 2), 0 * y], -1)
+        return torch.cat([mean, torch.full_like(x, np.log(deviation) / 2), 0 * x], -1)
 
-    drawn = sampler(network, Seeded(0).normal(20_000, 1, 1, 1), steps).flatten()
+    drawn = sampler(network, Seeded(0).normal(20_000, 1, 1, 1), edm.schedule(steps)).flatten()
     truth = lambda x: (stats.norm.cdf(x, centre, deviation) + stats.norm.cdf(x, -centre, deviation)) / 2  # noqa: E731
     assert stats.kstest(drawn, truth).statistic < 0.02
 
 
 def test_sampling_builds_the_links_that_training_does(monkeypatch):
-    # Habits are carried from one chunk of rows to the next.
-    monkeypatch.setattr(corpus, "CHUNK_ROWS", 2)
+    # Running sums are carried from one chunk of rows to the next.
+    monkeypatch.setattr(fragments, "CHUNK_ROWS", 2)
     model, seen = toy.network(Generator, "trajectory"), []
     original = model.step.sample
     monkeypatch.setattr(model.step, "sample", lambda *given: seen.append(given[:2]) or original(*given))
     for seed in range(5):
         seen.clear()
         episode = sample(model, None, 1, Seeded(seed), fit_lengths=True).episodes
-        examples = Corpus(episode, model.vocabulary).fragments(np.arange(episode.steps)[:, None])
+        examples = FragmentDataset(episode, model.featurizer).batch(np.arange(episode.steps)[:, None]).steps
         links, previous = (torch.cat(part) for part in zip(*seen, strict=True))
         torch.testing.assert_close(examples.link[:, 0], links, atol=0.01, rtol=0.01)
         assert (examples.previous[:, 0, 0] == previous).all()
@@ -55,31 +54,31 @@ def test_episodes_are_linked_and_have_the_noisy_lengths_and_endings(settings):
     np.testing.assert_array_equal(data.next_observations[:-1][inside], data.observations[1:][inside])
 
 
-def critic_that_wants(model, least):
-    critic = Critic(model.vocabulary)
-    critic.logits = lambda states: states[:, 0].float()
-    critic.floor.fill_(least)
-    critic.edges.fill_(least)
-    critic.ratios[0] = 0
-    return critic
+def discriminator_that_wants(model, least):
+    discriminator = Discriminator(model.featurizer)
+    discriminator.logits = lambda states: states[:, 0].float()
+    discriminator.floor.fill_(least)
+    discriminator.edges.fill_(least)
+    discriminator.ratios[0] = 0
+    return discriminator
 
 
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
-def test_the_critic_removes_the_states_that_it_rules_out(level):
-    model = Generator(toy.network(Generator, level, effort=10).vocabulary)
+def test_the_discriminator_removes_the_states_that_it_rules_out(level):
+    model = Generator(toy.network(Generator, level, effort=10).featurizer)
     assert (
         sample(model, None, 300, Seeded(0), fit_lengths=True).episodes.observations[:, 0] < -0.5
     ).mean() > 0.2
-    draw = sample(model, critic_that_wants(model, -0.5), 300, Seeded(0))
+    draw = sample(model, discriminator_that_wants(model, -0.5), 300, Seeded(0))
     assert len(draw.episodes) == 300 and draw.forced == 0
     assert draw.episodes.observations[:, 0].min() >= -0.5
 
 
 def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
-    model = Generator(toy.network(Generator, "trajectory", effort=2).vocabulary)
-    critic, starts = Critic(model.vocabulary), rollout._starts
+    model = Generator(toy.network(Generator, "trajectory", effort=2).featurizer)
+    discriminator, starts = Discriminator(model.featurizer), rollout._starts
     # The start at 8 passes, and no step from it does.
-    critic.allows = lambda states: (states[:, 0] < 6) | (states[:, 0] == 8)
+    discriminator.allows = lambda states: (states[:, 0] < 6) | (states[:, 0] == 8)
 
     def some_stuck(*given):
         states = starts(*given)
@@ -88,18 +87,18 @@ def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
 
     monkeypatch.setattr(rollout, "_starts", some_stuck)
     model.step.offsets[:, sum(model.step.sizes[:2])] = -100  # x never stays as it is
-    draw = sample(model, critic, 100, Seeded(0))
+    draw = sample(model, discriminator, 100, Seeded(0))
     assert (
         draw.forced == 0 and np.delete(draw.episodes.observations[:, 0], draw.episodes.offsets[:-1]).max() < 6
     )
     monkeypatch.setattr(rollout, "MOST_RESTARTS", 0)
-    assert sample(model, critic, 100, Seeded(0)).forced >= 5
+    assert sample(model, discriminator, 100, Seeded(0)).forced >= 5
 
 
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
-def test_a_critic_that_rejects_everything_costs_bounded_work_and_is_reported(level):
+def test_a_discriminator_that_rejects_everything_costs_bounded_work_and_is_reported(level):
     model = toy.network(Generator, level, effort=2)
-    draw = sample(model, critic_that_wants(model, 1e9), 50, Seeded(0))
+    draw = sample(model, discriminator_that_wants(model, 1e9), 50, Seeded(0))
     assert len(draw.episodes) == 50 and draw.forced >= 50
 
 
@@ -113,7 +112,7 @@ def test_curiosity_samples_enter_every_batch_at_the_configured_rate(level, rate,
     model.register_forward_pre_hook(
         lambda _, given: shares.append(float((given[0].steps.values[:, 0, 0, 0] != 0.123).float().mean()))
     )
-    pipeline.pretrain(model, marked, Seeded(0), Checkpoints(None, Cluster()))
+    pretrain(model, marked, Seeded(0), Checkpoints(None, Cluster()))
     assert shares == [rate] * 3
 
 

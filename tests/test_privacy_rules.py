@@ -22,9 +22,10 @@ from scipy import stats
 
 import privorl
 from privorl.data.episodes import concatenate
-from privorl.models.discriminator import Critic
+from privorl.models.discriminator import Discriminator
 from privorl.models.generator import Generator
-from privorl.privacy import census, curator
+from privorl.privacy import selection
+from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import GRADIENT, DpSgd
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Gaussian, total_epsilon
@@ -91,8 +92,8 @@ def twins(request, tmp_path_factory):
         frame.assign(pulse=-frame.pulse, ward=frame.ward.replace("east", "alone")).to_csv(public, index=False)
     else:
         toy.write_npz(public, toy.walks(30, 2))
-    answers, runs, running = [], [], []
-    add_noise, noisy_tables, sample = SecureStream.add_noise, curator.noisy_tables, DpSgd.sample
+    answers, runs, running, precisions = [], [], [], collections.Counter()
+    add_noise, total, sample = SecureStream.add_noise, Curator.sum, DpSgd.sample
 
     def noise_or_replay(stream, values, deviation):
         if runs:
@@ -102,9 +103,12 @@ def twins(request, tmp_path_factory):
             answers.append(values.clone())
         noises.append((running[-1], deviation))
 
-    def named_tables(units, tabulate, mechanism):
-        running.append(mechanism)
-        return noisy_tables(units, tabulate, mechanism)
+    def named_sum(curator, name, query, *rest, **named):
+        running.append(curator.plan.gaussian(name))
+        before = len(noises)
+        noisy = total(curator, name, query, *rest, **named)
+        precisions[name, len(runs)] += sum({(query.sensitivity / d) ** 2 for _, d in noises[before:]})
+        return noisy
 
     def named_sample(trainer):
         running.append(trainer.mechanism)
@@ -113,14 +117,12 @@ def twins(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRIVORL_HOME", str(folder / "home"))
         patch.setattr(uuid, "uuid4", lambda: uuid.UUID(int=len(runs)))
-        patch.setattr(census, "_noisy_count", lambda *_: NOISY_COUNT)
+        patch.setattr(selection, "_noisy_count", lambda *_: NOISY_COUNT)
         patch.setattr(SecureStream, "add_noise", noise_or_replay)
-        patch.setattr(curator, "noisy_tables", named_tables)
+        patch.setattr(Curator, "sum", named_sum)
         patch.setattr(DpSgd, "sample", named_sample)
-        calibrate = functools.cache(census.calibrate)
-        patch.setattr(
-            census, "calibrate", lambda u, e, d, fixed, asked: calibrate(u, e, d, (*fixed,), (*asked,))
-        )
+        calibrate = functools.cache(selection.calibrate)
+        patch.setattr(selection, "calibrate", lambda b, fixed, asked: calibrate(b, (*fixed,), (*asked,)))
         for n in (0, 1):
             source, noises, log = folder / f"source{n}{public.suffix}", [], io.StringIO()
             (write_table if table else write_arrays)(source, bool(n))
@@ -136,7 +138,11 @@ def twins(request, tmp_path_factory):
                     device="cpu",
                     out=folder / f"run{n}",
                 )
-            runs.append(types.SimpleNamespace(run=run, source=source, noises=noises, log=log.getvalue()))
+            runs.append(
+                types.SimpleNamespace(
+                    run=run, source=source, noises=noises, log=log.getvalue(), precisions=precisions
+                )
+            )
     return runs
 
 
@@ -199,11 +205,10 @@ def test_rule_3_the_noisy_count_sets_one_plan_and_that_plan_is_what_runs(twins):
         if mechanism.name in ("model", "critic"):
             assert deviations == [mechanism.noise_multiplier] * mechanism.steps
         else:
-            # Each table has sensitivity 1, and precisions add up.
-            assert sum(d**-2 for d in deviations) == pytest.approx(mechanism.noise_multiplier**-2)
+            assert twins[0].precisions[mechanism.name, 0] == pytest.approx(mechanism.noise_multiplier**-2)
 
 
-@pytest.mark.parametrize("kind", [Generator, Critic])
+@pytest.mark.parametrize("kind", [Generator, Discriminator])
 def test_rule_4_batches_are_poisson_samples_at_the_planned_rate(kind):
     # Neither the true count nor the noisy one makes the expected batch a whole number.
     trainer = toy.trainer(toy.walks(50), "trajectory", "trajectory", kind, rate=0.29, count=80)
@@ -231,7 +236,7 @@ def test_rule_4_the_sum_is_divided_by_the_expected_batch(monkeypatch):
         [],
     )
     monkeypatch.setattr(
-        trainer.optimiser, "step", lambda _: applied.append(trainer.optimiser.gradient.clone())
+        trainer.optimiser, "step", lambda *_: applied.append(trainer.optimiser.gradient.clone())
     )
     total = trainer.step(0)
     torch.testing.assert_close(applied[0], total[:-1] / GRADIENT / (0.29 * 80))
@@ -240,7 +245,7 @@ def test_rule_4_the_sum_is_divided_by_the_expected_batch(monkeypatch):
 @pytest.mark.parametrize(("level", "unit"), toy.KINDS)
 def test_rule_5_one_unit_moves_the_clipped_sum_by_at_most_the_clip_norm(level, unit):
     extra = toy.walks(5 if unit == "person" else 1, 1, 1 if unit == "transition" else 500)
-    for value, kind in itertools.product([2.0, math.nan, math.inf, 1e30], [Generator, Critic]):
+    for value, kind in itertools.product([2.0, math.nan, math.inf, 1e30], [Generator, Discriminator]):
         sums = []
         for data in toy.neighbours(unit, toy.filled(extra, value), place=2):
             trainer = toy.trainer(data, level, unit, kind)
@@ -249,15 +254,12 @@ def test_rule_5_one_unit_moves_the_clipped_sum_by_at_most_the_clip_norm(level, u
         assert 0.99 < (sums[1] - sums[0]).norm() <= 1
 
 
-@pytest.mark.parametrize("kind", [Generator, Critic])
+@pytest.mark.parametrize("kind", [Generator, Discriminator])
 def test_rule_6_no_seed_reaches_the_noise_the_batches_or_a_units_draws(kind):
     def draws():
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
-        module = toy.network(kind, "trajectory")
-        holder = toy.curator(
-            toy.walks(200, lengths=50), "trajectory", "trajectory", noise=1, rate=0.5, count=200
-        )
-        trainer = holder.model_trainer(module) if kind is Generator else holder.critic_trainer(module, states)
+        data = toy.walks(200, lengths=50)
+        trainer = toy.trainer(data, "trajectory", "trajectory", kind, noise=1, rate=0.5, count=200)
         states_before = torch.get_rng_state(), np.random.get_state()[1:3], random.getstate()
         trainer.step(0)
         assert torch.equal(states_before[0], torch.get_rng_state())
@@ -267,10 +269,9 @@ def test_rule_6_no_seed_reaches_the_noise_the_batches_or_a_units_draws(kind):
         trainer.optimiser.weights.copy_(torch.linspace(-0.1, 0.1, len(trainer.optimiser.weights)))
         trainer.clip.fill_(1)
         batch, gradients = trainer.sample(), trainer.clipped_sum(np.arange(200))
-        trainer.units = 0
+        trainer.sample = lambda: np.arange(0)
         return batch, gradients.numpy(), trainer.noised_sum().numpy()
 
-    states = torch.from_numpy(toy.walks(50, 1).observations)
     assert not any(map(np.array_equal, draws(), draws()))
 
 

@@ -16,16 +16,13 @@ from safetensors import safe_open
 
 import privorl
 from privorl.cli import main
-from privorl.models.discriminator import Critic
-from privorl.models.optimiser import Optimiser
-from privorl.run import checkpoints
-from privorl.runtime.cluster import Cluster
+from privorl.runtime import checkpoints
 
 STEPS, SIZE = 50, 90
 # Calls that ask the sensitive data something.
 QUESTIONS = {
-    "privorl.privacy.census._noisy_count": lambda *_: "count",
-    "privorl.privacy.curator.noisy_tables": lambda units, tabulate, mechanism: mechanism.name,
+    "privorl.privacy.selection._noisy_count": lambda *_: "count",
+    "privorl.privacy.curator.noisy_sums": lambda *_: "sum",
     "privorl.privacy.dpsgd.DpSgd.noised_sum": lambda trainer: trainer.mechanism.name,
     "privorl.run.sample._tensors": lambda _: "chunk",
 }
@@ -115,14 +112,14 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
     killed, interrupted = -signal.SIGKILL, 130
     faults = [
         ("privorl.run.ledger.charge", 1, signal.SIGKILL, killed),
-        ("privorl.privacy.curator.Curator._measure", 3, signal.SIGKILL, killed),  # the statistics
+        ("privorl.privacy.curator.Curator.sum", 3, signal.SIGKILL, killed),  # the statistics
         ("privorl.models.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
         ("privorl.models.optimiser.Optimiser.step", 9, signal.SIGINT, interrupted),
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, signal.SIGINT, interrupted),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, "disk", 1),
         ("pathlib.Path.replace", 3, signal.SIGKILL, killed),  # halfway through saving a checkpoint
-        ("privorl.pipeline.correct", 1, signal.SIGKILL, killed),
+        ("privorl.estimation.marginals.correct", 1, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),  # the critic
         ("privorl.models.rollout.sample", 2, signal.SIGKILL, killed),
         ("privorl.formats.minari.write.MinariWriter.write", 2, signal.SIGKILL, killed),
@@ -137,7 +134,14 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         assert len(site.charges) == min(n, 1) and not any(charge.finished for charge in site.charges)
         # A noised result that was stored is never drawn again.
         for name, content in site.kept().items() if n else ():
-            if name.split(".")[0] in ("census", "encoding", "shares", "corrected", "critic-calibration"):
+            if name.split(".")[0] in (
+                "census",
+                "ranges",
+                "encoding",
+                "shares",
+                "corrected",
+                "critic-calibration",
+            ):
                 assert finished.setdefault(name, content) == content
 
     assert site.attempt("privorl.run.ledger.finish")[0] == killed
@@ -153,7 +157,9 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
     for mechanism in json.loads(label)["mechanisms"]:
         if mechanism["name"] in ("model", "critic"):
             assert 0.75 * mechanism["steps"] <= asked[mechanism["name"]] <= mechanism["steps"]
-    assert [asked[name] for name in ("count", "shares", "critic-calibration", "chunk")] == [1, 1, 1, 3]
+    spent = json.loads(site.kept()["spent.json"])["shares"].values()
+    sums = sum(name not in ("model", "critic") for name, _ in spent)
+    assert [asked[name] for name in ("count", "sum", "chunk")] == [1, sums, 3]
 
     # Optimiser states hold what follows from noised sums, and no generator's state or raw gradient.
     for name in ("model", "critic"):
@@ -166,6 +172,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
                 "updates",
                 "clip",
                 "spent",
+                "share",
             }
 
 
@@ -214,18 +221,3 @@ def test_an_unfinished_run_resumes_only_unchanged_and_only_once(tmp_path):
         with pytest.raises(privorl.InputError, match="budget twice"):
             site.synthesize()
     assert len(site.charges) == 1
-
-
-def test_a_crash_forfeits_under_a_minute_of_steps_and_repeats_none(tmp_path, monkeypatch):
-    now, taken = [0.0], []
-    monkeypatch.setattr(checkpoints.time, "monotonic", lambda: now[0])
-    module = toy.network(Critic, "transition")
-    for crash_after in (1, 100, 333, None):
-        saved = checkpoints.Checkpoints(tmp_path, Cluster())
-        for n, step in enumerate(saved.steps("model", "Training", Optimiser(module, 1e-3, 5000)), 1):
-            now[0] += 0.5
-            taken.append(step)
-            if n == crash_after:
-                break
-    gaps = [later - earlier for earlier, later in zip([-1, *taken], [*taken, 5000], strict=True)]
-    assert min(gaps) == 1 and max(gaps) * 0.5 < 60

@@ -9,12 +9,18 @@ import torch
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column, Layout
-from privorl.models.discriminator import Critic
+from privorl.estimation.rejection import discriminator_objective
+from privorl.estimation.training import model_objective
+from privorl.models.discriminator import Discriminator
 from privorl.models.encoding import Encoding, Scale
-from privorl.models.generator import Generator, Vocabulary
-from privorl.privacy.census import Census
+from privorl.models.generator import Featurizer, Generator
+from privorl.models.optimiser import Optimiser
 from privorl.privacy.curator import Curator
+from privorl.privacy.dpsgd import DpSgd
 from privorl.privacy.plan import Gaussian, Plan
+from privorl.privacy.selection import Selection
+from privorl.privacy.units import Units
+from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
 TINY = {"width": 16, "depth": 1, "rows": 256, "sampler_steps": 2, "effort": 1, "pretraining": 1, "critic": 1}
@@ -77,7 +83,7 @@ def neighbours(unit, extra, place=5, count=12):
     return replace(base, people=people), replace(larger, people=joined)
 
 
-def curator(data, level, unit, noise=0.0, rate=1.0, count=12, cluster=None, **settings):
+def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):
     """`count` stands for the noisy count."""
     names = ("ranges", "histograms", "moments", "points", "lengths", "shares", "critic-calibration")
     mechanisms = [Gaussian(name=name, noise_multiplier=noise) for name in names]
@@ -86,13 +92,13 @@ def curator(data, level, unit, noise=0.0, rate=1.0, count=12, cluster=None, **se
         for name in ("model", "critic")
     ]
     plan = Plan(unit=unit, epsilon=1.0, delta=1e-6, mechanisms=mechanisms)
-    census = Census(count=count, layout=data.layout, plan=plan, warnings=())
-    return Curator(data, census, Config(level=level, **TINY | settings), cluster or Cluster())
+    selection = Selection(count=count, layout=data.layout, plan=plan)
+    return Curator.following(selection, data, Checkpoints(folder, Cluster()))
 
 
 def network(kind, level, device="cpu", **settings):
-    """A Generator or a Critic, with weights at which no layer's gradient is zero."""
-    module = kind(Vocabulary(ENCODING, Config(level=level, **TINY | settings), device))
+    """A Generator or a Discriminator, with weights at which no layer's gradient is zero."""
+    module = kind(Featurizer(ENCODING, Config(level=level, **TINY | settings), device))
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
         for parameter in module.parameters():
@@ -102,11 +108,14 @@ def network(kind, level, device="cpu", **settings):
 
 def trainer(data, level, unit, kind=Generator, noise=0.0, rate=1.0, count=12, cluster=None, **settings):
     cluster = cluster or Cluster()
-    holder = curator(data, level, unit, noise, rate, count, cluster, **settings)
     module = network(kind, level, cluster.device, **settings)
-    if kind is Critic:
-        return holder.critic_trainer(module, torch.ones((1, 3), device=cluster.device))
-    return holder.model_trainer(module)
+    if kind is Discriminator:
+        synthetic = torch.from_numpy(walks(50, 1).observations).to(cluster.device)
+        objective = discriminator_objective(module, synthetic, rate * count)
+    else:
+        objective = model_objective(module, rate * count)
+    mechanism = Gaussian(name="model", noise_multiplier=noise, sample_rate=rate, steps=1000)
+    return DpSgd(module, objective, Optimiser(module, 8e-3), mechanism, Units(data, unit), count, cluster)
 
 
 class SameDraws:
@@ -132,7 +141,7 @@ class SameDraws:
 def fixed_sum(trainer, units=None):
     """The clipped sum of the given units, or of all, under SameDraws."""
     secret, trainer.stream = trainer.stream, SameDraws(trainer.cluster.device)
-    total = trainer.clipped_sum(np.arange(trainer.units) if units is None else units)
+    total = trainer.clipped_sum(np.arange(len(trainer.units)) if units is None else units)
     trainer.stream = secret
     return total
 

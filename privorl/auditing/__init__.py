@@ -4,6 +4,7 @@ A package named `audit` would hide the public function of that name.
 """
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,12 @@ from privorl.auditing.membership import FEWEST_UNITS, STEPS, audit_membership
 from privorl.auditing.result import Audit
 from privorl.config import named_data
 from privorl.errors import InputError
-from privorl.privacy.census import take_census
+from privorl.estimation.budget import divide_budget
+from privorl.privacy.curator import Curator
 from privorl.privacy.units import Units
 from privorl.run.job import check_whole, prepare
 from privorl.run.sample import MOST_SEED
+from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster, choose_device
 from privorl.runtime.progress import say
 from privorl.tasks import DEFAULT_TASK
@@ -46,15 +49,14 @@ def audit(
         say(f"No DATA given, so this uses the built-in {data}.")
     job = prepare(data, level, eps, delta, None, schema, ends, config, steps)
     units, budget = Units(job.data, job.budget.unit), job.budget
-    census = take_census(units, budget, job.config)
+    curator = Curator(job.data, budget, Checkpoints(None, cluster))
+    curator.select(partial(divide_budget, config=job.config))
 
     random, membership = np.random.default_rng(seed), None
     with torch.random.fork_rng(devices=[]):
         if len(units) >= FEWEST_UNITS:
-            membership = audit_membership(
-                job.data, census, budget, job.config, int(steps or STEPS), random, cluster
-            )
-        canary = audit_canaries(census.plan, random, cluster)
+            membership = audit_membership(job.data, curator, job.config, int(steps or STEPS), random)
+        canary = audit_canaries(curator.plan, random, cluster)
     return Audit(
         level=job.config.level,
         unit=budget.unit,

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from privorl.auditing.bound import Bound, ceiling, guess_counts, lower_bound
 from privorl.auditing.result import CanaryAudit
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Layout, numbers
 from privorl.models.optimiser import Optimiser
-from privorl.privacy.dpsgd import DpSgd
-from privorl.privacy.noise import SecureStream
+from privorl.privacy.dpsgd import DpSgd, Objective
 from privorl.privacy.plan import Gaussian, Plan, total_epsilon
+from privorl.privacy.units import Sample, Units
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.progress import track
 
@@ -63,26 +65,25 @@ def audit_canaries(plan: Plan, random: np.random.Generator, cluster: Cluster) ->
 
 def _trainer(name: str, mechanism: Gaussian, side: int, included: np.ndarray, cluster: Cluster) -> DpSgd:
     layer = nn.Linear(side, side).to(cluster.device)
-    places = torch.from_numpy(np.flatnonzero(included)).to(cluster.device)
+    units = Units(_numbered(np.flatnonzero(included)), "transition")
     loud = LOUDNESS * torch.eye(side, device=cluster.device)
     kind, fragments = (_ClipsEachFragment, 1) if name == "clipping per fragment" else (DpSgd, FRAGMENTS)
     noise = mechanism.noise_multiplier * {"no noise": 0, "a quarter of the noise": 0.25}.get(name, 1)
 
-    def losses(units: np.ndarray, _: SecureStream) -> Tensor:
-        own = places[torch.from_numpy(units), None].expand(-1, fragments)
+    def losses(sample: Sample) -> Tensor:
+        own = torch.from_numpy(sample.observations(fragments)[..., 0]).long().to(cluster.device)
         return layer(loud[own % side]).gather(2, (own // side)[..., None]).mean((1, 2))
 
-    return kind(
-        layer,
-        Optimiser(layer, 1e-3, mechanism.steps),
-        mechanism.model_copy(update={"noise_multiplier": noise}),
-        losses,
-        units=len(places),
-        noisy_units=max(1, len(places)),
-        micro_batch=1024 // fragments,
-        clip_quantile=0.5,
-        cluster=cluster,
-    )
+    objective = Objective(name, losses, micro_batch=1024 // fragments, clip_quantile=0.5)
+    mechanism = mechanism.model_copy(update={"noise_multiplier": noise})
+    return kind(layer, objective, Optimiser(layer, 1e-3), mechanism, units, max(1, len(units)), cluster)
+
+
+def _numbered(places: np.ndarray) -> Episodes:
+    """A step for each canary, whose observation is its number."""
+    layout, ended = Layout(observations=numbers("canary", 1), actions=()), np.ones(len(places), bool)
+    states = places[:, None].astype(np.float64)
+    return Episodes(layout, states, states[:, :0], states[:, 0], states, ended.astype(np.int64), ended, ended)
 
 
 def _scores(trainer: DpSgd, canaries: int, name: str) -> np.ndarray:

@@ -12,16 +12,18 @@ from privorl.auditing.bound import guess_counts, lower_bound
 from privorl.auditing.result import RATES, Attack, MembershipAudit
 from privorl.config import Config
 from privorl.data.episodes import Episodes
-from privorl.models.fragments import Corpus
-from privorl.models.generator import Generator, Vocabulary
+from privorl.data.windows import episode_of
+from privorl.estimation.encoding import estimate_encoding
+from privorl.estimation.training import model_objective
+from privorl.models.fragments import FragmentDataset
+from privorl.models.generator import Featurizer, Generator
+from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
-from privorl.privacy.census import Budget, Census
 from privorl.privacy.curator import Curator
 from privorl.privacy.noise import SecureStream
-from privorl.privacy.plan import Request, Unit, calibrate
+from privorl.privacy.plan import Allocation, Unit, calibrate
+from privorl.privacy.selection import Selection
 from privorl.privacy.units import Units
-from privorl.runtime.cluster import Cluster
-from privorl.runtime.progress import track
 
 # Few members, cut short, so that a model without privacy memorises them in seconds.
 MEMBERS = {"transition": 256, "trajectory": 100, "person": 100}
@@ -41,42 +43,36 @@ DRAWS = 32
 
 
 def audit_membership(
-    data: Episodes,
-    census: Census,
-    budget: Budget,
-    config: Config,
-    steps: int,
-    random: np.random.Generator,
-    cluster: Cluster,
+    data: Episodes, curator: Curator, config: Config, steps: int, random: np.random.Generator
 ) -> MembershipAudit:
-    pool = candidates(data.recode(census.layout), budget.unit, random)
+    budget = curator.budget
+    pool = candidates(data.recode(curator.layout), budget.unit, random)
     units = Units(pool, budget.unit)
     prior = min(0.5, MEMBERS[budget.unit] / len(units))
     included = random.random(len(units)) < prior
     members = pool.select(np.flatnonzero(included if pool.people is None else included[pool.people]))
 
     # Scales come from all the data, as in a real run. They are the same whoever is a member.
-    encoding = Curator(data, census, config, cluster).estimate_encoding()
+    encoding = estimate_encoding(curator)
     encoding = encoding.model_copy(update={"steps_per_unit": pool.steps / len(units)})
     small = config.model_copy(update={**SIZES, "steps": steps, "horizon": min(config.horizon, EPISODE_STEPS)})
-    vocabulary = Vocabulary(encoding, small, cluster.device)
+    featurizer = Featurizer(encoding, small, curator.device)
     count, seed = round(prior * len(units)), int(random.integers(2**31))
     rate = min(1.0, small.rows / small.horizon / count)
 
     def attack(epsilon: float, title: str) -> Attack:
         # The model gets the whole budget, which is more than a real run gives it.
-        request = Request(name="model", share=1, sample_rate=rate, steps=steps)
-        plan = calibrate(budget.unit, epsilon, budget.delta, [], [request])
-        own = Census(count=count, layout=census.layout, plan=plan, warnings=())
+        whole = Allocation(name="model", share=1, sample_rate=rate, steps=steps)
+        plan = calibrate(budget.model_copy(update={"epsilon": epsilon}), [], [whole])
+        selection = Selection(count=count, layout=curator.layout, plan=plan)
         torch.default_generator.manual_seed(seed)
-        model = Generator(vocabulary)
-        trainer = Curator(members, own, small, cluster).model_trainer(model)
-        for step in track(range(steps), title):
-            trainer.step(step)
-        trainer.optimiser.finish()
+        model = Generator(featurizer)
+        objective = replace(model_objective(model, rate * count), title=title)
+        holder = Curator.following(selection, members, curator.checkpoints)
+        holder.train("model", model, objective, Optimiser(model, small.learning_rate))
         scores = -_losses(model, units, seed)
         return Attack(
-            noise_multiplier=trainer.mechanism.noise_multiplier,
+            noise_multiplier=plan.gaussian("model").noise_multiplier,
             true_positive_rates=true_positive_rates(scores, included),
             auc=float(roc_auc_score(included, scores)),
             bound=lower_bound(scores, included, prior, budget.delta, guess_counts(count)),
@@ -89,8 +85,8 @@ def audit_membership(
         width=small.width,
         depth=small.depth,
         steps=steps,
-        private=attack(budget.epsilon, "Membership (private model)"),
-        non_private=attack(math.inf, "Membership (model without privacy)"),
+        private=attack(budget.epsilon, "the private model of the membership test"),
+        non_private=attack(math.inf, "its control, without privacy"),
     )
 
 
@@ -101,7 +97,7 @@ def candidates(data: Episodes, unit: Unit, random: np.random.Generator) -> Episo
     people = None
     if unit == "transition":
         first, lengths = chosen, np.ones(len(chosen), np.int64)
-        episodes = np.searchsorted(data.offsets, chosen, side="right") - 1
+        episodes = episode_of(data, chosen)
     else:
         episodes = chosen
         if data.people is not None:
@@ -149,10 +145,9 @@ class _Shared:
 
 @torch.no_grad()
 def _losses(model: Generator, units: Units, seed: int) -> np.ndarray:
-    vocabulary, stream = model.vocabulary, SecureStream()
-    corpus, losses = Corpus(units.data, vocabulary), []
+    featurizer, stream = model.featurizer, SecureStream()
+    dataset, losses = FragmentDataset(units.data, featurizer), []
     for part in np.array_split(np.arange(len(units)), math.ceil(len(units) / 64)):
-        rows = units.draw_rows(part, DRAWS, stream)
-        starts = units.draw_starts(part, DRAWS, stream) if vocabulary.linked else rows
-        losses.append(model(corpus.batch(starts, rows), _Shared(seed, vocabulary.device)))
+        batch = dataset.batch(units.draw_rows(part, DRAWS, stream))
+        losses.append(model(batch, _Shared(seed, featurizer.device)))
     return torch.cat(losses).nan_to_num().cpu().numpy()

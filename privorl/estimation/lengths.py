@@ -9,8 +9,9 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.data.limits import MAX_EPISODE_STEPS
 from privorl.estimation.scales import Measure
+from privorl.estimation.support import occupied
 from privorl.privacy.plan import Unit
-from privorl.privacy.statistics import Table, occupied
+from privorl.privacy.sums import Histogram, Histograms
 
 # The last length of each bin: exact at first, then two fifths longer each time.
 EDGES = np.unique(np.ceil(np.append(np.arange(1, 9), 8 * 1.4 ** np.arange(1, 50)))).astype(np.int64)
@@ -25,25 +26,25 @@ def estimate_lengths(unit: Unit, max_steps: int | None, measure: Measure) -> dic
     longest = min(max_steps or MAX_EPISODE_STEPS, MAX_EPISODE_STEPS)
     coarse_bins, exact_bins = int(np.searchsorted(EDGES, longest)) + 1, min(longest, EXACT) + 1
 
-    def tabulate(chunk: Episodes, owners: np.ndarray) -> Iterator[Table]:
+    def tabulate(chunk: Episodes, owners: np.ndarray) -> Iterator[Histogram]:
         rows, lengths, truncated = chunk.offsets[:-1], chunk.lengths.clip(max=longest), ~chunk.terminated
-        yield Table(2 * coarse_bins, 2 * np.searchsorted(EDGES, lengths) + truncated, rows)
-        yield Table(2 * exact_bins, 2 * (lengths.clip(max=exact_bins) - 1) + truncated, rows)
+        yield Histogram(2 * coarse_bins, 2 * np.searchsorted(EDGES, lengths) + truncated, rows)
+        yield Histogram(2 * exact_bins, 2 * (lengths.clip(max=exact_bins) - 1) + truncated, rows)
         if unit == "person":
             firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-            yield Table(len(EDGES), np.searchsorted(EDGES, np.bincount(owners)), firsts)
-            yield Table(len(EDGES), np.searchsorted(EDGES, np.bincount(owners[rows])), firsts)
+            yield Histogram(len(EDGES), np.searchsorted(EDGES, np.bincount(owners)), firsts)
+            yield Histogram(len(EDGES), np.searchsorted(EDGES, np.bincount(owners[rows])), firsts)
 
-    noisy = measure("lengths", tabulate)
-    coarse, exact = (table.reshape(-1, 2) for table in noisy.tables[:2])
+    noisy = measure("lengths", Histograms(4 if unit == "person" else 2, tabulate))
+    coarse, exact = (table.reshape(-1, 2) for table in noisy.sums[:2])
     chances = _distribution(coarse, exact[:-1], longest, noisy.deviation)
     steps, episodes = chances.sum(1), np.ones(1)
     sizes = np.arange(1, len(steps) + 1)
     middles = (np.append(0, EDGES[:-1]) + 1 + EDGES) / 2
     if unit == "person":
-        episodes = _cleaned(noisy.tables[3], noisy.deviation)
+        episodes = _cleaned(noisy.sums[3], noisy.deviation)
         if episodes[0] < 1:
-            steps, sizes = _cleaned(noisy.tables[2], noisy.deviation), middles
+            steps, sizes = _cleaned(noisy.sums[2], noisy.deviation), middles
     return {
         "lengths": tuple(map(tuple, chances.tolist())),
         "steps_per_unit": float(steps @ sizes),

@@ -1,92 +1,123 @@
-"""How often each class occurs and repeats. Clipping skews these shares, so the model is corrected to them."""
+"""How often each class occurs and repeats. Clipping skews these marginals, so the model is corrected."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
-from privorl.data.episodes import Episodes
-from privorl.models.block import CONTINUES, TERMINATES, TRUNCATES
+from privorl.data.episodes import Episodes, concatenate
+from privorl.models.conditional import CONTINUES, TERMINATES, TRUNCATES
 from privorl.models.encoding import UNKNOWN
-from privorl.models.generator import Generator, Vocabulary
-from privorl.privacy.statistics import Noisy, Table, exact_tables
+from privorl.models.generator import Featurizer, Generator
+from privorl.models.random import Random
+from privorl.models.rollout import unfiltered
+from privorl.privacy.curator import Curator
+from privorl.privacy.sums import Histogram, Histograms, Noisy
 from privorl.privacy.units import Units
+from privorl.runtime.checkpoints import Tensors
+from privorl.runtime.progress import track
+
+# Pilot samples correct the model in smaller and smaller moves.
+PILOT_STEPS, PILOT_RATES = 40_000, (1.0, 1.0, 0.7, 0.4)
 
 
-class Share(NamedTuple):
+class Marginal(NamedTuple):
     # How the step ends, or None for a start.
     end: int | None
     variable: int
     repeats: bool = False
 
 
-def _shares(vocabulary: Vocabulary) -> list[Share]:
-    shares = [Share(None, variable) for variable in range(len(vocabulary.state.sizes))]
+def match_marginals(model: Generator, curator: Curator, random: Random) -> Tensor:
+    """Returns the states of the pilot samples that it drew on the way."""
+    featurizer = model.featurizer
+    targets = curator.sum("shares", _query(featurizer))
+    steps = min(PILOT_STEPS, 100 * featurizer.config.steps + 1000)
+    count = max(32, round(steps / featurizer.encoding.mean_length)) if featurizer.autoregressive else steps
+
+    def match() -> Tensors:
+        pilots = []
+        for rate in track(PILOT_RATES, "Matching the noisy marginals"):
+            pilots.append(unfiltered(model, count, random))
+            correct(model, pilots[-1], targets, rate)
+        return {**model.state_dict(), "pilot": torch.from_numpy(concatenate(pilots).observations)}
+
+    corrected = curator.checkpoints.tensors("corrected", match)
+    states = corrected.pop("pilot").to(featurizer.device)
+    model.load_state_dict(corrected)
+    return states
+
+
+def _query(featurizer: Featurizer) -> Histograms:
+    return Histograms(len(_marginals(featurizer)), lambda chunk, _: _tabulate(featurizer, chunk))
+
+
+def _marginals(featurizer: Featurizer) -> list[Marginal]:
+    marginals = [Marginal(None, variable) for variable in range(len(featurizer.state.sizes))]
     ends = [CONTINUES, TERMINATES]
-    if vocabulary.linked:
-        chances = np.array(vocabulary.encoding.lengths)
+    if featurizer.autoregressive:
+        chances = np.array(featurizer.encoding.lengths)
         possible = (len(chances) > 1, chances[:, 0].any(), chances[:, 1].any())
         ends = [end for end in (CONTINUES, TERMINATES, TRUNCATES) if possible[end]]
     else:
-        shares.append(Share(CONTINUES, 0))
-    first_state = len(vocabulary.step_sizes) - len(vocabulary.next_state.sizes)
-    for variable, size in enumerate(vocabulary.step_sizes):
+        marginals.append(Marginal(CONTINUES, 0))
+    first_state = len(featurizer.step_sizes) - len(featurizer.next_state.sizes)
+    for variable, size in enumerate(featurizer.step_sizes):
         for end in ends if variable and size > 1 else ():
-            shares.append(Share(end, variable))
-            if vocabulary.remembers if variable < first_state else end == CONTINUES:
-                shares.append(Share(end, variable, repeats=True))
-    return shares
+            marginals.append(Marginal(end, variable))
+            if featurizer.remembers if variable < first_state else end == CONTINUES:
+                marginals.append(Marginal(end, variable, repeats=True))
+    return marginals
 
 
-def share_tables(vocabulary: Vocabulary, chunk: Episodes) -> Iterator[Table]:
+def _tabulate(featurizer: Featurizer, chunk: Episodes) -> Iterator[Histogram]:
     state, action, reward, after = (
-        torch.tensor(x, device=vocabulary.device)
+        torch.tensor(x, device=featurizer.device)
         for x in (chunk.observations, chunk.actions, chunk.rewards[:, None], chunk.next_observations)
     )
     ends = TERMINATES * chunk.at_ends(chunk.terminated)
     starts = np.arange(chunk.steps)
-    if vocabulary.linked:
+    if featurizer.autoregressive:
         ends[chunk.at_ends(~chunk.terminated)] = TRUNCATES
         starts = chunk.offsets[:-1]
-    done = torch.cat([vocabulary.action.classes(action), vocabulary.reward.classes(reward)], 1).cpu().numpy()
+    done = torch.cat([featurizer.action.classes(action), featurizer.reward.classes(reward)], 1).cpu().numpy()
     done_before = np.roll(done, 1, 0)
     done_before[starts] = UNKNOWN
-    reached = vocabulary.next_state.classes(after, state).cpu().numpy()
+    reached = featurizer.next_state.classes(after, state).cpu().numpy()
     reached[chunk.at_ends(~chunk.has_final)] = UNKNOWN
     classes = np.hstack([ends[:, None], done, reached])
-    previous = np.hstack([ends[:, None], done_before, vocabulary.next_state.classes(state).cpu().numpy()])
-    first = vocabulary.state.classes(state[starts]).cpu().numpy()
+    previous = np.hstack([ends[:, None], done_before, featurizer.next_state.classes(state).cpu().numpy()])
+    first = featurizer.state.classes(state[starts]).cpu().numpy()
 
-    encoding = vocabulary.encoding
-    for end, variable, repeats in _shares(vocabulary):
-        every_step = end == CONTINUES or (end is None and not vocabulary.linked)
+    encoding = featurizer.encoding
+    for end, variable, repeats in _marginals(featurizer):
+        every_step = end == CONTINUES or (end is None and not featurizer.autoregressive)
         cap = encoding.most_steps if every_step else encoding.episodes_per_unit
         if end is None:
             known = first[:, variable] >= 0
-            yield Table(vocabulary.state.sizes[variable], first[known, variable], starts[known], cap)
+            yield Histogram(featurizer.state.sizes[variable], first[known, variable], starts[known], cap)
             continue
         chosen, before = classes[:, variable], previous[:, variable]
         rows = np.flatnonzero(
             ((ends == end) | (variable == 0)) & (chosen >= 0) & ((before >= 0) | (not repeats))
         )
         if repeats:
-            yield Table(2, (chosen == before)[rows].astype(np.int64), rows, cap)
+            yield Histogram(2, (chosen == before)[rows].astype(np.int64), rows, cap)
         else:
-            yield Table(vocabulary.step_sizes[variable], chosen[rows], rows, cap)
+            yield Histogram(featurizer.step_sizes[variable], chosen[rows], rows, cap)
 
 
 def correct(model: Generator, pilot: Episodes, targets: Noisy, rate: float) -> None:
-    """Moves the model's offsets so that its next samples are nearer the noisy shares. Post-processing."""
-    vocabulary, noise = model.vocabulary, targets.deviation
-    found = exact_tables(
-        Units(pilot, vocabulary.config.level), lambda chunk, _: share_tables(vocabulary, chunk)
-    )
+    """Moves the model's offsets so that its next samples are nearer the noisy marginals. Post-processing."""
+    featurizer, noise = model.featurizer, targets.deviation
+    found = _query(featurizer).exact(Units(pilot, featurizer.config.level))
     for (end, variable, repeats), target, seen in zip(
-        _shares(vocabulary), targets.tables, found, strict=True
+        _marginals(featurizer), targets.sums, found, strict=True
     ):
-        block = model.start if end is None else model.step
-        offsets = block.offsets[end or 0]
+        part = model.start if end is None else model.step
+        offsets = part.offsets[end or 0]
         if target.sum() < 10 * noise * len(target) ** 0.5 or not seen.any():
             continue
         one_draw = target.sum() / seen.sum() * seen[seen > 0].min().clip(max=0.5) / 2
@@ -98,6 +129,6 @@ def correct(model: Generator, pilot: Episodes, targets: Noisy, rate: float) -> N
             shift[TRUNCATES] = -100
             shift[TERMINATES] = shift[TERMINATES] if target[TERMINATES] > 4 * noise else -100
         if repeats:
-            offsets[sum(block.sizes) + variable] += shift[1] - shift[0]
+            offsets[sum(part.sizes) + variable] += shift[1] - shift[0]
         else:
-            offsets[: sum(block.sizes)].split(block.sizes)[variable].add_(torch.from_numpy(shift).to(offsets))
+            offsets[: sum(part.sizes)].split(part.sizes)[variable].add_(torch.from_numpy(shift).to(offsets))

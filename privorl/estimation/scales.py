@@ -8,8 +8,9 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
+from privorl.estimation.support import occupied, pooled
 from privorl.models.encoding import Scale
-from privorl.privacy.statistics import Noisy, Table, Tabulate, occupied, pooled
+from privorl.privacy.sums import Histogram, Histograms, Noisy, Query
 
 LOWEST_POWER, HIGHEST_POWER = -30, 62
 POWERS = 2.0 ** np.arange(LOWEST_POWER, HIGHEST_POWER + 1)
@@ -17,19 +18,20 @@ LINEAR_BINS = 32
 CHANGE_POWERS = 2.0 ** np.arange(-18, 2)
 # An integer column with no more values than this is modelled by classes alone.
 FEW_INTEGERS = 12
-Measure = Callable[[str, Tabulate], Noisy]
+Measure = Callable[[str, Query], Noisy]
 
 
 def estimate_scales(layout: Layout, count: int, measure: Measure) -> tuple[Layout, tuple[Scale, ...]]:
     """Also marks a table's times and dates as whole numbers where they are."""
     estimates = {i: _Estimate(layout, i, count) for i, c in enumerate(layout.columns) if c.kind != "category"}
 
-    def all_columns(tabulate: Callable[[_Estimate, Episodes], Iterator[Table]]) -> Tabulate:
-        return lambda chunk, _: (table for e in estimates.values() for table in tabulate(e, chunk))
+    def all_columns(tabulate: Callable[[_Estimate, Episodes], Iterator[Histogram]]) -> Query:
+        size = sum(3 + e.moves if tabulate is _Estimate.moments else 1 for e in estimates.values())
+        return Histograms(size, lambda chunk, _: (h for e in estimates.values() for h in tabulate(e, chunk)))
 
     for name, tabulate, read in _PASSES:
         noisy = measure(name, all_columns(tabulate))
-        tables = iter(noisy.tables)
+        tables = iter(noisy.sums)
         for estimate in estimates.values():
             read(estimate, tables, noisy.deviation)
 
@@ -103,13 +105,13 @@ class _Estimate:
         rows = np.flatnonzero(~np.isnan(x) & ((x != 0) | (not self.sparse)))
         return rows, ((self._warp(x[rows]) - self.window[0]) / (self.window[1] - self.window[0])).clip(0, 1)
 
-    def magnitudes(self, chunk: Episodes) -> Iterator[Table]:
+    def magnitudes(self, chunk: Episodes) -> Iterator[Histogram]:
         x = self._raw(chunk)
         rows = np.flatnonzero(~np.isnan(x))
         x = x[rows]
         # Bin 0 is zero, then come the octaves of positive values, then those of negative ones.
         octave = np.searchsorted(POWERS, np.abs(x)).clip(max=len(POWERS) - 1)
-        yield Table(1 + 2 * len(POWERS), np.where(x == 0, 0, 1 + octave + (x < 0) * len(POWERS)), rows)
+        yield Histogram(1 + 2 * len(POWERS), np.where(x == 0, 0, 1 + octave + (x < 0) * len(POWERS)), rows)
 
     def read_magnitudes(self, tables: Iterator[np.ndarray], noise: float) -> None:
         table, column = next(tables), self.column
@@ -149,9 +151,9 @@ class _Estimate:
                 self.knee = float(POWERS[max(median - 1, last - octaves)])
         self.window = _interval(float(self._warp(self.low)), float(self._warp(self.high)))
 
-    def histogram(self, chunk: Episodes) -> Iterator[Table]:
+    def histogram(self, chunk: Episodes) -> Iterator[Histogram]:
         rows, positions = self._positions(chunk)
-        yield Table(LINEAR_BINS, (positions * LINEAR_BINS).astype(np.int64), rows)
+        yield Histogram(LINEAR_BINS, (positions * LINEAR_BINS).astype(np.int64), rows)
 
     def read_histogram(self, tables: Iterator[np.ndarray], noise: float) -> None:
         table = next(tables)
@@ -161,16 +163,20 @@ class _Estimate:
         if span := occupied(table, noise):
             self.window = float(edges[max(span[0] - 1, 0)]), float(edges[min(span[1] + 2, LINEAR_BINS)])
 
-    def moments(self, chunk: Episodes) -> Iterator[Table]:
+    def moments(self, chunk: Episodes) -> Iterator[Histogram]:
         rows, positions = self._positions(chunk)
         x, bins = 2 * positions - 1, np.zeros(len(rows), np.int64)
-        yield from (Table(1, bins, rows), Table(1, bins, rows, values=x), Table(1, bins, rows, values=x * x))
+        yield from (
+            Histogram(1, bins, rows),
+            Histogram(1, bins, rows, values=x),
+            Histogram(1, bins, rows, values=x * x),
+        )
         if self.moves:
             change = np.abs(self._warp(chunk.next_observations[:, self.index]) - self._warp(self._raw(chunk)))
             rows = np.flatnonzero(~np.isnan(change) & ~chunk.at_ends(~chunk.has_final))
             change = change[rows] / (self.window[1] - self.window[0])
             bins = np.where(change == 0, 0, 1 + np.searchsorted(CHANGE_POWERS, change))
-            yield Table(1 + len(CHANGE_POWERS), bins, rows)
+            yield Histogram(1 + len(CHANGE_POWERS), bins, rows)
 
     def read_moments(self, tables: Iterator[np.ndarray], noise: float) -> None:
         count, total, squares = (float(next(tables)[0]) for _ in range(3))
@@ -198,7 +204,7 @@ class _Estimate:
             proposed = set(np.arange(self.low, self.high + 1)) if few else {x for x in proposed if x % 1 == 0}
         self.candidates = sorted(float(x) for x in proposed if self.low <= x <= self.high)
 
-    def points(self, chunk: Episodes) -> Iterator[Table]:
+    def points(self, chunk: Episodes) -> Iterator[Histogram]:
         x = self._raw(chunk)
         rows = np.flatnonzero(~np.isnan(x))
         x = x[rows]
@@ -206,7 +212,7 @@ class _Estimate:
         bins = len(self.candidates) + (x != np.round(x))
         for n, candidate in reversed(list(enumerate(self.candidates))):
             bins[x == candidate] = n
-        yield Table(len(self.candidates) + 2, bins, rows)
+        yield Histogram(len(self.candidates) + 2, bins, rows)
 
     def read_points(self, tables: Iterator[np.ndarray], noise: float) -> None:
         table, candidates = next(tables), np.array(self.candidates)

@@ -6,11 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from privorl.models.block import Examples
-from privorl.models.fragments import Corpus
+from privorl.models.conditional import Examples
+from privorl.models.fragments import FragmentDataset
 from privorl.models.generator import Batch, Generator
 from privorl.models.random import Random, below
-from privorl.models.rollout import unjudged
+from privorl.models.rollout import unfiltered
 
 POOL_STEPS = 8192
 CHOSEN_SHARE = 0.25
@@ -19,17 +19,7 @@ POOLS = 10
 PREDICTOR_UPDATES = 40
 
 
-def random_rows(corpus: Corpus, count: int, random: Random) -> np.ndarray:
-    return below(corpus.data.steps, count, random).cpu().numpy()
-
-
-def single_fragments(corpus: Corpus, rows: np.ndarray) -> Batch:
-    """A batch in which each fragment is a unit, as it may be for data that needs no protection."""
-    starts = corpus.data.offsets[corpus.episode_of(rows)] if corpus.vocabulary.linked else rows
-    return corpus.batch(starts[:, None], rows[:, None])
-
-
-def joined(first: Batch, second: Batch) -> Batch:
+def concatenate_batches(first: Batch, second: Batch) -> Batch:
     starts, steps = (
         Examples(*map(torch.cat, zip(a, b, strict=True))) for a, b in zip(first[:2], second[:2], strict=True)
     )
@@ -43,25 +33,23 @@ class Curiosity:
         self.model, self.random = model, random
         self.period = max(25, steps // POOLS)
         self.networks: tuple[nn.Module, nn.Module] | None = None
-        self.pool: Corpus | None = None
+        self.pool: FragmentDataset | None = None
         self.chosen = np.zeros(0, np.int64)
 
     def batch(self, step: int, count: int) -> Batch:
         if self.pool is None or step % self.period == 0:
             self._refresh()
         assert self.pool is not None
-        return single_fragments(
-            self.pool, self.chosen[below(len(self.chosen), count, self.random).cpu().numpy()]
-        )
+        return self.pool.batch(self.chosen[below(len(self.chosen), count, self.random).cpu().numpy(), None])
 
     def _refresh(self) -> None:
-        vocabulary = self.model.vocabulary
-        count = POOL_STEPS / (vocabulary.encoding.mean_length if vocabulary.linked else 1)
-        self.pool = Corpus(unjudged(self.model, math.ceil(count), self.random), vocabulary)
+        featurizer = self.model.featurizer
+        count = POOL_STEPS / (featurizer.encoding.mean_length if featurizer.autoregressive else 1)
+        self.pool = FragmentDataset(unfiltered(self.model, math.ceil(count), self.random), featurizer)
         rows = np.arange(self.pool.data.steps)
-        scores = vocabulary.state.scores(self.pool.states(rows))
+        scores = featurizer.state.scores(torch.from_numpy(self.pool.data.observations).to(featurizer.device))
         features = torch.cat(
-            [scores, self.pool.fragments(rows[:, None]).values[:, 0, 0], scores.new_ones(len(rows), 1)], 1
+            [scores, self.pool.batch(rows[:, None]).steps.values[:, 0, 0], scores.new_ones(len(rows), 1)], 1
         )
         self._learn(features)
         with torch.no_grad():

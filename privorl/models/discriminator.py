@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import hardswish, softplus
 
-from privorl.models.generator import Vocabulary
+from privorl.models.generator import Featurizer
 from privorl.models.networks import Residual, output_layer, rows
 
 WIDTH = 48
@@ -14,29 +14,29 @@ BINS = 40
 IMPOSSIBLE_RATIO = 0.35
 # ...unless that rules out more than these shares of the real and of the synthetic states.
 MOST_REAL_LOST, MOST_SYNTHETIC_LOST = 0.04, 0.65
-# A critic that tells nearly every sample from real data has found a quirk, and rejecting by it only distorts.
+# Telling nearly every sample from real data takes a quirk, and rejecting by that only distorts.
 HOPELESS = 0.82
 
 
-class Critic(nn.Module):
+class Discriminator(nn.Module):
     edges: Tensor
     ratios: Tensor
     floor: Tensor
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, featurizer: Featurizer) -> None:
         super().__init__()
-        self.vocabulary = vocabulary
-        self.first = nn.Linear(vocabulary.features(vocabulary.blank(1)[0]).shape[-1], WIDTH)
+        self.featurizer = featurizer
+        self.first = nn.Linear(featurizer.features(featurizer.blank(1)[0]).shape[-1], WIDTH)
         self.body = Residual(WIDTH, 1)
         self.last = output_layer(WIDTH, 1)
         # Clipping leaves logits badly calibrated, so they are read through a histogram of real logits.
         self.register_buffer("edges", torch.zeros(BINS - 1))
         self.register_buffer("ratios", torch.ones(BINS))
         self.register_buffer("floor", torch.tensor(-torch.inf))
-        self.to(vocabulary.device)
+        self.to(featurizer.device)
 
     def logits(self, states: Tensor) -> Tensor:
-        return self.last(hardswish(self.body(self.first(self.vocabulary.features(states)))))[..., 0]
+        return self.last(hardswish(self.body(self.first(self.featurizer.features(states)))))[..., 0]
 
     def forward(self, real: Tensor, synthetic: Tensor, weights: Tensor) -> Tensor:
         """One loss for each unit. Each brings its own synthetic states, so that clipping favours no side."""
@@ -55,7 +55,7 @@ class Critic(nn.Module):
         self.edges.copy_(logits[torch.arange(1, BINS) * len(logits) // BINS] + 1e-3)
 
     def calibrate(self, real: np.ndarray, noise: float, synthetic: np.ndarray) -> bool:
-        """From histograms of real states (noisy) and synthetic ones. Says whether the critic is of use."""
+        """From histograms of real states (noisy) and synthetic ones. Says whether it is of use."""
         from scipy.optimize import isotonic_regression
 
         synthetic = synthetic / synthetic.sum() + 1e-9

@@ -1,51 +1,66 @@
-"""EDM (Karras et al. 2022), written in the angle θ = arctan σ for data of unit variance.
+"""EDM (Karras et al. 2022) for standardised data, with two departures.
 
-A network sees y = cos θ · (clean + σ · noise), which is EDM's c_in. EDM fixes the data's mean at 0 and its
-deviation σ_data in c_skip and c_out. Here the network also gives both for each element, starting from 0 and
-1. Dynamics are often nearly deterministic, and with a fixed σ_data the network would have to amplify tiny
-errors by 1 / σ, which leaves little of a clipped gradient for anything else.
+EDM fixes the data's mean at 0 and its deviation σ_data in c_skip and c_out. Here the network also gives both
+for each element, starting from 0 and 1. Dynamics are often nearly deterministic, and with a fixed σ_data the
+network would have to amplify tiny errors by 1 / σ, which leaves little of a clipped gradient for the rest.
+
+The samplers solve EDM's probability flow dx/dσ = (x - D(x; σ)) / σ in the angle θ = arctan σ. Then
+c_in = cos θ, and the network's input y = c_in · x follows dy/dθ = (y cos θ - D) / sin θ. That is zero for
+standard normal data, so few steps suffice.
 """
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from privorl.models.random import Random
 
-# From y and θ to three outputs for each element.
+# From the noisy values x and their σ to three outputs for each element. It scales x by c_in itself.
 Network = Callable[[Tensor, Tensor], Tensor]
 OUTPUTS = 3
-LOG_NOISE_MEAN, LOG_NOISE_DEVIATION = -0.7, 1.2
-LARGEST_NOISE, SMALLEST_NOISE = 12.0, 0.04
-# Caps EDM's loss weight 1 / sin² θ at low noise (as in Hang et al. 2023).
+P_MEAN, P_STD = -0.7, 1.2
+SIGMA_MIN, SIGMA_MAX, RHO = 0.04, 12.0, 5 / 3
+# Caps EDM's loss weight at low noise (as in Hang et al. 2023).
 WEIGHT_FLOOR = 0.2
 
 
-def denoise(network: Network, y: Tensor, angle: Tensor) -> Tensor:
-    """Their equation 7."""
-    mean, log_deviation, residual = network(y, angle).chunk(OUTPUTS, -1)
-    sigma = angle.tan()
-    skip = torch.sigmoid(2 * (2 * log_deviation - sigma.log()).clamp(-15, 15))
-    return torch.lerp(mean, y / angle.cos(), skip) + sigma * skip.sqrt() * residual
+def c_in(sigma: Tensor) -> Tensor:
+    return (1 + sigma.square()).rsqrt()
+
+
+def c_noise(sigma: Tensor) -> Tensor:
+    return sigma.log() / 4
+
+
+def denoise(network: Network, x: Tensor, sigma: Tensor) -> Tensor:
+    """D(x; σ) = mean + c_skip · (x - mean) + c_out · F, their equation 7 about a learned mean."""
+    mean, half_log_sigma_data, residual = network(x, sigma).chunk(OUTPUTS, -1)
+    # σ_data² / (σ² + σ_data²), in a form that cannot overflow.
+    c_skip = torch.sigmoid(2 * (2 * half_log_sigma_data - sigma.log()).clamp(-15, 15))
+    c_out = sigma * c_skip.sqrt()
+    return torch.lerp(mean, x, c_skip) + c_out * residual
 
 
 def squared_error(network: Network, clean: Tensor, random: Random) -> Tensor:
-    """Their equation 8, for each element of (unit, fragment, step, feature)."""
-    angle = torch.atan(
-        torch.exp(LOG_NOISE_MEAN + LOG_NOISE_DEVIATION * random.normal(*clean.shape[:2], 1, 1))
-    )
-    y = angle.cos() * clean + angle.sin() * random.normal(*clean.shape)
-    return (denoise(network, y, angle) - clean).square() / (angle.sin().square() + WEIGHT_FLOOR**2)
+    """Their equation 8, for each element of (unit, fragment, step, feature). Their λ(σ) is 1 / (σ c_in)²."""
+    sigma = torch.exp(P_MEAN + P_STD * random.normal(*clean.shape[:2], 1, 1))
+    error = denoise(network, clean + sigma * random.normal(*clean.shape), sigma) - clean
+    return error.square() / ((sigma * c_in(sigma)).square() + WEIGHT_FLOOR**2)
 
 
-def multistep(network: Network, noise: Tensor, steps: int) -> Tensor:
+def schedule(steps: int, rho: float = RHO) -> list[float]:
+    """Their equation 5, in θ. The larger `rho`, the more steps crowd toward low noise."""
+    first, last = (math.atan(sigma) ** (1 / rho) for sigma in (SIGMA_MAX, SIGMA_MIN))
+    return [(first + (last - first) * n / (steps - 1)) ** rho for n in range(steps)]
+
+
+def multistep(network: Network, noise: Tensor, angles: Sequence[float]) -> Tensor:
     """Second-order Adams-Bashforth, one call a step."""
-    angles = _angles(steps)
     y, earlier = noise, None
-    for n in range(steps - 1):
+    for n in range(len(angles) - 1):
         slope = _slope(network, y, angles[n])
         stride = angles[n] - angles[n + 1]
         y = y + stride * slope
@@ -55,9 +70,8 @@ def multistep(network: Network, noise: Tensor, steps: int) -> Tensor:
     return _denoise_at(network, y, angles[-1])
 
 
-def heun(network: Network, noise: Tensor, steps: int) -> Tensor:
+def heun(network: Network, noise: Tensor, angles: Sequence[float]) -> Tensor:
     """Their algorithm 1, which the PrivORL paper uses: two calls a step."""
-    angles = _angles(steps)
     y = noise
     for now, then in itertools.pairwise(angles):
         slope = _slope(network, y, now)
@@ -68,16 +82,10 @@ def heun(network: Network, noise: Tensor, steps: int) -> Tensor:
 SAMPLERS = {"multistep": multistep, "heun": heun}
 
 
-def _angles(steps: int) -> list[float]:
-    # Steps crowd toward low noise, where the flow bends most.
-    first, last = math.atan(LARGEST_NOISE) ** 0.6, math.atan(SMALLEST_NOISE) ** 0.6
-    return [(first + (last - first) * n / (steps - 1)) ** (1 / 0.6) for n in range(steps)]
-
-
 def _denoise_at(network: Network, y: Tensor, angle: float) -> Tensor:
-    return denoise(network, y, y.new_full((1, 1, 1, 1), angle))
+    return denoise(network, y / math.cos(angle), y.new_full((1, 1, 1, 1), math.tan(angle)))
 
 
 def _slope(network: Network, y: Tensor, angle: float) -> Tensor:
-    """The probability flow toward less noise. It is zero for standard normal data, so few steps suffice."""
+    """-dy/dθ."""
     return (_denoise_at(network, y, angle) - math.cos(angle) * y) / math.sin(angle)

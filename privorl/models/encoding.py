@@ -19,11 +19,11 @@ class Scale(BaseModel, frozen=True, extra="forbid"):
 
     low: float = -1.0
     high: float = 1.0
-    # A skewed column is modelled as asinh(value / knee).
+    # The asinh scale: a skewed column is modelled as asinh(value / knee). Field names are stored keys.
     knee: float | None = None
     mean: float = 0.0
     deviation: float = 1.0
-    # The next score is carry * score + change * (what the model draws).
+    # The autoregressive coefficient: the next score is carry * score + change * (what the model draws).
     carry: float = 0.0
     change: float = 1.0
     # Values that recur exactly are classes, since a density cannot hit them.
@@ -75,10 +75,10 @@ class Codec:
             per_number([s.mean for s in scales]),
             per_number([s.deviation for s in scales]),
         )
-        self.carry = per_number([s.carry if changing else 0 for s in scales]).float()
+        self.autoregression = per_number([s.carry if changing else 0 for s in scales]).float()
         self.change = per_number([s.change if changing else 1 for s in scales]).float()
         self.skewed = [n for n, i in enumerate(self.numbers) if scales[i].knee]
-        self.knee = per_number([s.knee or 1 for s in scales])[self.skewed]
+        self.asinh_scale = per_number([s.knee or 1 for s in scales])[self.skewed]
         self.whole = [n for n, i in enumerate(self.numbers) if columns[i].kind == "integer"]
 
         variables = (_Variable(i, columns[i], scales[i], changing, device) for i in used)
@@ -86,11 +86,11 @@ class Codec:
         self.sizes = [v.size for v in self.variables]
 
     def scores(self, raw: Tensor) -> Tensor:
-        """Standard scores of the number columns, with 0 for a gap."""
+        """Standard scores of the number columns, with 0 for a missing value."""
         x = raw if len(self.numbers) == self.width else raw[..., self.numbers]
         x = x.clamp(self.low.to(x.dtype), self.high.to(x.dtype))
         if self.skewed:
-            x[..., self.skewed] = torch.asinh(x[..., self.skewed] / self.knee.to(x.dtype))
+            x[..., self.skewed] = torch.asinh(x[..., self.skewed] / self.asinh_scale.to(x.dtype))
         x = (x - self.mean.to(x.dtype)) / self.deviation.to(x.dtype)
         return x.float().nan_to_num_(0.0).clamp_(-LARGEST_SCORE, LARGEST_SCORE)
 
@@ -104,7 +104,7 @@ class Codec:
         """What the diffusion should draw, which of that is known, and the classes."""
         values = self.scores(raw)
         if before is not None:
-            values = ((values - self.carry * self.scores(before)) / self.change).clamp_(
+            values = ((values - self.autoregression * self.scores(before)) / self.change).clamp_(
                 -LARGEST_SCORE, LARGEST_SCORE
             )
         known = ~raw.isnan()
@@ -117,9 +117,9 @@ class Codec:
         x = values.new_zeros((len(values), len(self.numbers)))
         x[:, self.drawn] = values.nan_to_num(0.0)
         if before is not None:
-            x = x * self.change + self.carry * self.scores(before)
+            x = x * self.change + self.autoregression * self.scores(before)
         x = x.double() * self.deviation + self.mean
-        x[:, self.skewed] = torch.sinh(x[:, self.skewed]) * self.knee
+        x[:, self.skewed] = torch.sinh(x[:, self.skewed]) * self.asinh_scale
         x[:, self.whole] = x[:, self.whole].round()
         raw = x.new_zeros((len(x), self.width)) if before is None else before.clone()
         raw[:, self.numbers] = x.clamp(self.low, self.high)
@@ -129,7 +129,7 @@ class Codec:
 
 
 class _Variable:
-    """A column's classes: its listed values, then a gap, then "unchanged", then "any other number"."""
+    """A column's classes: its listed values, then "missing", "unchanged" and "any other number"."""
 
     def __init__(
         self, index: int, column: Column, scale: Scale, changing: bool, device: torch.device | str

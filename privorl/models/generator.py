@@ -1,4 +1,4 @@
-"""The generative model: one block for states with no past, and one for the steps that follow a link."""
+"""The generative model: one conditional model for first states, and one for the steps that follow a link."""
 
 import itertools
 from typing import NamedTuple
@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from privorl.config import Config
-from privorl.models.block import CONTINUES, Block, Examples, PickEnd
+from privorl.models.conditional import CONTINUES, ConditionalModel, Examples, PickEnd
 from privorl.models.encoding import UNKNOWN, Codec, Encoding, one_hot
-from privorl.models.networks import Waves
+from privorl.models.networks import FourierFeatures
 from privorl.models.random import Random
 
-# Habits are summed in fixed point, so that rounding cannot carry anything from one episode to another.
-HABIT_SCALE = 256
+# Running features are summed in fixed point, so that rounding carries nothing from one episode to another.
+FIXED_POINT = 256
 
 
-class Past(NamedTuple):
+class History(NamedTuple):
     """What a link holds besides the state."""
 
     time: Tensor  # steps taken so far
     action: Tensor
     reward: Tensor  # with a last axis of 1
-    habits: Tensor  # the sum of Vocabulary.habit over those steps
+    running_sums: Tensor  # the sum of Featurizer.running_features over those steps
 
 
 class Batch(NamedTuple):
@@ -31,7 +31,7 @@ class Batch(NamedTuple):
     weights: Tensor  # (unit,)
 
 
-class Vocabulary:
+class Featurizer:
     """Turns raw rows into the networks' inputs. No row affects another."""
 
     def __init__(self, encoding: Encoding, config: Config, device: torch.device | str = "cpu") -> None:
@@ -49,60 +49,62 @@ class Vocabulary:
         edges = itertools.accumulate((len(codec.drawn) for codec in self.step_codecs), initial=0)
         self.step_parts = [range(*pair) for pair in itertools.pairwise(edges)]
         self.step_sizes = [3, *(size for codec in self.step_codecs for size in codec.sizes)]
-        self.linked = config.level == "trajectory"
-        self.remembers = self.linked and config.history
-        self.waves = Waves(len(self.state.numbers), config.frequencies).to(device)
+        self.autoregressive = config.level == "trajectory"
+        self.remembers = self.autoregressive and config.history
+        self.fourier = FourierFeatures(len(self.state.numbers), config.frequencies).to(device)
         self._choices = [n for n, variable in enumerate(self.action.variables) if variable.category]
         self._choice_sizes = [self.action.sizes[n] for n in self._choices]
-        self.habit_width = (
+        self.running_width = (
             2 * (len(self.action.numbers) + sum(self._choice_sizes)) + 1 if self.remembers else 0
         )
 
     def features(self, state: Tensor) -> Tensor:
         scores = self.state.scores(state)
-        parts = [scores, self.waves(scores), one_hot(self.state.classes(state), self.state.sizes)]
+        parts = [scores, self.fourier(scores), one_hot(self.state.classes(state), self.state.sizes)]
         return torch.cat(parts, -1)
 
     def _doing(self, action: Tensor) -> Tensor:
         choices = one_hot(self.action.classes(action)[..., self._choices], self._choice_sizes)
         return torch.cat([self.action.scores(action), choices], -1)
 
-    def habit(self, action: Tensor, reward: Tensor) -> Tensor:
+    def running_features(self, action: Tensor, reward: Tensor) -> Tensor:
         """What a step adds to the record of what was done and what that earned."""
         doing, earned = self._doing(action).clamp(-5, 5), self.reward.scores(reward).clamp(-5, 5)
-        return (torch.cat([doing, earned, doing * earned], -1) * HABIT_SCALE).round().long()
+        return (torch.cat([doing, earned, doing * earned], -1) * FIXED_POINT).round().long()
 
-    def link(self, state: Tensor, past: Past | None) -> Tensor:
+    def link(self, state: Tensor, history: History | None) -> Tensor:
         parts = [self.features(state)]
-        if past is None:
+        if history is None:
             return torch.cat([*parts, parts[0].new_ones((*state.shape[:-1], 1))], -1)
-        time = past.time[..., None].float()
+        time = history.time[..., None].float()
         parts += [1 / (1 + time), (time / self.encoding.mean_length).log1p()]
         if self.remembers:
-            doing, earned = self._doing(past.action), self.reward.scores(past.reward)
+            doing, earned = self._doing(history.action), self.reward.scores(history.reward)
             parts.append(torch.cat([doing, earned, doing * earned], -1) * (time > 0))
-            parts.append(past.habits.float() / HABIT_SCALE / (time + 1))
+            parts.append(history.running_sums.float() / FIXED_POINT / (time + 1))
         return torch.cat(parts, -1)
 
-    def previous(self, state: Tensor, past: Past | None) -> Tensor:
+    def previous(self, state: Tensor, history: History | None) -> Tensor:
         """The classes of the step that led to this state, as far as the link knows them."""
         result = torch.full((*state.shape[:-1], len(self.step_sizes)), UNKNOWN, device=state.device)
         result[..., 0] = CONTINUES
         split = len(self.step_sizes) - len(self.next_state.sizes)
         result[..., split:] = self.next_state.classes(state)
-        if past is not None and self.remembers:
-            done = torch.cat([self.action.classes(past.action), self.reward.classes(past.reward)], -1)
-            result[..., 1:split] = done.masked_fill(past.time[..., None] == 0, UNKNOWN)
+        if history is not None and self.remembers:
+            done = torch.cat([self.action.classes(history.action), self.reward.classes(history.reward)], -1)
+            result[..., 1:split] = done.masked_fill(history.time[..., None] == 0, UNKNOWN)
         return result
 
-    def blank(self, count: int) -> tuple[Tensor, Past | None]:
+    def blank(self, count: int) -> tuple[Tensor, History | None]:
         """Zero states with nothing behind them."""
 
         def zeros(*shape: int) -> Tensor:
             return torch.zeros((count, *shape), dtype=torch.float64, device=self.device)
 
-        past = Past(zeros().long(), zeros(self.action.width), zeros(1), zeros(self.habit_width).long())
-        return zeros(self.state.width), past if self.linked else None
+        history = History(
+            zeros().long(), zeros(self.action.width), zeros(1), zeros(self.running_width).long()
+        )
+        return zeros(self.state.width), history if self.autoregressive else None
 
 
 class Generator(nn.Module):
@@ -110,45 +112,45 @@ class Generator(nn.Module):
 
     hazard_offsets: Tensor
 
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, featurizer: Featurizer) -> None:
         super().__init__()
-        self.vocabulary = vocabulary
-        config, state = vocabulary.config, vocabulary.state
-        self.start = Block(0, [range(len(state.drawn))], state.sizes, config, ends=False)
-        link = vocabulary.link(*vocabulary.blank(1)).shape[-1]
-        action, reward, change = vocabulary.step_parts
+        self.featurizer = featurizer
+        config, state = featurizer.config, featurizer.state
+        self.start = ConditionalModel(0, [range(len(state.drawn))], state.sizes, config, ends=False)
+        link = featurizer.link(*featurizer.blank(1)).shape[-1]
+        action, reward, change = featurizer.step_parts
         # Given the exact action, the next state is often almost certain, and so is learned precisely.
         stages = [action, change, reward] if config.staged else [range(change.stop)]
-        self.step = Block(link, stages, vocabulary.step_sizes, config, ends=True)
+        self.step = ConditionalModel(link, stages, featurizer.step_sizes, config, ends=True)
         # Added to the logits of a step's end at each time, so that lengths match their noisy histogram.
-        self.register_buffer("hazard_offsets", torch.zeros(len(vocabulary.encoding.lengths), 3))
-        self.to(vocabulary.device)
+        self.register_buffer("hazard_offsets", torch.zeros(len(featurizer.encoding.lengths), 3))
+        self.to(featurizer.device)
 
     @property
     def dynamics(self) -> nn.Module | None:
         """The network that draws the next state, if it has one to itself."""
-        change = self.vocabulary.step_parts[-1]
+        change = self.featurizer.step_parts[-1]
         stages = zip(self.step.stages, self.step.parts, strict=True)
         return next((stage for stage, part in stages if part == slice(change.start, change.stop)), None)
 
     def draw_steps(
-        self, state: Tensor, past: Past | None, random: Random, pick_end: PickEnd | None = None
+        self, state: Tensor, history: History | None, random: Random, pick_end: PickEnd | None = None
     ) -> tuple[Tensor, Tensor]:
         """The values and classes of one fragment from each state."""
-        vocabulary, codec = self.vocabulary, self.vocabulary.action
+        featurizer, codec = self.featurizer, self.featurizer.action
 
         def settle(part: slice, values: Tensor, classes: Tensor) -> Tensor:
             if part != slice(0, len(codec.drawn)):
                 return values
             return codec.encode(codec.decode(values, classes[:, 1 : 1 + len(codec.sizes)]))[0]
 
-        link, previous = vocabulary.link(state, past), vocabulary.previous(state, past)
+        link, previous = featurizer.link(state, history), featurizer.previous(state, history)
         return self.step.sample(link, previous, random, pick_end, settle)
 
     def forward(self, batch: Batch, random: Random) -> Tensor:
         """One loss for each unit."""
         starts, steps = self.start.loss(batch.starts, random), self.step.loss(batch.steps, random)
-        if self.vocabulary.linked:
+        if self.featurizer.autoregressive:
             # An episode has one start however long it is, and many steps to learn from.
             return 0.25 * starts + batch.weights * steps
         return batch.weights * (starts + steps)

@@ -1,18 +1,19 @@
-"""The denoisers and their parts.
+"""The parts that networks share.
 
 Every parameter is in a Linear layer that runs once a pass, with the unit as its input's first axis, and
 nothing mixes units. Clipping relies on this.
 """
 
 import torch
-from einops import rearrange
 from torch import Tensor, nn
-from torch.nn.functional import hardswish, layer_norm, scaled_dot_product_attention
+from torch.nn.functional import hardswish
+
+from privorl.models.edm import c_in, c_noise
 
 NOISE_FEATURES = 6
 POSITION_FEATURES = 8
 # Wide data gets fewer frequencies a column, since each input dilutes a clipped gradient.
-MOST_WAVES = 24
+MOST_FREQUENCIES = 24
 # At full scale the last layer's gradient takes most of the clip norm, and the others learn from noise.
 OUTPUT_SCALE = 0.2
 
@@ -22,14 +23,14 @@ def rows(x: Tensor) -> Tensor:
     return x.flatten(1, -2).squeeze(1)
 
 
-class Waves(nn.Module):
+class FourierFeatures(nn.Module):
     """Sines and cosines of each column, which let a small network learn sharp edges (Tancik et al. 2020)."""
 
     frequencies: Tensor
 
     def __init__(self, columns: int, most: int) -> None:
         super().__init__()
-        count = min(most, MOST_WAVES // max(columns, 1))
+        count = min(most, MOST_FREQUENCIES // max(columns, 1))
         self.register_buffer("frequencies", 1.5 * 1.6 ** torch.arange(count), persistent=False)
         self.width = 2 * columns * count
 
@@ -63,10 +64,10 @@ def output_layer(width: int, outputs: int) -> nn.Linear:
     return layer
 
 
-def noise_features(angle: Tensor) -> Tensor:
-    level = angle.tan().log() / 2
+def noise_features(sigma: Tensor) -> Tensor:
+    level, scale = 2 * c_noise(sigma), c_in(sigma)
     return torch.cat(
-        [level, angle.cos(), angle.sin(), (2 * level).sin(), (2 * level).cos(), (4 * level).sin()], -1
+        [level, scale, sigma * scale, (2 * level).sin(), (2 * level).cos(), (4 * level).sin()], -1
     )
 
 
@@ -75,66 +76,3 @@ def position_features(horizon: int, device: torch.device) -> Tensor:
         POSITION_FEATURES // 2, device=device
     )
     return torch.cat([phase.sin(), phase.cos()], -1)
-
-
-class MlpDenoiser(nn.Module):
-    """Sees a whole fragment at once."""
-
-    def __init__(self, inputs: int, outputs: int, horizon: int, width: int, depth: int) -> None:
-        super().__init__()
-        self.first = nn.Linear(horizon * inputs, width)
-        self.body = Residual(width, depth)
-        self.last = output_layer(width, horizon * outputs)
-
-    def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
-        hidden = self.first(rows(rearrange(x, "unit fragment step feature -> unit fragment (step feature)")))
-        if context is not None:
-            hidden = hidden + rows(context)
-        # No activation at the end, so that linear dynamics pass straight through.
-        return self.last(OUTPUT_SCALE * self.body(hidden)).view(*x.shape[:3], -1)
-
-
-class TransformerDenoiser(nn.Module):
-    """One token a step. Attention stays inside a fragment."""
-
-    def __init__(self, inputs: int, outputs: int, horizon: int, width: int, depth: int) -> None:
-        super().__init__()
-        self.first = nn.Linear(inputs + POSITION_FEATURES, width)
-        self.layers = nn.ModuleList(_TransformerLayer(width, horizon) for _ in range(depth))
-        self.last = output_layer(width, outputs)
-
-    def forward(self, x: Tensor, context: Tensor | None) -> Tensor:
-        positions = position_features(x.shape[2], x.device).expand(*x.shape[:3], -1)
-        hidden = self.first(torch.cat([x, positions], -1).flatten(1, 2))
-        if context is not None:
-            hidden = hidden + context.repeat_interleave(x.shape[2], 1)
-        for layer in self.layers:
-            hidden = layer(hidden)
-        return self.last(hidden).view(*x.shape[:3], -1)
-
-
-class _TransformerLayer(nn.Module):
-    def __init__(self, width: int, horizon: int) -> None:
-        super().__init__()
-        self.horizon = horizon
-        self.attend, self.merge = nn.Linear(width, 3 * width), nn.Linear(width, width)
-        self.widen, self.narrow = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        query, key, value = rearrange(
-            self.attend(layer_norm(x, x.shape[-1:])),
-            "unit (fragment step) (part head feature) -> part (unit fragment) head step feature",
-            step=self.horizon,
-            part=3,
-            head=4,
-        )
-        attended = rearrange(
-            scaled_dot_product_attention(query, key, value),
-            "(unit fragment) head step feature -> unit (fragment step) (head feature)",
-            unit=len(x),
-        )
-        x = x + self.merge(attended)
-        return x + self.narrow(hardswish(self.widen(layer_norm(x, x.shape[-1:]))))
-
-
-DENOISERS = {"mlp": MlpDenoiser, "transformer": TransformerDenoiser}

@@ -29,7 +29,7 @@ class Seeded:
         return torch.randn(shape, generator=self._generator, device=self.device)
 
 
-def below(limit: int, count: int, random: Random) -> Tensor:
+def below(limit: int, count: int | tuple[int, ...], random: Random) -> Tensor:
     """Whole numbers from 0 to limit - 1. Two draws, since one float32 misses rows of a large set."""
-    coarse, fine = random.uniform(2, count).double()
+    coarse, fine = random.uniform(*np.atleast_1d(count).tolist(), 2).double().unbind(-1)
     return ((coarse + fine * 2.0**-24) * limit).long().clamp_(max=limit - 1)

@@ -11,6 +11,18 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 MARGIN = 1e-4
 
 
+def check_covered(module: nn.Module) -> None:
+    """Refuses a module with anything to learn that `add_clipped` would not clip."""
+    seen: set[Tensor] = set()
+    for name, layer in module.named_modules():
+        own = set(layer.parameters(recurse=False))
+        plain = type(layer) is nn.Linear and layer.bias is not None and own == {layer.weight, layer.bias}
+        # A shared weight's gradient is a sum over its layers, and running statistics would be raw data.
+        if (own and not plain) or own & seen or hasattr(layer, "running_mean"):
+            raise ValueError(f'Clipping covers unshared Linear layers with a bias, and "{name}" is not one.')
+        seen |= own
+
+
 def add_clipped(module: nn.Module, losses: Callable[[], Tensor], clip: Tensor | float) -> Tensor:
     """Adds to each parameter's `grad` the units' gradients, each divided by max(its norm, clip).
 
@@ -113,6 +125,8 @@ def _recording(module: nn.Module) -> Iterator[dict[nn.Linear, tuple[Tensor, Grad
     ]
     try:
         yield calls
+        if len(calls) < len(hooks):
+            raise ValueError("Clipping needs each Linear layer to run once a pass.")
     finally:
         for hook in hooks:
             hook.remove()

@@ -3,127 +3,153 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
 import torch
-from torch import Tensor
+from pydantic import BaseModel
+from torch import nn
 
-from privorl.config import Config
 from privorl.data.episodes import Episodes
-from privorl.estimation.lengths import estimate_lengths
-from privorl.estimation.marginals import share_tables
-from privorl.estimation.scales import estimate_scales
-from privorl.models.discriminator import BINS, Critic
-from privorl.models.encoding import Encoding
-from privorl.models.fragments import Corpus
-from privorl.models.generator import Batch, Generator, Vocabulary
-from privorl.models.optimiser import Optimiser
-from privorl.models.random import below
-from privorl.privacy.census import CRITIC_ROWS, Census
-from privorl.privacy.dpsgd import DpSgd, Losses
-from privorl.privacy.noise import SecureStream
-from privorl.privacy.statistics import Noisy, Table, Tabulate, noisy_tables
+from privorl.errors import InputError
+from privorl.privacy.dpsgd import DpSgd, Objective, Optimiser
+from privorl.privacy.plan import Budget
+from privorl.privacy.selection import Divide, Selection, select
+from privorl.privacy.sums import Noisy, Query, noisy_sums
 from privorl.privacy.units import Units
-from privorl.runtime.cluster import Cluster
+from privorl.runtime.checkpoints import Checkpoints, Tensors, strides
 
-MOST_FRAGMENTS = 64
-CRITIC_RATE = 0.025
+# Shares that add up to 1 on paper may pass it by this much in floating point.
+ROUNDING = 1e-12
+
+
+class Spent(BaseModel):
+    """For the key of each answer and each training, its mechanism and the share of it that was taken."""
+
+    shares: dict[str, tuple[str, float]] = {}
 
 
 class Curator:
-    def __init__(self, data: Episodes, census: Census, config: Config, cluster: Cluster) -> None:
-        self._units = Units(data.recode(census.layout), census.plan.unit)
-        self._census, self._config, self._cluster = census, config, cluster
-        self._used: set[str] = set()
+    """`select` comes first, and sets `count` (noisy), `layout` and `plan`. Then come `sum` and `train`.
 
-    def _claim(self, name: str) -> None:
-        if name in self._used:
-            raise ValueError(f'The plan allows one run of "{name}".')
-        self._used.add(name)
+    Each result is stored under its key before it is returned. A resumed run that asks again gets it back.
+    """
 
-    def _measure(self, name: str, tabulate: Tabulate) -> Noisy:
-        self._claim(name)
-        return noisy_tables(self._units, tabulate, self._census.plan.gaussian(name))
+    def __init__(self, data: Episodes, budget: Budget, checkpoints: Checkpoints) -> None:
+        self.budget, self.checkpoints, self.device = budget, checkpoints, checkpoints.cluster.device
+        self._units = Units(data, budget.unit)
+        self._asked: set[str] = set()
+        self._spent = checkpoints.cluster.on_rank_zero(lambda: _recall(checkpoints))
 
-    def estimate_encoding(self) -> Encoding:
-        layout, scales = estimate_scales(self._census.layout, self._census.count, self._measure)
-        unit = self._census.plan.unit
-        sizes = {} if unit == "transition" else estimate_lengths(unit, layout.max_steps, self._measure)
-        return Encoding(layout=layout, scales=scales, **sizes)
+    @classmethod
+    def following(cls, selection: Selection, data: Episodes, checkpoints: Checkpoints) -> "Curator":
+        """A curator with a plan of the caller's making, for audits. Nothing that it gives may be released."""
+        plan = selection.plan
+        curator = cls(
+            data, Budget(unit=plan.unit, epsilon=plan.epsilon or math.inf, delta=plan.delta), checkpoints
+        )
+        curator._follow(selection)
+        return curator
 
-    def measure_shares(self, vocabulary: Vocabulary) -> Noisy:
-        return self._measure("shares", lambda chunk, _: share_tables(vocabulary, chunk))
+    def select(self, divide: Divide) -> None:
+        """Draws the count and the categories, and freezes a plan with the budget that is left."""
 
-    def measure_critic(self, critic: Critic) -> Noisy:
-        def tabulate(chunk: Episodes, _: np.ndarray) -> list[Table]:
-            bins = critic.bins(torch.tensor(chunk.observations, device=self._cluster.device))
-            return [Table(BINS, bins.cpu().numpy(), cap=critic.vocabulary.encoding.steps_per_unit)]
+        def draw() -> Selection:
+            if self._spent.shares:
+                raise self._lost("census")
+            return select(self._units, self.budget, divide)
 
-        return self._measure("critic-calibration", tabulate)
+        self._claim("census")
+        self._follow(self.checkpoints.record("census", Selection, draw))
 
-    def model_trainer(self, model: Generator) -> DpSgd:
-        batches = self._batches(model.vocabulary)
-        rows = self._fragments(model.vocabulary) * self._config.horizon
-        return self._trainer(
-            "model",
-            model,
-            self._config.learning_rate,
-            lambda units, stream: model(batches(units, stream), stream),
-            rows,
+    def sum(self, name: str, query: Query, share: float = 1.0, key: str | None = None) -> Noisy:
+        """The query's sums, with the noise of this share of the mechanism's μ² = 1 / multiplier².
+
+        Queries and shares may follow from earlier answers. While the shares add up to at most 1, they are
+        together as private as the one planned mechanism (Smith and Thakurta 2022).
+        """
+        mechanism = self.plan.gaussian(name)
+        if (mechanism.sample_rate, mechanism.steps) != (1, 1):
+            raise ValueError(f'"{name}" is planned for training, so it cannot sum over all the data.')
+
+        def draw() -> Tensors:
+            noisy = noisy_sums(self._units, query, mechanism.noise_multiplier / math.sqrt(share))
+            sums = {str(n): torch.from_numpy(array) for n, array in enumerate(noisy.sums)}
+            return sums | {"deviation": torch.tensor(noisy.deviation, dtype=torch.float64)}
+
+        found = self._spend(name, key or name, share, draw)
+        sums = [found[str(n)].numpy() for n in range(sum(map(str.isdigit, found)))]
+        return Noisy(sums, float(found["deviation"]))
+
+    def train(
+        self,
+        name: str,
+        module: nn.Module,
+        objective: Objective,
+        optimiser: Optimiser,
+        steps: int | None = None,
+        key: str | None = None,
+    ) -> None:
+        """DP-SGD to the end, with all of the mechanism's steps or some. It changes only the module's weights.
+
+        Steps are written off before they run, so a crash forfeits the last few instead of repeating them.
+        """
+        planned, key, saved = self.plan.gaussian(name), key or name, self.checkpoints
+        trainer = DpSgd(module, objective, optimiser, planned, self._units, self.count, saved.cluster)
+        state = optimiser.state | {"clip": trainer.clip, "spent": torch.tensor(0)}
+        found = self._spend(name, key, 1.0 if steps is None else steps / planned.steps, lambda: state)
+        saved.restore(key, state, found)
+        # A training that was begun keeps the length that it was charged for.
+        state["share"], trainer.steps = found["share"], round(float(found["share"]) * planned.steps)
+        for stride in strides(int(state["spent"]), trainer.steps, f"DP-SGD on {objective.title}"):
+            saved.refuse_if_sealed(key)
+            state["spent"].fill_(stride.stop)
+            saved.save(key, state)
+            for number in stride:
+                trainer.step(number)
+        saved.save(key, state)
+        optimiser.finish()
+
+    def _follow(self, selection: Selection) -> None:
+        self.count, self.layout, self.plan = selection.count, selection.layout, selection.plan
+        self._units = Units(self._units.data.recode(selection.layout), selection.plan.unit)
+
+    def _claim(self, key: str) -> None:
+        if key in self._asked:
+            raise ValueError(f'"{key}" was asked for twice. Give each sum and each training its own key.')
+        self._asked.add(key)
+
+    def _spend(self, name: str, key: str, share: float, draw: Callable[[], Tensors]) -> Tensors:
+        """What is stored under `key`, or else a new draw. Either way it is charged once, at its own share."""
+        saved, shares = self.checkpoints, self._spent.shares
+
+        def once() -> Tensors:
+            self._claim(key)
+            found = saved.load(key)
+            if key in shares and (found is None or shares[key][0] != name):
+                raise self._lost(key)
+            # Format 1 stored no share, since it always took the whole.
+            taken = share if found is None else float(found.get("share", 1.0))
+            others = math.fsum(part for k, (of, part) in shares.items() if of == name and k != key)
+            if not 0 < taken <= 1 + ROUNDING - others:
+                raise ValueError(f'"{key}" asks for {taken:g} of "{name}", of which {1 - others:g} is left.')
+            charged = {"share": torch.tensor(taken, dtype=torch.float64)}
+            found = saved.tensors(key, lambda: draw() | charged) if found is None else found | charged
+            shares[key] = name, taken
+            saved.save_record("spent", self._spent)
+            return found
+
+        return saved.cluster.on_rank_zero(once)
+
+    def _lost(self, key: str) -> InputError:
+        return InputError(
+            f'{self.checkpoints.folder} no longer holds this run\'s "{key}", and repeating that would spend '
+            "the budget twice. Restore it from a copy, or start a new run."
         )
 
-    def _fragments(self, vocabulary: Vocabulary) -> int:
-        horizon = self._config.horizon
-        return self._draws(
-            "model", self._config.rows // horizon, vocabulary.encoding.steps_per_unit / horizon
-        )
 
-    def _batches(self, vocabulary: Vocabulary) -> Callable[[np.ndarray, SecureStream], Batch]:
-        corpus, count = Corpus(self._units.data, vocabulary), self._fragments(vocabulary)
-
-        def batch(units: np.ndarray, stream: SecureStream) -> Batch:
-            rows = starts = self._units.draw_rows(units, count, stream)
-            if vocabulary.linked:
-                starts = self._units.draw_starts(units, max(1, count // 6), stream)
-            return corpus.batch(starts, rows, self._weights(units, vocabulary.encoding))
-
-        return batch
-
-    def critic_trainer(self, critic: Critic, synthetic: Tensor) -> DpSgd:
-        encoding, device = critic.vocabulary.encoding, self._cluster.device
-        count = self._draws("critic", CRITIC_ROWS, encoding.steps_per_unit)
-
-        def losses(units: np.ndarray, stream: SecureStream) -> Tensor:
-            real = self._units.data.observations.take(self._units.draw_rows(units, count, stream), axis=0)
-            rivals = synthetic[below(len(synthetic), len(units) * count, stream)].view(real.shape)
-            weights = torch.from_numpy(self._weights(units, encoding)).float()
-            return critic(torch.from_numpy(real).to(device), rivals, weights.to(device))
-
-        return self._trainer("critic", critic, CRITIC_RATE, losses, 2 * count)
-
-    def _draws(self, name: str, rows: int, usual: float) -> int:
-        """How many fragments each unit gives to a step. It follows from noisy numbers only."""
-        batch = self._census.plan.gaussian(name).sample_rate * self._census.count
-        count = max(1, min(round(rows / batch), math.ceil(2 * usual - 1), MOST_FRAGMENTS))
-        # Small matrix products are far quicker at multiples of eight.
-        return count if count < 12 else 8 * round(count / 8)
-
-    def _weights(self, units: np.ndarray, encoding: Encoding) -> np.ndarray:
-        # A plain mean would make a step of a short episode count for more than one of a long episode.
-        return np.minimum(self._units.sizes(units) / encoding.steps_per_unit, 8.0)
-
-    def _trainer(
-        self, name: str, module: Generator | Critic, rate: float, losses: Losses, rows: int
-    ) -> DpSgd:
-        self._claim(name)
-        mechanism = self._census.plan.gaussian(name)
-        return DpSgd(
-            module,
-            Optimiser(module, rate, mechanism.steps),
-            mechanism,
-            losses,
-            units=len(self._units),
-            noisy_units=self._census.count,
-            micro_batch=max(1, self._config.micro_rows // rows),
-            clip_quantile=self._config.clip_quantile,
-            cluster=self._cluster,
-        )
+def _recall(saved: Checkpoints) -> Spent:
+    if (spent := saved.load_record("spent", Spent)) is None:
+        # Format 1 kept no such list, and stored the encoding in place of the answers behind it.
+        names = [name for name in ("model", "shares", "critic", "critic-calibration") if saved.has(name)]
+        names += ["ranges", "histograms", "moments", "points", "lengths"] * saved.has("encoding")
+        spent = Spent(shares={name: (name, 1.0) for name in names})
+        saved.save_record("spent", spent)
+    return spent

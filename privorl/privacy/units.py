@@ -1,12 +1,13 @@
 """Which rows belong to which unit of privacy."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from privorl.config import Level
 from privorl.data.episodes import Episodes
+from privorl.data.windows import Windows, windows
 from privorl.errors import InputError
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Unit
@@ -77,6 +78,38 @@ class Units:
                 yield chunk, np.arange(chunk.steps)
             else:
                 yield chunk, np.repeat(np.arange(last - first), np.diff(self._rows[first : last + 1]))
+
+
+@dataclass(frozen=True)
+class Sample:
+    """All that a loss gets: draws from some units' own rows, with the unit as the first axis."""
+
+    _all: Units
+    _chosen: np.ndarray
+    _annotations: np.ndarray | None
+    random: SecureStream
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each unit's number of steps."""
+        return self._all.sizes(self._chosen)
+
+    def observations(self, count: int) -> np.ndarray:
+        return self._all.data.observations.take(self._all.draw_rows(self._chosen, count, self.random), axis=0)
+
+    def starts(self, count: int) -> np.ndarray:
+        """The first observations of episodes."""
+        self._needs_episodes(True)
+        return self._all.data.observations[self._all.draw_starts(self._chosen, count, self.random)]
+
+    def windows(self, count: int, length: int = 1) -> Windows:
+        self._needs_episodes(length > 1)
+        rows = self._all.draw_rows(self._chosen, count, self.random)
+        return windows(self._all.data, rows, length, self._annotations, self._all.kind != "transition")
+
+    def _needs_episodes(self, needed: bool) -> None:
+        if needed and self._all.kind == "transition":
+            raise ValueError("The other steps of a transition's episode are other units.")
 
 
 def _spread(first: np.ndarray, last: np.ndarray, count: int, stream: SecureStream) -> np.ndarray:

@@ -3,20 +3,25 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
-from privorl.models.discriminator import Critic
+from privorl.estimation.budget import divide_budget, size_warnings
+from privorl.estimation.marginals import PILOT_RATES, PILOT_STEPS
+from privorl.estimation.rejection import discriminator_objective
+from privorl.estimation.training import PRETRAINING_ROWS, model_objective
+from privorl.models.discriminator import Discriminator
 from privorl.models.encoding import Encoding, Scale
-from privorl.models.generator import Generator, Vocabulary
+from privorl.models.generator import Featurizer, Generator
+from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample
-from privorl.pipeline import PILOT_RATES, PILOT_STEPS, PRETRAINING_ROWS
-from privorl.privacy.census import Census, make_plan, size_warnings
-from privorl.privacy.curator import Curator
-from privorl.privacy.plan import Fixed, Plan
+from privorl.privacy.dpsgd import DpSgd, Objective
+from privorl.privacy.plan import Fixed, Plan, calibrate
+from privorl.privacy.selection import fixed_steps
 from privorl.privacy.units import Units
 from privorl.release.wording import NOUNS
 from privorl.run.job import Job
@@ -29,7 +34,7 @@ USUAL_REDRAWS = 1.8
 
 
 @dataclass(frozen=True)
-class Estimate:
+class Forecast:
     plan: Plan
     units: int
     size: int
@@ -65,14 +70,18 @@ class Estimate:
         return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
 
 
-def estimate(job: Job, size: int | None, device: torch.device) -> Estimate:
+def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:
     keep_freed_memory()
     data, config = job.data, job.config
     count = len(Units(data, job.budget.unit))
-    plan = make_plan(count, data.layout, job.budget, config)
-    linked = config.level == "trajectory"
-    size = size or (len(data) if linked else data.steps)
-    steps, episodes = (round(size * data.steps / len(data)), size) if linked else (size, 0)
+    plan = calibrate(
+        job.budget,
+        fixed_steps(data.layout, job.budget),
+        divide_budget(count, data.layout, job.budget, config),
+    )
+    autoregressive = config.level == "trajectory"
+    size = size or (len(data) if autoregressive else data.steps)
+    steps, episodes = (round(size * data.steps / len(data)), size) if autoregressive else (size, 0)
 
     # Timed on blanks of the data's shape, so that no mechanism touches a sensitive value.
     blank = replace(
@@ -85,27 +94,32 @@ def estimate(job: Job, size: int | None, device: torch.device) -> Estimate:
     lengths = ((0.0, 0.0),) * (4 * config.horizon - 1) + ((0.0, 1.0),)
     scales = (Scale(),) * len(data.layout.columns)
     encoding = Encoding(layout=data.layout, scales=scales, lengths=lengths, steps_per_unit=data.steps / count)
-    model = Generator(Vocabulary(encoding, config, device))
-    curator = Curator(
-        blank, Census(count=count, layout=data.layout, plan=plan, warnings=()), config, Cluster(device=device)
-    )
+    model = Generator(Featurizer(encoding, config, device))
 
-    trainer = curator.model_trainer(model)
-    a_step = _seconds(lambda: trainer.step(0))
+    def step_seconds(name: str, module: torch.nn.Module, objective: Callable[[float], Objective]) -> float:
+        mechanism, units = plan.gaussian(name), Units(blank, plan.unit)
+        losses, optimiser = objective(mechanism.sample_rate * count), Optimiser(module, config.learning_rate)
+        trainer = DpSgd(module, losses, optimiser, mechanism, units, count, Cluster(device=device))
+        return _seconds(lambda: trainer.step(0))
+
+    a_step = step_seconds("model", model, partial(model_objective, model))
     seconds = 10 + a_step * config.steps + episodes * EPISODE_SECONDS
     if job.public is not None:
         seconds += a_step * min(1, 3 * PRETRAINING_ROWS / config.rows) * config.steps_for(config.pretraining)
-    if config.critic and data.layout.observations:
-        judge = curator.critic_trainer(Critic(model.vocabulary), model.vocabulary.blank(1)[0])
-        seconds += _seconds(lambda: judge.step(0)) * config.steps_for(config.critic)
-    lanes, random = 1024 // config.horizon + 1, Seeded(0, device=device)
-    a_draw = _seconds(lambda: sample(model, None, lanes, random)) / lanes / (len(lengths) if linked else 1)
+    if plan.has("critic"):
+        discriminator = Discriminator(model.featurizer)
+        objective = partial(discriminator_objective, discriminator, model.featurizer.blank(1)[0])
+        seconds += step_seconds("critic", discriminator, objective) * plan.gaussian("critic").steps
+    batch, random = 1024 // config.horizon + 1, Seeded(0, device=device)
+    a_draw = (
+        _seconds(lambda: sample(model, None, batch, random)) / batch / (len(lengths) if autoregressive else 1)
+    )
     seconds += a_draw * (steps * (USUAL_REDRAWS if config.critic else 1) + PILOT_STEPS * len(PILOT_RATES))
 
-    width = len(data.layout.columns) + (0 if linked else len(data.layout.observations))
+    width = len(data.layout.columns) + (0 if autoregressive else len(data.layout.observations))
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())
     megabytes = (steps * width * (16 if data.layout.table else 4) + episodes * EPISODE_BYTES + weights) / 1e6
-    return Estimate(
+    return Forecast(
         plan, count, size, steps, round(megabytes, 1), round(seconds), size_warnings(count, job.budget)
     )
 

@@ -11,14 +11,14 @@ from pydantic import BaseModel
 from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.errors import InputError
-from privorl.models.discriminator import Critic
+from privorl.models.discriminator import Discriminator
 from privorl.models.encoding import Encoding
-from privorl.models.generator import Generator, Vocabulary
+from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
-from privorl.models.rollout import Trained, unjudged
+from privorl.models.rollout import Trained, unfiltered
 from privorl.release.label import MODEL, WEIGHTS, Label, read_label
 from privorl.release.wording import NOUNS
-from privorl.run.checkpoints import load_record, load_tensors, save_record, save_tensors
+from privorl.runtime.checkpoints import load_record, load_tensors, save_record, save_tensors
 from privorl.sources import load
 
 
@@ -43,13 +43,14 @@ class ModelCard(BaseModel, frozen=True):
 
 
 def save_model(folder: Path, trained: Trained, warnings: tuple[str, ...]) -> None:
-    vocabulary = trained.model.vocabulary
+    featurizer = trained.model.featurizer
     save_record(
-        folder / MODEL, ModelCard(encoding=vocabulary.encoding, config=vocabulary.config, warnings=warnings)
+        folder / MODEL, ModelCard(encoding=featurizer.encoding, config=featurizer.config, warnings=warnings)
     )
     tensors = trained.model.state_dict(prefix="model.")
     save_tensors(
-        folder / WEIGHTS, tensors | (trained.critic.state_dict(prefix="critic.") if trained.critic else {})
+        folder / WEIGHTS,
+        tensors | (trained.discriminator.state_dict(prefix="critic.") if trained.discriminator else {}),
     )
 
 
@@ -102,21 +103,21 @@ class Run(os.PathLike):
         """Samples of the model as it was before DP-SGD, if it was pre-trained."""
         if not self._pretrained.exists():
             return None
-        model = Generator(Vocabulary(self._card.encoding, self._card.config))
+        model = Generator(Featurizer(self._card.encoding, self._card.config))
         model.load_state_dict(load_tensors(self._pretrained))
-        return unjudged(model, size, Seeded(0))
+        return unfiltered(model, size, Seeded(0))
 
     def _trained(self, device: Any) -> Trained:
-        vocabulary = Vocabulary(self._card.encoding, self._card.config, device)
+        featurizer = Featurizer(self._card.encoding, self._card.config, device)
         parts: dict[str, dict] = {}
         for name, tensor in load_tensors(self.release / WEIGHTS).items():
             part, _, rest = name.partition(".")
             parts.setdefault(part, {})[rest] = tensor
-        trained = Trained(Generator(vocabulary), Critic(vocabulary) if "critic" in parts else None)
+        trained = Trained(Generator(featurizer), Discriminator(featurizer) if "critic" in parts else None)
         try:
             trained.model.load_state_dict(parts.get("model", {}))
-            if trained.critic:
-                trained.critic.load_state_dict(parts["critic"])
+            if trained.discriminator:
+                trained.discriminator.load_state_dict(parts["critic"])
         except RuntimeError:
             raise InputError(f"{self.release}: {WEIGHTS} does not fit {MODEL}. Get a fresh copy.") from None
         return trained

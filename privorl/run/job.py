@@ -14,7 +14,8 @@ from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column
 from privorl.data.limits import MAX_STEPS
 from privorl.errors import InputError
-from privorl.privacy.census import Budget, check_budget
+from privorl.privacy.plan import Budget
+from privorl.privacy.selection import check_budget
 from privorl.privacy.units import unit_of
 from privorl.run.overlap import refuse_overlap
 from privorl.runtime.progress import say

@@ -65,7 +65,7 @@ class Spending:
 
 
 @dataclass(frozen=True)
-class Budget:
+class Account:
     path: Path
     limits: Limits
     history: tuple[Limits, ...]
@@ -171,7 +171,7 @@ def budget(
     limit_eps: float | None = None,
     limit_delta: float | None = None,
     unit: Unit | None = None,
-) -> Budget:
+) -> Account:
     """Reports on a ledger. Any limit that is given is set first, which creates a missing ledger.
 
     `limit_eps=inf` and `limit_delta=1` lift those limits.
@@ -209,7 +209,7 @@ def _validate(unit: str, epsilon: float, delta: float) -> None:
         )
 
 
-def _admit(state: Budget, unit: Unit, epsilon: float, delta: float) -> None:
+def _admit(state: Account, unit: Unit, epsilon: float, delta: float) -> None:
     limits = state.limits
     if math.isinf(epsilon) and (limits.epsilon, limits.delta, limits.unit) != (None, None, None):
         raise InputError(
@@ -257,7 +257,7 @@ def _is_default(ledger: Path | str | None) -> bool:
     return ledger is None or Path(ledger).resolve() == default_ledger().resolve()
 
 
-def _read(database: sqlite3.Connection, path: Path) -> Budget:
+def _read(database: sqlite3.Connection, path: Path) -> Account:
     history = tuple(
         Limits(epsilon and float(epsilon), delta and float(delta), unit, since)
         for epsilon, delta, unit, since in database.execute("SELECT * FROM limits ORDER BY rowid")
@@ -268,11 +268,11 @@ def _read(database: sqlite3.Connection, path: Path) -> Budget:
             "SELECT * FROM runs ORDER BY rowid"
         )
     )
-    return Budget(path, history[-1] if history else Limits(), history, charges)
+    return Account(path, history[-1] if history else Limits(), history, charges)
 
 
 @contextlib.contextmanager
-def _open(ledger: Path | str | None, create: bool = False) -> Iterator[tuple[sqlite3.Connection, Budget]]:
+def _open(ledger: Path | str | None, create: bool = False) -> Iterator[tuple[sqlite3.Connection, Account]]:
     """One transaction. It takes the write lock before reading, so two runs cannot both see room."""
     path = default_ledger() if ledger is None else Path(ledger)
     foreign = InputError(f"{path} is not a privorl ledger. Check the path, or name a new file.")

@@ -106,7 +106,7 @@ def _shares_a_record(ours: _Runs, theirs: _Runs) -> bool:
         counts = (np.unique(half, return_counts=True)[1] for half in (runs.first, runs.second))
         return all(np.mean(count == 1) >= DISTINCT and len(count) > 1 for count in counts)
 
-    # Either set may hold its records several times over, and a small set is distinct by luck.
+    # Either set may hold its records several times over, and a small set is distinct by uniforms.
     if not distinct(ours) and not (len(theirs.rows) >= min(len(ours.rows), 1000) and distinct(theirs)):
         return False
     first, second, whole = (

@@ -18,10 +18,10 @@ from privorl.models.random import Seeded
 from privorl.models.rollout import Draw, Trained, chunk_size
 from privorl.release.label import MODEL, WEIGHTS, Provenance
 from privorl.release.write import write_release
-from privorl.run.checkpoints import Checkpoints, Tensors, save_record
 from privorl.run.folder import Run, save_model
 from privorl.run.job import check_whole
-from privorl.runtime.cluster import joined
+from privorl.runtime.checkpoints import Checkpoints, Tensors, save_record
+from privorl.runtime.cluster import process_group
 from privorl.runtime.files import refuse_existing, sha256
 from privorl.runtime.progress import progress, say
 
@@ -45,18 +45,20 @@ def release_samples(
     fair = Chunking(size=min(chunk_size(trained.model), -(-size // cluster.size)))
     each = saved.record("chunking", Chunking, lambda: fair).size
     counts = {f"samples-{n}": min(each, size - first) for n, first in enumerate(range(0, size, each))}
-    missing = cluster.lead(lambda: [(n, name) for n, name in enumerate(counts) if not saved.has(name)])
+    missing = cluster.on_rank_zero(
+        lambda: [(n, name) for n, name in enumerate(counts) if not saved.has(name)]
+    )
     with progress("Sampling", max(1, sum(counts[name] for _, name in missing))) as advance:
         for first in range(0, len(missing), cluster.size):
             shared, drawn = missing[first : first + cluster.size], None
             if cluster.rank < len(shared):
                 number, name = shared[cluster.rank]
                 random = Seeded(seed, 1, number, device=cluster.device)
-                drawn = _tensors(rollout.sample(trained.model, trained.critic, counts[name], random))
+                drawn = _tensors(rollout.sample(trained.model, trained.discriminator, counts[name], random))
             for (_, name), tensors in zip(shared, cluster.gather(drawn), strict=False):
                 saved.save(name, tensors or {})
                 advance(counts[name])
-    cluster.lead(lambda: _write(run, trained, provenance, list(counts), saved))
+    cluster.on_rank_zero(lambda: _write(run, trained, provenance, list(counts), saved))
 
 
 def _tensors(draw: Draw) -> Tensors:
@@ -120,8 +122,8 @@ def sample(
             include={"level", "run_id", "public_data", "settings", "steps_per_episode", "episodes_per_unit"}
         ),
     )
-    with joined(device) as cluster:
-        chosen = cluster.lead(lambda: secrets.randbelow(MOST_SEED) if seed is None else seed)
+    with process_group(device) as cluster:
+        chosen = cluster.on_rank_zero(lambda: secrets.randbelow(MOST_SEED) if seed is None else seed)
         new.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".samples-", dir=new.path) as scratch:
             release_samples(

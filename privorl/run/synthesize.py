@@ -16,17 +16,18 @@ from pydantic import BaseModel
 from privorl import pipeline
 from privorl.data.fingerprint import fingerprint
 from privorl.errors import InputError, PrivorlError
-from privorl.privacy.census import Census, take_census
+from privorl.estimation.budget import selection_warnings
+from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
-from privorl.privacy.units import Units
 from privorl.release.label import Provenance
 from privorl.run import ledger as ledgers
-from privorl.run.checkpoints import Checkpoints, load_record, save_record
-from privorl.run.dry_run import Estimate, estimate
+from privorl.run.dry_run import Forecast, forecast
 from privorl.run.folder import Run, Source
 from privorl.run.job import Job, check_whole, name_of, prepare
 from privorl.run.sample import MOST_SEED, default_size, release_samples
-from privorl.runtime.cluster import Cluster, joined
+from privorl.runtime.allocator import keep_freed_memory
+from privorl.runtime.checkpoints import Checkpoints, load_record, save_record
+from privorl.runtime.cluster import Cluster, process_group
 from privorl.runtime.files import sha256
 from privorl.runtime.progress import say
 from privorl.tasks import uncached
@@ -58,19 +59,19 @@ def synthesize(
     out: str | Path | None = None,
     resume: bool = False,
     dry_run: bool = False,
-) -> Run | Estimate:
+) -> Run | Forecast:
     """Trains a private model on `data` and writes a release to `out`, as `privorl synthesize` does."""
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
     book = None if ledger is None else Path(ledger).expanduser().resolve()
-    with joined(device) as cluster, contextlib.ExitStack() as held:
-        run = cluster.lead(lambda: _place(out, name_of(data), level, resume))
+    with process_group(device) as cluster, contextlib.ExitStack() as held:
+        run = cluster.on_rank_zero(lambda: _place(out, name_of(data), level, resume))
         with uncached() if dry_run else contextlib.nullcontext():
             job = prepare(data, level, eps, delta, public, schema, ends, config, steps)
-        if not (resume and cluster.lead((run.owner / "request.json").exists)):
-            cluster.lead(lambda: ledgers.check(book, **job.budget.model_dump()))
+        if not (resume and cluster.on_rank_zero((run.owner / "request.json").exists)):
+            cluster.on_rank_zero(lambda: ledgers.check(book, **job.budget.model_dump()))
         if dry_run:
-            return cluster.lead(lambda: estimate(job, size, cluster.device))
+            return cluster.on_rank_zero(lambda: forecast(job, size, cluster.device))
 
         source = Source(
             data=job.name,
@@ -91,10 +92,12 @@ def synthesize(
         if len(set(cluster.gather(view))) > 1:
             raise InputError("The processes read different data or settings. Give every machine the same.")
         with _resumable(run):
-            request = cluster.lead(lambda: _open(run, source, terms, job, book, resume, held))
-            if not cluster.lead(run.release.exists):
-                _produce(run, job, request, size, cluster, cluster.lead(lambda: _finished(book, request)))
-            cluster.lead(lambda: ledgers.finish(book, request.run_id))
+            request = cluster.on_rank_zero(lambda: _open(run, source, terms, job, book, resume, held))
+            if not cluster.on_rank_zero(run.release.exists):
+                _produce(
+                    run, job, request, size, cluster, cluster.on_rank_zero(lambda: _finished(book, request))
+                )
+            cluster.on_rank_zero(lambda: ledgers.finish(book, request.run_id))
         return run
 
 
@@ -105,36 +108,28 @@ def _finished(ledger: Path | None, request: Request) -> bool:
 
 def _produce(run: Run, job: Job, request: Request, size: int | None, cluster: Cluster, sealed: bool) -> None:
     saved = Checkpoints(run.owner / "checkpoints", cluster, sealed)
-    census = saved.record(
-        "census", Census, lambda: take_census(Units(job.data, job.budget.unit), job.budget, job.config)
-    )
-    for warning in census.warnings:
-        say(f"Warning: {warning}")
-    if not census.layout.table and any(c.kind == "category" and not c.values for c in census.layout.columns):
-        raise InputError(
-            "No discrete value is common enough to release at this budget. Use more data, a larger --eps, "
-            "or a format that declares its spaces, such as Minari's. This run stays charged."
-        )
+    curator = Curator(job.data, job.budget, saved)
+    keep_freed_memory()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(request.seed)
         trained = pipeline.train(
-            Curator(job.data, census, job.config, cluster), job.public, job.config, request.seed, saved
+            curator, job.config, job.public, Seeded(request.seed, 0, device=cluster.device)
         )
 
-    encoding = trained.model.vocabulary.encoding
+    encoding = trained.model.featurizer.encoding
     measured = job.budget.unit != "transition"
     provenance = Provenance(
-        plan=census.plan,
+        plan=curator.plan,
         level=job.config.level,
         layout=encoding.layout,
         run_id=request.run_id,
         public_data=job.public_names if job.config.pretraining else (),
         settings=job.config.model_dump(),
-        warnings=census.warnings,
+        warnings=selection_warnings(curator),
         steps_per_episode=encoding.mean_length if measured else None,
         episodes_per_unit=encoding.episodes_per_unit if measured else None,
     )
-    size = size or default_size(census.count, encoding, job.config.level)
+    size = size or default_size(curator.count, encoding, job.config.level)
     release_samples(run, trained, provenance, size, request.seed, saved)
 
 

@@ -5,6 +5,7 @@ import datetime
 import importlib
 import os
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -17,13 +18,19 @@ from privorl.errors import InputError, PrivorlError
 T = TypeVar("T")
 # The others wait this long while the leader works alone. A process that dies is noticed at once.
 PATIENCE = datetime.timedelta(hours=6)
+_alone = ContextVar("alone", default=False)
 
 
 @dataclass(frozen=True)
 class Cluster:
     rank: int = 0
-    size: int = 1
+    processes: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+
+    @property
+    def size(self) -> int:
+        """The processes that are at work."""
+        return 1 if _alone.get() else self.processes
 
     @property
     def leads(self) -> bool:
@@ -49,16 +56,19 @@ class Cluster:
                 dist.all_gather_object(values, value)
         return values
 
-    def lead(self, compute: Callable[[], T]) -> T:
-        """Runs on the leader alone. Every process gets its result, or its refusal."""
+    def on_rank_zero(self, compute: Callable[[], T]) -> T:
+        """Runs on the leader, as a cluster of one. Every process gets its result, or its refusal."""
         if self.size == 1:
             return compute()
         box: list = [None]
         if self.leads:
+            token = _alone.set(True)
             try:
                 box[0] = compute()
             except PrivorlError as error:
                 box[0] = error
+            finally:
+                _alone.reset(token)
         with _talking():
             dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
         if isinstance(box[0], PrivorlError):
@@ -77,7 +87,7 @@ def _talking() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def joined(device: str) -> Iterator[Cluster]:
+def process_group(device: str) -> Iterator[Cluster]:
     chosen = choose_device(device)
     if int(os.getenv("WORLD_SIZE", "1")) == 1:
         yield Cluster(device=chosen)

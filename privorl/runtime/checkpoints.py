@@ -8,25 +8,24 @@ from typing import TypeVar
 
 import safetensors
 import safetensors.torch
-import torch
 from pydantic import BaseModel
 from torch import Tensor
 
 from privorl.errors import InputError
-from privorl.models.optimiser import Optimiser
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.files import write_whole
 from privorl.runtime.progress import progress
 
-FORMAT = 1
+# Checkpoints of format 2 list what was spent. The other files of a run and a release have format 1.
+FORMAT = 2
 SECONDS_BETWEEN = 15
 M = TypeVar("M", bound=BaseModel)
 Tensors = dict[str, Tensor]
 
 
-def save_tensors(path: Path, tensors: Tensors) -> None:
+def save_tensors(path: Path, tensors: Tensors, version: int = 1) -> None:
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_whole(path, safetensors.torch.save(copies, {"format": "pt", "privorl_format": str(FORMAT)}))
+    write_whole(path, safetensors.torch.save(copies, {"format": "pt", "privorl_format": str(version)}))
 
 
 def load_tensors(path: Path) -> Tensors:
@@ -38,8 +37,8 @@ def load_tensors(path: Path) -> Tensors:
         raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
 
 
-def save_record(path: Path, record: BaseModel) -> None:
-    write_whole(path, json.dumps({"format": FORMAT, **record.model_dump()}, ensure_ascii=False).encode())
+def save_record(path: Path, record: BaseModel, version: int = 1) -> None:
+    write_whole(path, json.dumps({"format": version, **record.model_dump()}, ensure_ascii=False).encode())
 
 
 def load_record(path: Path, kind: type[M]) -> M:
@@ -54,9 +53,9 @@ def load_record(path: Path, kind: type[M]) -> M:
 
 
 def check_format(path: Path, version: int) -> None:
-    if version != FORMAT:
+    if not 1 <= version <= FORMAT:
         raise InputError(
-            f"{path} has format {version}, and this privorl reads format {FORMAT}. Upgrade privorl."
+            f"{path} has format {version}, and this privorl reads up to {FORMAT}. Upgrade privorl."
         )
 
 
@@ -69,12 +68,7 @@ class Checkpoints:
     def __init__(self, folder: Path | None, cluster: Cluster, sealed: bool = False) -> None:
         self.folder, self.cluster, self.sealed = folder, cluster, sealed
 
-    @property
-    def alone(self) -> "Checkpoints":
-        """For a stage that the leader runs while the others wait."""
-        return Checkpoints(self.folder, Cluster(device=self.cluster.device), self.sealed)
-
-    def _refuse_if_sealed(self, name: str) -> None:
+    def refuse_if_sealed(self, name: str) -> None:
         if self.sealed:
             raise InputError(
                 f'This run has already written a release, and {self.folder} no longer holds its "{name}". '
@@ -85,66 +79,63 @@ class Checkpoints:
         """Computed once, by the leader, and stored before anything can show or use it."""
 
         def once() -> M:
-            if self.folder is None:
-                return compute()
-            path = self.folder / f"{name}.json"
-            if not path.exists():
-                self._refuse_if_sealed(name)
-                save_record(path, compute())
-            return load_record(path, kind)
+            if (found := self.load_record(name, kind)) is None:
+                self.refuse_if_sealed(name)
+                found = compute()
+                self.save_record(name, found)
+            return found
 
-        return self.cluster.lead(once)
+        return self.cluster.on_rank_zero(once)
 
     def tensors(self, name: str, compute: Callable[[], Tensors]) -> Tensors:
         """As `record`."""
 
         def once() -> Tensors:
             if (found := self.load(name)) is None:
-                self._refuse_if_sealed(name)
+                self.refuse_if_sealed(name)
                 found = {key: tensor.detach().cpu().clone() for key, tensor in compute().items()}
                 self.save(name, found)
             return found
 
-        return self.cluster.lead(once)
+        return self.cluster.on_rank_zero(once)
 
     def has(self, name: str) -> bool:
-        return self.folder is not None and (self.folder / f"{name}.safetensors").exists()
+        return any(self._existing(name + suffix) for suffix in (".safetensors", ".json"))
 
     def load(self, name: str) -> Tensors | None:
-        return load_tensors(self.folder / f"{name}.safetensors") if self.folder and self.has(name) else None
+        return load_tensors(path) if (path := self._existing(f"{name}.safetensors")) else None
+
+    def load_record(self, name: str, kind: type[M]) -> M | None:
+        return load_record(path, kind) if (path := self._existing(f"{name}.json")) else None
 
     def save(self, name: str, tensors: Tensors) -> None:
         if self.folder and self.cluster.leads:
-            save_tensors(self.folder / f"{name}.safetensors", tensors)
+            save_tensors(self.folder / f"{name}.safetensors", tensors, FORMAT)
+
+    def save_record(self, name: str, record: BaseModel) -> None:
+        if self.folder and self.cluster.leads:
+            save_record(self.folder / f"{name}.json", record, FORMAT)
+
+    def restore(self, name: str, state: Tensors, found: Tensors) -> None:
+        """Copies what was found under `name` into `state`."""
+        for key, tensor in state.items():
+            tensor.copy_(found[key])
 
     def discard(self, name: str) -> None:
-        if self.folder:
-            (self.folder / f"{name}.safetensors").unlink(missing_ok=True)
+        if path := self._existing(f"{name}.safetensors"):
+            path.unlink()
 
-    def steps(self, name: str, title: str, optimiser: Optimiser, repeatable: bool = False) -> Iterator[int]:
-        """The numbers of the steps still to take. Afterwards the module holds its averaged weights.
+    def _existing(self, name: str) -> Path | None:
+        return self.folder / name if self.folder and (self.folder / name).exists() else None
 
-        Steps are written off before they run, so a crash forfeits the last few instead of repeating them, and
-        the sensitive data never meets more steps than the plan has.
-        """
-        state, total = optimiser.state, optimiser.steps
-        state["spent"] = torch.zeros((), dtype=torch.long)
-        for key, tensor in self.cluster.lead(
-            lambda: self.load(name) or {k: v.cpu() for k, v in state.items()}
-        ).items():
-            state[key].copy_(tensor)
-        step, stride = int(state["spent"]), 1
-        with progress(title, max(1, total - step)) as advance:
-            while step < total:
-                self._refuse_if_sealed(name)
-                began, stop = time.monotonic(), min(total, step + stride)
-                state["spent"].fill_(step if repeatable else stop)
-                self.save(name, state)
-                for number in range(step, stop):
-                    yield number
-                    advance(1)
-                affordable = int(SECONDS_BETWEEN * (stop - step) / (time.monotonic() - began + 1e-9))
-                step, stride = stop, max(1, min(affordable, total // 25))
-        state["spent"].fill_(total)
-        self.save(name, state)
-        optimiser.finish()
+
+def strides(first: int, total: int, title: str) -> Iterator[range]:
+    """The steps that are left, in runs that are worth a checkpoint: some seconds, and at most 4% of all."""
+    length = 1
+    with progress(title, max(1, total - first)) as advance:
+        while first < total:
+            began, stride = time.monotonic(), range(first, min(total, first + length))
+            yield stride
+            advance(len(stride))
+            affordable = int(SECONDS_BETWEEN * len(stride) / (time.monotonic() - began + 1e-9))
+            first, length = stride.stop, max(1, min(affordable, total // 25))

@@ -1,6 +1,7 @@
 """A conditional model of mixed values: the classes one after another, then the numbers by diffusion."""
 
 from collections.abc import Callable, Sequence
+from pkgutil import resolve_name
 from typing import NamedTuple
 
 import torch
@@ -8,16 +9,15 @@ from einops import reduce
 from torch import Tensor, nn
 from torch.nn.functional import hardswish
 
-from privorl.config import Config
+from privorl.config import DENOISERS, Config
 from privorl.models import edm
 from privorl.models.encoding import UNKNOWN, one_hot
 from privorl.models.networks import (
-    DENOISERS,
     NOISE_FEATURES,
     OUTPUT_SCALE,
     POSITION_FEATURES,
+    FourierFeatures,
     Residual,
-    Waves,
     noise_features,
     output_layer,
     position_features,
@@ -44,7 +44,7 @@ class Examples(NamedTuple):
     previous: Tensor  # the classes of the step before each step
 
 
-class Stage(nn.Module):
+class ConditionalDiffusion(nn.Module):
     """Draws some numbers by diffusion, given the link, the classes and the numbers drawn before."""
 
     def __init__(self, link: int, numbers: int, given: int, config: Config, steps: bool) -> None:
@@ -52,18 +52,19 @@ class Stage(nn.Module):
         self.numbers, self.config = numbers, config
         self.link = nn.Linear(link, config.width) if link else None
         # With no link, sharp edges have to come from the noisy values themselves.
-        self.waves = Waves(numbers, 0 if link else config.frequencies)
-        inputs = numbers + self.waves.width + given + NOISE_FEATURES
-        denoiser, horizon = (DENOISERS[config.denoiser], config.horizon) if steps else (DENOISERS["mlp"], 1)
-        self.denoiser = denoiser(inputs, edm.OUTPUTS * numbers, horizon, config.width, config.depth)
+        self.fourier = FourierFeatures(numbers, 0 if link else config.frequencies)
+        inputs = numbers + self.fourier.width + given + NOISE_FEATURES
+        name, horizon = (config.denoiser, config.horizon) if steps else ("mlp", 1)
+        build = resolve_name(DENOISERS[name])
+        self.denoiser = build(inputs, edm.OUTPUTS * numbers, horizon, config.width, config.depth)
 
     def _network(self, link: Tensor, given: Tensor) -> edm.Network:
         context = self.link(rows(link)).view(*link.shape[:2], -1) if self.link else None
 
-        def network(y: Tensor, angle: Tensor) -> Tensor:
-            inputs = [y, given, noise_features(angle).expand(*y.shape[:3], -1)]
-            if self.waves.width:
-                inputs.append(self.waves(y / angle.cos(), angle.tan()))
+        def network(x: Tensor, sigma: Tensor) -> Tensor:
+            inputs = [edm.c_in(sigma) * x, given, noise_features(sigma).expand(*x.shape[:3], -1)]
+            if self.fourier.width:
+                inputs.append(self.fourier(x, sigma))
             return self.denoiser(torch.cat(inputs, -1), context)
 
         return network
@@ -80,10 +81,11 @@ class Stage(nn.Module):
 
     def sample(self, link: Tensor, given: Tensor, random: Random) -> Tensor:
         noise = random.normal(*given.shape[:3], self.numbers)
-        return edm.SAMPLERS[self.config.sampler](self._network(link, given), noise, self.config.sampler_steps)
+        sampler, angles = edm.SAMPLERS[self.config.sampler], edm.schedule(self.config.sampler_steps)
+        return sampler(self._network(link, given), noise, angles)
 
 
-class Block(nn.Module):
+class ConditionalModel(nn.Module):
     """With `ends`, this models steps, and the first variable says whether the episode goes on."""
 
     offsets: Tensor
@@ -109,9 +111,10 @@ class Block(nn.Module):
         counts = [len(part) for part in stages if part]
         self.numbers = sum(counts)
         self.stages = nn.ModuleList(
-            Stage(link, count, classes + sum(counts[:n]), config, ends) for n, count in enumerate(counts)
+            ConditionalDiffusion(link, count, classes + sum(counts[:n]), config, ends)
+            for n, count in enumerate(counts)
         )
-        # Added to the logits when sampling, by how the step ends, so that shares match their noisy targets.
+        # Added to the logits when sampling, by how the step ends, so that marginals match noisy targets.
         self.register_buffer("offsets", torch.zeros(3 if ends else 1, classes + len(sizes)))
         variable_of = torch.arange(len(sizes)).repeat_interleave(torch.tensor(sizes, dtype=torch.long))
         self.register_buffer("variable_of", variable_of, persistent=False)

@@ -1,0 +1,82 @@
+"""The one mechanism behind every statistic: clip each unit's contribution, add them up, and add noise."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from privorl.data.episodes import Episodes
+from privorl.privacy.noise import SecureStream
+from privorl.privacy.units import Units
+
+
+@dataclass(frozen=True)
+class Noisy:
+    sums: list[np.ndarray]
+    # Of the noise in each element.
+    deviation: float
+
+
+class Query(ABC):
+    """The number and shapes of its sums must not depend on the data."""
+
+    @property
+    @abstractmethod
+    def sensitivity(self) -> float:
+        """The most that one unit moves all of the sums together, in L2 norm."""
+
+    @abstractmethod
+    def clipped_sums(self, chunk: Episodes, owners: np.ndarray) -> Iterable[np.ndarray]:
+        """Over a chunk of whole units. `owners` is each row's unit, numbered from 0."""
+
+    def exact(self, units: Units) -> list[np.ndarray]:
+        totals: list[np.ndarray] = []
+        for chunk, owners in units.chunks():
+            sums = [np.array(part, np.float64, order="C") for part in self.clipped_sums(chunk, owners)]
+            totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
+        return [np.asarray(total) for total in totals]
+
+
+def noisy_sums(units: Units, query: Query, noise_multiplier: float) -> Noisy:
+    sums, deviation, stream = query.exact(units), noise_multiplier * query.sensitivity, SecureStream()
+    for array in sums:
+        stream.add_noise(torch.from_numpy(array).view(-1), deviation)
+    # Without privacy, estimators still need a scale below which a sum counts as nothing.
+    return Noisy(sums, deviation or 1e-7)
+
+
+@dataclass(frozen=True)
+class Histogram:
+    """One histogram's entries for a chunk of data. An entry depends on its own unit alone."""
+
+    size: int
+    bins: np.ndarray
+    # The row that each entry belongs to. By default there is an entry a row.
+    rows: np.ndarray | None = None
+    # An entry weighs 1 / max(cap, its unit's entries). A larger cap comes closer to weighing entries alike.
+    cap: float = 1.0
+    # Summed in place of ones, after clamping to [-1, 1].
+    values: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Histograms(Query):
+    """`count` histograms, in each of which a unit weighs at most 1 in L1 norm, and so in L2 norm."""
+
+    count: int
+    tabulate: Callable[[Episodes, np.ndarray], Iterable[Histogram]]
+
+    @property
+    def sensitivity(self) -> float:
+        return math.sqrt(self.count)
+
+    def clipped_sums(self, chunk: Episodes, owners: np.ndarray) -> Iterable[np.ndarray]:
+        for _, histogram in zip(range(self.count), self.tabulate(chunk, owners), strict=True):
+            of = owners if histogram.rows is None else owners[histogram.rows]
+            weights = 1 / np.maximum(np.bincount(of), max(1.0, histogram.cap))[of]
+            if histogram.values is not None:
+                weights *= np.nan_to_num(histogram.values).clip(-1, 1)
+            yield np.bincount(histogram.bins.clip(0, histogram.size - 1), weights, histogram.size)

@@ -1,0 +1,139 @@
+"""Removing a unit moves each sum by at most its stated sensitivity, for all that the pipeline ever asks.
+
+The curator is intercepted in a real run, so a new query or loss is covered without being listed here.
+"""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import toy
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from privorl import pipeline
+from privorl.config import DENOISERS, Config
+from privorl.models.optimiser import Optimiser
+from privorl.models.random import Seeded
+from privorl.privacy import units
+from privorl.privacy.curator import Curator
+from privorl.privacy.dpsgd import DpSgd, Objective
+from privorl.privacy.plan import Budget, Gaussian, by_kind
+from privorl.privacy.sums import Histogram, Histograms
+from privorl.privacy.units import Units
+from privorl.runtime.checkpoints import Checkpoints
+from privorl.runtime.cluster import Cluster
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+EXTREMES = [None, math.nan, math.inf, -math.inf, 1e30, -3e38, 1e-40, 0.0]
+
+
+def check_neighbours(unit, total, sensitivity, tolerance):
+    """`total` gives a vector for some units. One more must add its own vector, and change nobody else's."""
+
+    @settings(max_examples=14, derandomize=True, deadline=None, database=None)
+    @given(
+        value=st.sampled_from(EXTREMES) | st.floats(width=32),
+        length=st.integers(1, 300),
+        episodes=st.integers(1, 30),
+        place=st.integers(1, 5),
+        chunk=st.sampled_from([100, units.CHUNK_CELLS]),
+    )
+    @example(value=math.nan, length=7, episodes=2, place=1, chunk=100)
+    @example(value=1e30, length=300, episodes=30, place=5, chunk=100)
+    def check(value, length, episodes, place, chunk):
+        extra = toy.walks(episodes if unit == "person" else 1, 1, 1 if unit == "transition" else length)
+        extra = extra if value is None else toy.filled(extra, value)
+        base, larger = toy.neighbours(unit, extra, place)
+        if unit == "transition":
+            # The same transitions, but in episodes, which no query or loss may notice.
+            larger.terminated[np.arange(13) != 2 * place] = False
+            base = replace(
+                base, lengths=np.array([5, 7]), terminated=np.zeros(2, bool), has_final=np.ones(2, bool)
+            )
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(units, "CHUNK_CELLS", chunk)
+            alone = replace(extra, people=np.zeros(len(extra), int))
+            without, with_it, own = (total(Units(data, unit)) for data in (base, larger, alone))
+        assert np.linalg.norm(with_it - without) <= sensitivity * (1 + 1e-9)
+        assert np.linalg.norm(with_it - without - own) <= sensitivity * tolerance
+
+    check()
+
+
+def check_query(query, unit):
+    def total(some):
+        return np.concatenate([[0], *map(np.ravel, query.exact(some))])
+
+    check_neighbours(unit, total, query.sensitivity, 1e-4)
+
+
+def check_loss(module, objective, optimiser, unit):
+    def total(some):
+        # Every unit is clipped, in passes that do not hold them all.
+        passes, mechanism = replace(objective, micro_batch=5), Gaussian(name="any", noise_multiplier=0)
+        trainer = DpSgd(module, passes, optimiser, mechanism, some, 12, Cluster())
+        trainer.clip.fill_(1e-3)
+        return toy.fixed_sum(trainer).double().numpy()
+
+    check_neighbours(unit, total, 1, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("level", "unit", "options"),
+    [
+        *((level, unit, {}) for level, unit in toy.KINDS),
+        *(("trajectory", "trajectory", {"denoiser": name, "horizon": 3}) for name in DENOISERS),
+    ],
+)
+def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(level, unit, options):
+    seen = set()
+
+    class Checked(Curator):
+        def sum(self, name, query, *rest, **named):
+            seen.add(name)
+            check_query(query, unit)
+            return super().sum(name, query, *rest, **named)
+
+        def train(self, name, module, objective, optimiser, *rest, **named):
+            seen.add(name)
+            super().train(name, module, objective, optimiser, *rest, **named)
+            # Afterwards, since output layers start at zero and then hide the gradients of the others.
+            check_loss(module, objective, optimiser, unit)
+
+    data = replace(toy.walks(2000), people=np.arange(2000) // 2 if unit == "person" else None)
+    curator = Checked(data, Budget(unit=unit, epsilon=10, delta=1e-6), Checkpoints(None, Cluster()))
+    pipeline.train(curator, Config(level=level, steps=3, **toy.TINY | options), None, Seeded(0))
+    assert seen == {mechanism.name for mechanism in by_kind(curator.plan.mechanisms)[1]}
+
+
+def test_the_property_fails_for_a_query_that_mixes_units_or_understates_its_sensitivity():
+    def above_the_mean(chunk, _):
+        yield Histogram(2, (chunk.rewards > chunk.rewards.mean()).astype(int))
+
+    def after_a_reward(chunk, _):
+        earlier = np.roll(chunk.rewards > 0.5, 1)
+        earlier[chunk.offsets[:-1]] = False
+        yield Histogram(2, earlier.astype(int))
+
+    class Understated(Histograms):
+        sensitivity = 1
+
+    twice = Understated(2, lambda chunk, _: [Histogram(1, np.zeros(chunk.steps, int))] * 2)
+    check_query(Histograms(1, after_a_reward), "trajectory")
+    for query in (Histograms(1, above_the_mean), Histograms(1, after_a_reward), twice):
+        with pytest.raises((AssertionError, ExceptionGroup)):
+            check_query(query, "transition")
+
+
+def test_the_property_fails_for_a_loss_that_mixes_units():
+    layer = torch.nn.Linear(3, 1)
+
+    def centred(sample):
+        states = torch.from_numpy(sample.observations(1)).nan_to_num()
+        return layer(states - states.mean(0)).square().sum((1, 2))
+
+    with pytest.raises((AssertionError, ExceptionGroup)):
+        check_loss(layer, Objective("any", centred, 5, 0.5), Optimiser(layer, 1e-3), "trajectory")
