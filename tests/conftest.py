@@ -1,5 +1,7 @@
 import os
+import secrets
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,6 +14,27 @@ def own_folders(tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
     for variable in ("PRIVORL_CACHE", "PRIVORL_HOME", "MINARI_DATASETS_PATH"):
         monkeypatch.setenv(variable, str(home / variable.lower()))
+
+
+@pytest.fixture
+def seeded_noise(monkeypatch):
+    """For tests of what a run learns: its noise, batches and seed are fixed, so it cannot fail by chance."""
+    import numpy as np
+
+    rng = np.random.default_rng(0)
+
+    def noisy_count(count, step):
+        return count + round(rng.laplace(0, 1 / step.epsilon))
+
+    def frequent(votes, epsilon, delta):
+        codes, counts = np.unique(votes[votes >= 0].astype(int), return_counts=True)
+        return codes[rng.laplace(counts, 1 / epsilon) > 2 + np.log(1 / delta) / epsilon].tolist()
+
+    monkeypatch.setattr("privorl.privacy.noise.os", SimpleNamespace(urandom=rng.bytes))
+    # OpenDP takes no seed.
+    monkeypatch.setattr("privorl.privacy.selection._noisy_count", noisy_count)
+    monkeypatch.setattr("privorl.privacy.selection._frequent", frequent)
+    monkeypatch.setattr(secrets, "randbelow", lambda limit: int(rng.integers(limit)))
 
 
 @pytest.fixture

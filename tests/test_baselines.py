@@ -142,7 +142,7 @@ def test_the_seed_does_not_reach_the_noise():
     assert not torch.equal(release(), release())
 
 
-def test_pate_gan_moves_from_the_public_data_to_the_sensitive_data(monkeypatch):
+def test_pate_gan_moves_from_the_public_data_to_the_sensitive_data(monkeypatch, seeded_noise):
     quick = pate_gan.Settings(
         teachers=100, rounds=300, labels_a_round=24, remembered_rounds=10, generator_rate=3e-4
     )
@@ -152,7 +152,7 @@ def test_pate_gan_moves_from_the_public_data_to_the_sensitive_data(monkeypatch):
     assert result.steps == len(result) == pytest.approx(8000, rel=0.02)
 
 
-def test_pretraining_learns_the_shape_of_the_public_data(monkeypatch):
+def test_pretraining_learns_the_shape_of_the_public_data(monkeypatch, seeded_noise):
     public = walk(4000)
     public = replace(public, rewards=np.abs(public.observations[:, 0]))  # which a covariance cannot show
     monkeypatch.setattr(pate_gan, "PRETRAINED", replace(TINY, public_steps=500, generator_rate=3e-4))
