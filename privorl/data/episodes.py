@@ -1,6 +1,6 @@
 """The one in-memory form of a data set."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -40,6 +40,8 @@ class Episodes:
     ambiguity: str | None = None
     # The returns that score 0 and 100.
     reference_scores: tuple[float, float] | None = None
+    # How the file was read, for the label. It follows from the format and the options, never from the rows.
+    reading: Mapping[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -10,6 +10,9 @@ MAX_STEPS = 200_000_000
 MAX_CELLS = 2_000_000_000
 # The choices of all the discrete parts of one declared space.
 MAX_CHOICES = 100_000
+# The size of a number. The private histograms that find each column's range end here.
+MAX_VALUE = 2.0**62
+TOO_LARGE = "is past the limit of ±2^62 (about 4.6e18). Use a larger unit or a logarithm, or fix the value."
 
 
 def check_size(place: str, steps: int, width: int) -> None:
