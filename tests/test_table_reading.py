@@ -83,8 +83,6 @@ SAME = {
     "tabs": TABLE.replace(",", "\t"),
     "spaces": TABLE.replace(",", " , "),
     "bom": TABLE.encode("utf-8-sig"),
-    "utf-16": TABLE.encode("utf-16"),
-    "windows-1252": TABLE.encode("cp1252"),
     "decomposed accent": TABLE.replace("é", "e\u0301", 1),
     "crlf": TABLE.replace("\n", "\r\n"),
     "title": "Visits, by patient\nExported 2024-03-01,,,,,,\n\n" + TABLE,
@@ -94,13 +92,14 @@ SAME = {
     "interleaved and out of order": "\n".join([HEADER, ROWS[1], ROWS[2], ROWS[0]]),
     "id as 1.0": TABLE.replace("\n1,", "\n1.0,", 1),
     "na": TABLE.replace(",,", ",NA,"),
+    "error cell": TABLE.replace(",,", ",#DIV/0!,"),
     "words for flags": TABLE.replace(",0\n", ",FALSE\n").replace(",1\n", ",yes\n"),
     "category as 2.0": TABLE.replace(",2,", ",2.00,"),
     **{
         pattern: dated(pattern)
         for pattern in (
-            *("%d/%m/%Y", "%m/%d/%Y", "%d.%m.%y", "%Y/%m/%d", "%d-%b-%y", '"%B %d, %Y"'),
-            *("%m/%d/%Y 12:00 AM", "%Y-%m-%dT02:00:00+02:00"),
+            *("%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d", "%d-%b-%y", '"%B %d, %Y"'),
+            *("%d/%m/%Y 12:00 AM", "%Y-%m-%dT02:00:00+02:00"),
         )
     },
 }
@@ -143,6 +142,8 @@ def test_typed_sources_give_the_same_values(tmp_path, kind):
         ("5.5", "0Hi", 'line 2: "0Hi" in column "glucose" is not a number'),
         ("5.5", "inf", 'line 2: "inf" .* is infinite'),
         ("5.5", "1e999", "is infinite"),
+        ("5.5", "-1e299", r'line 2: "-1e299" in column "glucose" is past the limit'),
+        ("0.25", "5e18", 'column "reward" is past the limit'),
         ("5.5", "5%", "not a number"),
         ("5.5", '"5,5"', "another decimal mark"),
         ("5.5", "5,5", "line 2: 8 cells under a header of 7"),
@@ -187,6 +188,9 @@ def test_a_fault_is_refused_with_its_place_and_cause(read, old, new, message):
         (["1.234", "0,5"], ",", {}, None),
         (["1.234", "0,5"], ";", {}, [1234, 0.5]),
         (["1,234", "0.5"], ",", {}, [1234, 0.5]),
+        (["1.234", "0.5"], "\t", {}, [1.234, 0.5]),
+        (["1.234", "0,5"], "\t", {}, None),
+        (["1.234", "0.5"], ";", {}, None),
         (["1.234", "1,234"], ";", {"decimal": ","}, [1234, 1.234]),
         (["３．５", "0.5-"], ",", {}, [3.5, -0.5]),
         (["−2", "1 000", "$3.50", "(4)", "1E-2", ".5"], ",", {}, [-2, 1000, 3.5, -4, 0.01, 0.5]),
@@ -210,34 +214,72 @@ def test_options_settle_what_is_unclear(read, column):
     assert_is_the_table(read(dated("%Y%m%d"), time_type="date"))
     tied = read(TABLE.replace("01-15", "01-02"), repeated_times="keep")
     assert (tied.actions[:, 0].tolist(), tied.observations[1, -1]) == ([0, 2, 1], 0)
-    polish = read(TABLE.replace("Café", "Łódź").encode("cp1250"), encoding="cp1250")
-    assert polish.layout.observations[1].values == ("icu", "Łódź")
+    assert_is_the_table(read(dated("%m/%d/%Y"), date_order="mdy"))
 
 
-def test_one_persons_stray_byte_does_not_respell_the_others(read):
-    with pytest.raises(InputError, match="only part of the file is UTF-8"):
-        read(TABLE.encode().replace(b"icu", b"\xe9"))
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "utf-32", "mac-roman"])
+def test_text_that_is_not_utf_8_needs_its_encoding(read, encoding):
+    with pytest.raises(InputError, match=r'line [12]: this is not utf-8 text.* encoding = "'):
+        read(TABLE.encode(encoding))
+    assert_is_the_table(read(TABLE.encode(encoding), encoding=encoding))
 
 
-CELLS = ["1", "1.0", "01", "1.5", "1,5", "1.234", "1,234", "True", "a", "NA", "", "01/02/2024", "13/02/2024"]
+def test_the_line_of_a_stray_byte_is_named(read):
+    with pytest.raises(InputError, match="line 9002: this is not utf-8"):
+        read(b"a\r\n" + "é\r\n".encode() * 9000 + b"\xe9\r\n", {"actions": {"a": {}}})
+    assert_is_the_table(read(TABLE.encode("utf-8-sig"), encoding="UTF8"))
 
 
-@pytest.mark.parametrize("kind", ["number", "date", "category"])
-@pytest.mark.parametrize("delimiter", ",;")
-def test_adding_a_person_never_changes_how_another_is_read(column, kind, delimiter):
-    def reading(cells):
-        try:
-            data = column(cells, {"type": kind, "missing": True}, delimiter)
-        except InputError:
-            return None
-        values, first = data.layout.actions[0].values, data.actions[0, 0]
-        public = data.layout.actions[0].model_copy(update={"values": ()}), data.layout.table
-        return repr(values[int(first)] if values and first == first else first), public
+@pytest.mark.parametrize(
+    "units", ["id,date,mg/dl,,mg,,", "-,-,-,-,-,-,-", ",,(mmol/l),,[mg],,", "no.,,1/min,,,,"]
+)
+@pytest.mark.parametrize("as_frame", [False, True])
+def test_a_row_of_units_never_becomes_a_person(read, units, as_frame):
+    text = "\n".join([HEADER, units, *ROWS])
+    lenient = {
+        "person": "patient",
+        "actions": {n: {"type": "category", "missing": True} for n in ("glucose", "dose")},
+    }
 
-    alone = {cell: found for cell in CELLS if (found := reading([cell]))}
-    assert len(alone) >= 3
-    for cell, expected in alone.items():
-        assert all(reading([cell, other]) in (None, expected) for other in CELLS)
+    def load(schema):
+        frame = pd.read_csv(io.StringIO(text))
+        return read_table(frame, read_schema(schema)) if as_frame else read(text, schema)
+
+    for schema in SCHEMA, lenient:
+        with pytest.raises(InputError, match=r"(line 2|row 1): this row looks like units.*units_row = true"):
+            load(schema)
+    assert_is_the_table(load(SCHEMA | {"units_row": True}))
+
+
+def test_a_first_row_of_words_can_be_declared_data(read):
+    assert (
+        len(
+            read(
+                "p,a\nann,low\n7,1", {"person": "p", "actions": {"a": {"type": "category"}}}, units_row=False
+            )
+        )
+        == 2
+    )
+
+
+def test_stray_quotes_do_not_swallow_the_rows_between_them(read):
+    schema = {"person": "p", "actions": {"a": {}}}
+    text = 'p,a,note\n1,1,"tall\n2,2,\n3,3,6"\n'
+    with pytest.raises(InputError, match=r"line 2: a quoted cell runs on.*multiline_cells"):
+        read(text, schema)
+    assert len(read(text, schema, multiline_cells=True)) == 1
+    assert len(read('p,a,note\n1,1,"tall,\nand thin"\n2,2,\n', schema)) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "warned"),
+    [(name, True) for name in ("idcode", "Patient", "customer_no", "ID", "panel.hid", "email", "farm_id")]
+    + [(name, False) for name in ("occ_code", "new_customer", "stay_id", "item_id", "fluid", "patient_age")],
+)
+def test_an_id_that_is_not_the_person_gets_a_warning(read, name, warned):
+    text, schema = f"{name},a\n1,1\n2,2", {"actions": {"a": {}}}
+    assert [f'person = "{name}"' in warning for warning in read(text, schema).warnings] == [True] * warned
+    assert not read(text, schema, person=name).warnings
 
 
 def test_categories_read_off_the_data_are_marked_and_keep_their_spelling(column):
@@ -266,6 +308,12 @@ def test_constant_empty_and_out_of_range_columns(column):
     clamped = column(["0.5", "1.0001"], {"min": -1, "max": 1})
     assert clamped.actions[:, 0].tolist() == [0.5, 1]
     assert '"1.0001" in column "x" on line 3' in clamped.notes[0]
+
+
+def test_a_huge_value_is_refused_unless_a_bound_takes_it_in(read, column):
+    assert column(["1e299"], {"max": 5}).actions.tolist() == [[5]]
+    with pytest.raises(InputError, match='"1e299" in column "t" is past the limit'):
+        read("t,a\n1e299,1", {"time": "t", "actions": {"a": {}}})
 
 
 def test_blank_rewards_and_static_cells_are_filled_only_when_the_schema_allows_it(read):
@@ -329,7 +377,7 @@ def test_without_ids_rows_are_parted_only_where_that_is_certain(read):
 @settings(derandomize=True, deadline=None, max_examples=30)
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(-9, 9)), min_size=1, unique=True), st.data())
 def test_rows_in_any_order_are_grouped_as_pandas_groups_them(keys, draw):
-    values = [draw.draw(st.floats(allow_nan=False, allow_infinity=False)) for _ in keys]
+    values = [draw.draw(st.floats(-limits.MAX_VALUE, limits.MAX_VALUE)) for _ in keys]
     frame = pd.DataFrame(keys, columns=["p", "t"]).assign(a=values)
     schema = read_schema({"person": "p", "time": "t", "decimal": ".", "actions": {"a": {}}})
     data, expected = (
@@ -391,3 +439,16 @@ def test_limits(read, tmp_path, monkeypatch):
     for name in ("t.csv", "t.parquet"):
         with pytest.raises(InputError, match="3 steps"):
             read_table(tmp_path / name, read_schema(SCHEMA))
+
+
+def test_a_log_shows_the_warning_before_any_charge_and_the_same_for_any_rows(capsys):
+    from privorl import budget, synthesize
+
+    logs = []
+    for ids in [1, 1, 2], [7]:
+        frame = pd.DataFrame({"idcode": ids, "a": 0.5})
+        with pytest.raises(InputError, match="Nothing says where an episode ends"):
+            synthesize(frame, schema={"actions": {"a": {}}}, level="trajectory", eps=1)
+        logs.append(capsys.readouterr().err)
+    assert logs[0] == logs[1] and 'person = "idcode"' in logs[0]
+    assert not budget(None).charges

@@ -1,5 +1,7 @@
 """Schemas as owners write them, and as `privorl init` drafts them."""
 
+import os
+import sys
 import tomllib
 from pathlib import Path
 
@@ -9,7 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from make_example_table import make_table
+from typer.testing import CliRunner
 
+from privorl.cli.commands import app
 from privorl.data.layout import Layout
 from privorl.data.schema import read_schema
 from privorl.errors import InputError
@@ -121,6 +125,95 @@ def test_a_draft_does_not_take_somebodys_row_for_the_header(tmp_path):
         draft_schema(tmp_path / "t.csv")
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("  1.0e+00  1.0e+00  -5.04e+00\n  1.1e+01  1.0e+00  1.4e+00\n", "holds data"),
+        ("1.0e+00,-5.04e+00\n1.1e+01,1.4e+00\n", "holds data"),
+        ("Ann,north,low,a,$3\nBob,north,low,b,$4\n", "holds data"),
+        ("Ann north low 3\nBob north low 4\n", "Separate the cells"),
+        ("id x action\n1 2.5 3\n", "Separate the cells"),
+    ],
+)
+def test_no_spelling_of_a_first_row_of_data_gets_into_a_draft(tmp_path, text, message):
+    (tmp_path / "t.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        draft_schema(tmp_path / "t.txt")
+
+
+@pytest.mark.parametrize("item", ["item_id", "ArticleID", "productid", "ad", "arm_id", "action_id"])
+def test_a_bandits_items_are_its_actions_and_its_rows_stand_alone(item):
+    rows = np.arange(200)
+    times = pd.Timestamp("2020-02-03") + pd.to_timedelta(rows, "min")
+    log = pd.DataFrame({"timestamp": times, item: rows % 40, "click": rows % 2, "user_feature_0": "a"})
+    schema = drafted(log)
+    assert (schema.person, schema.max_steps, schema.reward.column) == (None, 1, "click")
+    assert {name: entry.type for name, entry in schema.actions.items()} == {item: "category"}
+    assert len(read_table(log, schema)) == 200
+    schema = drafted(log.assign(user_id=rows // 4))
+    assert (schema.person, schema.max_steps, list(schema.actions)) == ("user_id", None, [item])
+
+
+@pytest.mark.parametrize("name", ["idcode", "idpers", "SUBJECTNO", "id_number", "caseid", "nr", "Teilnehmer"])
+def test_a_panels_id_is_its_person_whatever_its_spelling(name):
+    rows = np.arange(60)
+    panel = pd.DataFrame(
+        {"age": 20 + rows % 7 % 6, name: rows % 20, "year": 70 + rows // 20, "action": rows % 2}
+    )
+    schema = drafted(panel)
+    assert (schema.person, schema.time, schema.repeated_times) == (name, "year", "refuse")
+
+
+def test_repeated_times_with_no_id_are_left_to_the_owner():
+    frame = pd.DataFrame({"year": [70, 71] * 3, "action": list("abcabc")})
+    with pytest.raises(InputError, match="repeats the time"):
+        read_table(frame, drafted(frame))
+
+
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [
+        (["1;1/2/2024;1", "2;1/13/2024;1"], {"date_order": "mdy", "time_type": "date"}),
+        (["1;1;1.234", "2;1;0.5"], {"decimal": ".", "time_type": "number"}),
+        (["1;20240131;1", "2;2024-01-31;1"], {"time_type": "date"}),
+        (["no.;d;mg", "1;1;1", "2;1;1"], {"units_row": True}),
+    ],
+)
+def test_a_draft_has_the_option_that_a_refusal_names(tmp_path, rows, options):
+    (path := tmp_path / "t.csv").write_text(
+        "\n".join(["patient;day;x;action", *(f"{row};" + "a" * row[0].isdigit() for row in rows)])
+    )
+    bare = {"person": "patient", "time": "day", "actions": {"x": {}}}
+    with pytest.raises(InputError, match=f"{next(iter(options))} = "):
+        read_table(path, read_schema(bare))
+    assert options.items() <= tomllib.loads(draft_schema(path)).items()
+    assert len(read_table(path, read_schema(bare | options))) == 2
+
+
+def test_init_writes_down_the_encoding_that_it_is_given(tmp_path):
+    (path := tmp_path / "t.csv").write_text("patient,Größe,action\n1,2,Zürich\n", "cp1252")
+    with pytest.raises(InputError, match="--encoding cp1252"):
+        draft_schema(path)
+    with pytest.raises(InputError, match="not an encoding"):
+        draft_schema(path, "klingon")
+    CliRunner().invoke(app, ["init", str(path), "--encoding", "cp1252", "--out", str(tmp_path / "s.toml")])
+    layout = read_table(path, read_schema(tmp_path / "s.toml")).layout
+    assert (layout.observations[0].name, layout.actions[0].values) == ("Größe", ("Zürich",))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize(
+    ("suffix", "write"), [("csv", "to_csv"), ("parquet", "to_parquet"), ("xlsx", "to_excel")]
+)
+def test_a_file_name_that_is_not_utf_8_is_drafted_and_read(tmp_path, suffix, write):
+    getattr(pd.DataFrame({"patient": [1, 2], "action": ["a", "b"]}), write)(
+        tmp_path / f"t.{suffix}", index=False
+    )
+    path = (tmp_path / f"t.{suffix}").rename(tmp_path / os.fsdecode(b"caf\xe9." + suffix.encode()))
+    assert f"caf\ufffd.{suffix}".encode() in draft_schema(path).encode()
+    assert len(read_table(path, drafted(path))) == 2
+
+
 @settings(derandomize=True, deadline=None, max_examples=40)
 @given(st.text(st.sampled_from('ab."\\#=[]{}\n\x1b\x7fé\u202e😀 '), max_size=12))
 def test_any_column_name_stays_a_name_in_the_draft(name):
@@ -140,6 +233,12 @@ def test_tuna(samples, from_draft):
     assert (data.people.max() + 1, data.steps) == (3093, 13705)
     later = ~data.at_ends(True)[:-1]
     assert (np.diff(data.actions[:, 0]) == 0)[later].mean() == pytest.approx(0.740, abs=5e-4)
+
+
+def test_nlsworks_draft_finds_its_people(samples):
+    lines = draft_schema(samples / "nlswork" / "nlswork.csv").splitlines()
+    assert {'person = "idcode"', 'time = "year"'} <= {line.partition("  #")[0] for line in lines}
+    assert not any("repeated_times" in line for line in lines)
 
 
 @pytest.mark.parametrize("from_draft", [False, True])

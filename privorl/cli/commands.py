@@ -113,13 +113,16 @@ def init(
     out: Annotated[
         Path | None, _option("FILE", "By default the table's name with .toml, in this folder.")
     ] = None,
+    encoding: Annotated[
+        str | None, _option("NAME", "Of a text file that is not UTF-8, such as cp1252.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Draft a table's schema, for you to review."""
     from privorl.formats.table import draft_schema
 
     out = out or Path(table.stem + ".toml")
-    draft = draft_schema(table)
+    draft = draft_schema(table, encoding)
     out.parent.mkdir(parents=True, exist_ok=True)
     try:
         with out.open("x", encoding="utf-8") as file:

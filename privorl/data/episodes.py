@@ -36,6 +36,8 @@ class Episodes:
     format: str = "memory"
     # What the reader decided, for `inspect`. They may quote the data, so they never reach a release.
     notes: tuple[str, ...] = ()
+    # Doubts that come from names alone, so that a run's log may show them.
+    warnings: tuple[str, ...] = ()
     # Why the episode boundaries cannot be trusted, and the option that settles them.
     ambiguity: str | None = None
     # The returns that score 0 and 100.

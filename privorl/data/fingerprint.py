@@ -1,10 +1,16 @@
 """A digest of a data set as it was read. It is not private, and never reaches a release."""
 
 import hashlib
+import itertools
+from dataclasses import replace
 
 import numpy as np
 
 from privorl.data.episodes import Episodes
+from privorl.data.schema import Schema
+
+# A schema's keys that act only through the values read, which the digest covers anyway.
+_READING_KEYS = ("encoding", "decimal", "date_order", "units_row", "multiline_cells")
 
 
 def fingerprint(data: Episodes) -> str:
@@ -15,3 +21,15 @@ def fingerprint(data: Episodes) -> str:
             digest.update(f"{array.dtype}{array.shape}".encode())
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()
+
+
+def matches(data: Episodes, digest: str, recorded: Schema | None = None) -> bool:
+    """Whether `digest` is of this data, perhaps with reading options left out or as `recorded` has them."""
+    if (schema := data.layout.table) is None:
+        return fingerprint(data) == digest
+    choices = (dict.fromkeys([getattr(schema, k), None, getattr(recorded, k, None)]) for k in _READING_KEYS)
+    for options in itertools.product(*choices):
+        table = schema.model_copy(update=dict(zip(_READING_KEYS, options, strict=True)))
+        if fingerprint(replace(data, layout=data.layout.model_copy(update={"table": table}))) == digest:
+            return True
+    return False

@@ -10,7 +10,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
 from privorl.errors import InputError
 
@@ -33,6 +43,14 @@ def _bound(value: Any) -> Any:
     if isinstance(value, str | bool):
         raise ValueError("write a number, or a date such as 2024-01-31, without quotes")
     return value
+
+
+def check_encoding(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except (LookupError, ValueError):
+        raise InputError(f'"{name}" is not an encoding. Write one such as "cp1252"') from None
+    return name
 
 
 Bound = Annotated[Annotated[float, Field(allow_inf_nan=False)] | None, BeforeValidator(_bound)]
@@ -131,7 +149,9 @@ class Schema(_Keys, frozen=True):
     repeated_times: Literal["refuse", "keep"] = "refuse"
     exact_ids: bool = False
     sheet: str | None = None
-    encoding: str | None = None
+    encoding: Annotated[str | None, AfterValidator(check_encoding)] = None
+    units_row: bool | None = None
+    multiline_cells: bool | None = None
 
     # Set by the reader: each column's name here and in the source, in the source's order.
     header: tuple[tuple[str, str], ...] = ()
@@ -168,14 +188,11 @@ class Schema(_Keys, frozen=True):
     def _plain_reward(cls, value: Any) -> Any:
         return {"column": value} if isinstance(value, str) else value
 
-    @field_validator("encoding")
-    @classmethod
-    def _known_encoding(cls, name: str | None) -> str | None:
-        try:
-            "a".encode(name or "utf-8")
-        except LookupError:
-            raise ValueError(f'"{name}" is not an encoding. Write one such as "cp1250"') from None
-        return name
+    @model_serializer(mode="wrap")
+    def _stored(self, dump: SerializerFunctionWrapHandler) -> Any:
+        """Later keys are stored only when set, so that earlier versions open the releases that use none."""
+        unset = {key for key in ("units_row", "multiline_cells") if getattr(self, key) is None}
+        return {key: value for key, value in dump(self).items() if key not in unset}
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from privorl import sources
 from privorl.data.episodes import Episodes
-from privorl.data.fingerprint import fingerprint
+from privorl.data.fingerprint import matches
 from privorl.errors import InputError, PrivorlError
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.measures import measure
@@ -57,7 +57,7 @@ def evaluate(
 
     simulator, notes = _simulator(env, data)
     source = run.source()
-    if real is None and source and source.fingerprint != fingerprint(data):
+    if real is None and source and not matches(data, source.fingerprint, synthetic.layout.table):
         notes += ("The real data, or the way that it is read, has changed since the run was made.",)
     settings: dict[str, Any] = {"agents": agents, "seeds": seeds, "updates": updates}
     if simulator is None:

@@ -72,6 +72,8 @@ def prepare(
     elif episodes.layout.table:
         # Notes quote the data, and a log must not even show whether there are any.
         say("`privorl inspect` shows whether reading the table changed or left out any cell.")
+    for warning in episodes.warnings:
+        say(f"Warning: {warning}")
     unit = unit_of(episodes, settings.level)
     if episodes.ambiguity and unit != "transition":
         raise InputError(episodes.ambiguity)

@@ -14,11 +14,13 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from privorl import pipeline
-from privorl.data.fingerprint import fingerprint
+from privorl.data.fingerprint import fingerprint, matches
+from privorl.data.schema import Schema
 from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import selection_warnings
 from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
+from privorl.privacy.selection import Selection
 from privorl.release.label import Provenance
 from privorl.run import ledger as ledgers
 from privorl.run.dry_run import Forecast, forecast
@@ -182,11 +184,16 @@ def _open(
     elif not resume:
         raise InputError(f"Another run has started in {run.path}. Choose another --out.")
     request, earlier = load_record(path, Request), run.source()
-    if earlier is None or earlier.fingerprint != source.fingerprint:
+    if earlier is None or (
+        earlier.fingerprint != source.fingerprint
+        and not matches(job.data, earlier.fingerprint, _schema_of(run))
+    ):
         raise InputError(
             f"The data or its schema has changed since {run.path} began. Restore it, or start a new run."
         )
-    if earlier.public_fingerprint != source.public_fingerprint:
+    if earlier.public_fingerprint != source.public_fingerprint and not (
+        job.public and matches(job.public, earlier.public_fingerprint or "", _schema_of(run))
+    ):
         raise InputError(
             f"The public data has changed since {run.path} began. Restore it, or start a new run."
         )
@@ -196,7 +203,7 @@ def _open(
         )
 
     # A file counts as one source whichever schema reads it.
-    identity = sha256(Path(job.name)) if job.name and Path(job.name).is_file() else source.fingerprint
+    identity = sha256(Path(job.name)) if job.name and Path(job.name).is_file() else earlier.fingerprint
     try:
         spent = ledgers.charge(
             ledger,
@@ -217,6 +224,11 @@ def _open(
         )
     (run.owner / "checkpoints").mkdir(exist_ok=True)
     return request
+
+
+def _schema_of(run: Run) -> Schema | None:
+    path = run.owner / "checkpoints" / "census.json"
+    return load_record(path, Selection).layout.table if path.exists() else None
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""CSV and TSV files: their encoding, their delimiter and their rows.
+"""CSV and TSV files: their delimiter and their rows.
 
 The parsers of pandas and Arrow are faster than `csv`, but cannot say on which line a row starts.
 """
@@ -6,99 +6,102 @@ The parsers of pandas and Arrow are faster than `csv`, but cannot say on which l
 import codecs
 import csv
 import itertools
-import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
+from privorl.data.schema import Schema
 from privorl.errors import InputError
-from privorl.formats.table.grid import HEAD_ROWS, Grid, Row, find_header, from_rows
+from privorl.formats.table.grid import Grid
+from privorl.formats.table.header import HEAD_ROWS, Row, find_header, from_rows
 
 MAX_BYTES = 4 * 2**30
 MAX_LINE = 2**22
-_DELIMITERS = ",;\t|"
+_DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 
 
-def read_delimited(path: Path, wanted: Sequence[str] | None, encoding: str | None) -> Grid:
+def read_delimited(path: Path, schema: Schema | None, encoding: str | None) -> Grid:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path}: a text table may have up to {MAX_BYTES >> 30} GiB. Export it as Parquet.")
-    encoding = _encoding(path, encoding)
-    try:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(path, encoding, candidate, wanted))
-        format = "tsv" if delimiter == "\t" else "csv"
-        grid = from_rows(str(path), format, _rows(path, encoding, delimiter), wanted, delimiter)
-    except UnicodeError:
-        raise InputError(
-            f"{path}: the text is neither UTF-8 nor {encoding}. Save it as UTF-8, or set encoding."
-        ) from None
-    if encoding == "cp1252":
-        grid.notes.append(
-            "The file is not UTF-8 and was read as Windows-1252. If that is wrong, set encoding."
-        )
+    text = _Text(path, codecs.lookup(encoding or "utf-8").name, drafting=schema is None)
+    delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate, schema))
+    format = "tsv" if delimiter == "\t" else "csv"
+    grid = from_rows(str(path), format, text.rows(delimiter), schema.names if schema else None, delimiter)
+    grid.spanning = next((line for line in text.spanning if len(grid) and line >= grid.lines[0]), None)
+    grid.reading |= {"encoding": text.encoding, "delimiter": f"{_DELIMITERS[delimiter]}, as in the header"}
     return grid
 
 
-def _encoding(path: Path, fallback: str | None) -> str:
-    with path.open("rb") as file:
-        start = file.read(4096)
-        if not (wide := json.detect_encoding(start)).startswith("utf-8"):
-            return wide
-        if b"\0" in start or start.startswith((b"PK\3\4", b"PAR1", b"\x1f\x8b")):
-            raise InputError(
-                f"{path}: this is not a text file. Give it its real extension, or export it as CSV."
-            )
-        file.seek(0)
-        valid = invalid = False
-        for text in codecs.iterdecode(iter(lambda: file.read(2**22), b""), "utf-8", "surrogateescape"):
-            if not text.isascii():
-                invalid = invalid or bool(re.search("[\udc80-\udcff]", text))
-                valid = valid or bool(re.search("[^\0-\x7f\udc80-\udcff]", text))
-    if not invalid:
-        return "utf-8-sig"
-    if valid and not fallback:
-        # Falling back would let one person's stray byte respell everybody's categories.
-        raise InputError(
-            f"{path}: only part of the file is UTF-8. Save all of it as UTF-8, or set encoding in the schema."
+class _Text:
+    def __init__(self, path: Path, encoding: str, drafting: bool) -> None:
+        self.path, self.encoding, self.drafting = path, encoding, drafting
+        self.spanning: list[int] = []
+
+    def rows(self, delimiter: str, strict: bool = True) -> Iterator[Row]:
+        """The rows that are not empty, each with the line on which it starts."""
+        reader = csv.reader(self._lines(), delimiter=delimiter, skipinitialspace=True, strict=strict)
+        line = 1
+        try:
+            for row in reader:
+                if strict and reader.line_num > line and _may_be_several(row, delimiter):
+                    self.spanning.append(line)
+                if any(map(str.strip, row)):
+                    yield line, row
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if strict:
+                raise InputError(
+                    f"{self.path}, line {line}: a quoted cell does not end where it should, or is too long "
+                    f"({error}). Close the quote, and double any quote inside a cell."
+                ) from None
+
+    def _lines(self) -> Iterator[str]:
+        number = 1
+        codec = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        try:
+            with self.path.open(encoding=codec, newline="") as file:
+                while line := file.readline(MAX_LINE):
+                    if len(line) == MAX_LINE:
+                        raise InputError(
+                            f"{self.path}: a line has over {MAX_LINE:,} characters. Export fewer columns."
+                        )
+                    if number == 1 and "\0" in line:
+                        raise self._unreadable(number)
+                    # Ctrl-Z ends the files of some old Windows programs.
+                    yield line.rstrip("\x1a")
+                    number += 1
+        except UnicodeError as error:
+            before = error.object[: error.start] if isinstance(error, UnicodeDecodeError) else b""
+            raise self._unreadable(number + len((before + b".").splitlines()) - 1) from None
+
+    def _unreadable(self, line: int) -> InputError:
+        option = "--encoding cp1252" if self.drafting else 'encoding = "cp1252" at the top of the schema'
+        return InputError(
+            f"{self.path}, line {line}: this is not {self.encoding} text. Save the file as UTF-8, or name "
+            f"its encoding, such as {option} for Western Windows, or utf-16 for Excel's Unicode Text. "
+            "If it is not a text file, give it its real extension."
         )
-    return fallback or "cp1252"
 
 
-def _lines(path: Path, encoding: str) -> Iterator[str]:
-    with path.open(encoding=encoding, newline="") as file:
-        while line := file.readline(MAX_LINE):
-            if len(line) == MAX_LINE:
-                raise InputError(f"{path}: a line has over {MAX_LINE:,} characters. Export fewer columns.")
-            # Ctrl-Z ends the files of some old Windows programs.
-            yield line.rstrip("\x1a")
+def _may_be_several(row: list[str], delimiter: str) -> bool:
+    """Whether a row of several lines could be whole rows between two stray quotes."""
+    first, *middle, last = (
+        line.count(delimiter) >= len(row) - 1 for line in re.split("[\r\n]", delimiter.join(row))
+    )
+    return any(middle) or (first and last)
 
 
-def _rows(path: Path, encoding: str, delimiter: str, strict: bool = True) -> Iterator[Row]:
-    """The rows that are not empty, each with the line on which it starts."""
-    reader = csv.reader(_lines(path, encoding), delimiter=delimiter, skipinitialspace=True, strict=strict)
-    line = 1
-    try:
-        for row in reader:
-            if any(map(str.strip, row)):
-                yield line, row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        if strict:
-            raise InputError(
-                f"{path}, line {line}: a quoted cell does not end where it should, or is too long ({error}). "
-                "Close the quote, and double any quote inside a cell."
-            ) from None
+def _fit(text: _Text, delimiter: str, schema: Schema | None) -> tuple[float, ...]:
+    """How well a delimiter explains the start of the file.
 
-
-def _fit(
-    path: Path, encoding: str, delimiter: str, wanted: Sequence[str] | None
-) -> tuple[int, bool, float, int]:
-    """How well a delimiter explains the first rows. The schema's names count most.
-
-    `csv.Sniffer` knows no names, and is misled by titles and by decimal commas.
+    `csv.Sniffer` asks the rows, knows no names, and is misled by titles and by decimal commas.
     """
-    head = list(itertools.islice(_rows(path, encoding, delimiter, strict=False), HEAD_ROWS))
-    if not head:
-        return 0, False, 0, 0
-    at, found = find_header(head, wanted)
-    width = len(head[at][1])
-    return found, width > 1, sum(len(row) == width for _, row in head[at:]) / len(head), width
+    if not (head := list(itertools.islice(text.rows(delimiter, strict=False), HEAD_ROWS))):
+        return (0,)
+    at, found = find_header(head, schema.names if schema else None)
+    line, header = head[at]
+    if schema and found:
+        # A header of one column shows no delimiter, and then the decimal mark must not be taken for it.
+        return found, -line, len(header), delimiter != schema.decimal
+    # Only a draft or a refusal follows, so the rows may be asked.
+    return 0, len(header) > 1, sum(len(row) == len(header) for _, row in head[at:]) / len(head), len(header)

@@ -6,12 +6,20 @@ from pathlib import Path
 
 import pandas as pd
 
-from privorl.data.schema import FORMAT
-from privorl.errors import InputError
-from privorl.formats.table.figures import read_dates, read_numbers
+from privorl.data.schema import FORMAT, check_encoding
+from privorl.formats.table.figures import (
+    DATE_ORDER,
+    DECIMAL,
+    Choice,
+    Readings,
+    scan_dates,
+    scan_numbers,
+    usual_mark,
+)
 from privorl.formats.table.files import open_grid
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.guess import Guess, Profile, guess
+from privorl.formats.table.header import has_units_row
 
 _INTRODUCTION = """\
 # A draft schema for {name}. Review every line before you use it.
@@ -29,10 +37,6 @@ _ROLES = {
     "terminated": "true where an episode reaches its end; without it, all are truncated",
     "truncated": "true where an episode is cut short",
 }
-_MAX_STEPS = {
-    True: "# max_steps = ...  # longer episodes are cut; without it, a limit is estimated privately",
-    False: "# max_steps = 1  # no column of ids was found: name one above, or use this if rows stand alone",
-}
 _FAULTY = " (some cells do not fit: `privorl inspect` names them)"
 _COLUMNS = """\
 # type is "number" (the default), "integer", "category", "boolean" or "date".
@@ -41,8 +45,12 @@ _COLUMNS = """\
 # Otherwise they are estimated privately, and rare categories never appear."""
 
 
-def draft_schema(path: str | os.PathLike[str] | pd.DataFrame) -> str:
-    grid = open_grid(path, None)
+def draft_schema(path: str | os.PathLike[str] | pd.DataFrame, encoding: str | None = None) -> str:
+    grid = open_grid(path, None, check_encoding(encoding))
+    options = [] if encoding is None else [f"encoding = {_string(encoding)}"]
+    if has_units_row(grid):
+        options.append("units_row = true  # the row under the header is skipped; if it is data, write false")
+        grid.skip_first_row()
     found = guess(grid)
     name = "a DataFrame" if isinstance(path, pd.DataFrame) else _string(Path(path).name)
     lines = [_INTRODUCTION.format(name=name), f"format = {FORMAT}"]
@@ -55,8 +63,19 @@ def draft_schema(path: str | os.PathLike[str] | pd.DataFrame) -> str:
             lines.append(f"{role} = {value}  # {meaning}{_FAULTY * profile.faulty}")
         elif role != "truncated":
             lines.append(f'# {role} = "..."  # {meaning}')
-    lines.append(_MAX_STEPS[bool({"person", "episode"} & found.roles.keys())])
-    lines += [*_options(grid, found), "", _COLUMNS, "[observations]"]
+    if found.one_step:
+        lines.append(
+            "max_steps = 1  # each row stands alone; if people have several, name their column instead"
+        )
+    elif found.has_ids:
+        lines.append(
+            "# max_steps = ...  # longer episodes are cut; without it, a limit is estimated privately"
+        )
+    else:
+        lines.append(
+            "# max_steps = 1  # no column of ids was found: name one above, or use this if rows stand alone"
+        )
+    lines += [*options, *_options(grid, found), "", _COLUMNS, "[observations]"]
     lines += [_entry(profile) for profile in found.profiles if profile.name not in found.actions]
     lines += ["", "[actions]"]
     lines += [_entry(profile) for profile in found.profiles if profile.name in found.actions]
@@ -70,21 +89,34 @@ def _options(grid: Grid, found: Guess) -> list[str]:
     types = {p.name: p.type for p in found.profiles if not p.omit and not p.faulty}
     if "reward" in found.roles and not found.roles["reward"].faulty:
         types[found.roles["reward"].name] = "number"
+    if grid.spanning:
+        lines.append(
+            "# multiline_cells = true  # a quoted cell spans lines: use this unless its quote is stray"
+        )
     if time := found.roles.get("time"):
-        types[time.name] = "date" if time.type == "date" else "number"
-        if time.type != "date" and ((time.codes >= 19000101) & (time.codes < 21000101)).all():
-            lines.append('time_type = "date"  # written as year, month and day; if not, use "number"')
-    if found.repeated_times:
+        compact = ((time.codes >= 19000101) & (time.codes < 21000101)).all()
+        types[time.name] = "date" if compact or time.type == "date" else "number"
+        doubt = '  # written as year, month and day; if not, use "number"' * bool(compact)
+        lines.append(f'time_type = "{types[time.name]}"{doubt}')
+    if found.repeated_times and found.has_ids:
         lines.append('repeated_times = "keep"  # rows of an episode with one time stay in the file\'s order')
-    try:
-        read_numbers(grid, [name for name, kind in types.items() if kind in ("number", "integer")], None)
-    except InputError:
-        lines.append('# decimal = "."  # the decimal mark is not clear: choose "." or ","')
-    try:
-        read_dates(grid, [name for name, kind in types.items() if kind == "date"], None)
-    except InputError:
-        lines.append('# date_order = "dmy"  # the order of day and month is not clear: choose "dmy" or "mdy"')
-    return lines
+    elif found.repeated_times:
+        lines.append('# repeated_times = "keep"  # times repeat, so first look for a column of ids')
+    numbers = [scan_numbers(grid, name) for name, kind in types.items() if kind in ("number", "integer")]
+    dates = [scan_dates(grid, name) for name, kind in types.items() if kind == "date"]
+    return lines + _choice(DECIMAL, numbers, usual_mark(grid, numbers)) + _choice(DATE_ORDER, dates, None)
+
+
+def _choice(choice: Choice, columns: list[Readings], usual: str | None) -> list[str]:
+    shown = [option for i, option in enumerate(choice.options) if any(c.proofs[i].any() for c in columns)]
+    if len(shown) == 1:
+        return [] if shown == [usual] else [f'{choice.key} = "{shown[0]}"  # the {choice.subject}']
+    if shown or (usual is None and any(column.ambiguous.any() for column in columns)):
+        first, second = choice.options
+        return [
+            f'# {choice.key} = "{first}"  # the {choice.subject} is not clear: choose "{first}" or "{second}"'
+        ]
+    return []
 
 
 def _entry(profile: Profile) -> str:

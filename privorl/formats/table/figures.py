@@ -1,11 +1,11 @@
 """Columns of numbers and of dates.
 
-The decimal mark and the order of day and month are settled for the whole table. A cell can settle them, or
-make the table an error, but never turns one reading of the other cells into another. So adding a person
-cannot change the values that are read for anybody else.
+A cell such as 1.234 or 01/02/2024 has two readings. It takes the one that the schema declares, else the one
+that its own person's other cells show (its own row's, without people), else a fixed default. Everybody else's
+cells can only make the table an error.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,17 +20,18 @@ from privorl.formats.table.text import show
 _PLAIN = r"-?(?:[0-9]+(?:\.(?:[0-9]{1,2}|[0-9]{4,}))?|0\.[0-9]{3})(?:[eE][+-]?[0-9]{1,2})?"
 
 
-class _Choice(NamedTuple):
+class Choice(NamedTuple):
     key: str
     options: tuple[str, str]
     subject: str
     fault: str
 
 
+_WORDS = {".": "point", ",": "comma", "dmy": "day first", "mdy": "month first"}
 _NO_NUMBER = 'Fix the cell or leave it empty. Labels need type = "category", and free text cannot be used.'
 _NO_DATE = "Write it like 2024-01-31 or 2024-01-31 14:30."
-_DECIMAL = _Choice("decimal", (".", ","), "decimal mark", f"is not a number. {_NO_NUMBER}")
-_ORDER = _Choice("date_order", ("dmy", "mdy"), "order of day and month", f"is not a date. {_NO_DATE}")
+DECIMAL = Choice("decimal", (".", ","), "decimal mark", f"is not a number. {_NO_NUMBER}")
+DATE_ORDER = Choice("date_order", ("dmy", "mdy"), "order of day and month", f"is not a date. {_NO_DATE}")
 
 
 @dataclass
@@ -44,6 +45,16 @@ class Readings:
     @property
     def unreadable(self) -> np.ndarray:
         return np.isnan(self.first) & np.isnan(self.second) & ~self.missing
+
+    @property
+    def proofs(self) -> tuple[np.ndarray, np.ndarray]:
+        """The cells that only the first option reads, and those that only the second reads."""
+        first, second = ~np.isnan(self.first), ~np.isnan(self.second)
+        return first & ~second, second & ~first
+
+    @property
+    def ambiguous(self) -> np.ndarray:
+        return (self.first < self.second) | (self.first > self.second)
 
 
 def _each(cells: Cells, read: Callable[[Any], tuple[float, float]]) -> Readings:
@@ -86,19 +97,29 @@ def scan_dates(grid: Grid, name: str) -> Readings:
     return _each(grid.cells(name), spellings.date)
 
 
-def read_numbers(grid: Grid, names: Sequence[str], decimal: str | None) -> dict[str, np.ndarray]:
+def usual_mark(grid: Grid, columns: Iterable[Readings]) -> str | None:
+    """Where commas separate the cells, nobody writes 1.234 for a thousand. 1,234 is still in doubt."""
+    doubt = any((abs(column.first) > abs(column.second)).any() for column in columns)
+    return "." if grid.delimiter == "," and not doubt else None
+
+
+def read_numbers(
+    grid: Grid, names: Sequence[str], decimal: str | None, people: np.ndarray | None
+) -> dict[str, np.ndarray]:
     columns = {name: scan_numbers(grid, name) for name in names}
-    # Where commas separate the cells, nobody writes 1.234 for a thousand.
-    usual = "." if grid.delimiter == "," else None
-    result = _settle(grid, columns, _DECIMAL, decimal, usual)
+    default = "," if grid.delimiter == ";" else "."
+    result = _settle(grid, columns, DECIMAL, decimal, default, people, usual_mark(grid, columns.values()))
     for name, values in result.items():
         grid.refuse(name, np.isinf(values), "is infinite. Fix the cell or leave it empty.")
     return result
 
 
-def read_dates(grid: Grid, names: Sequence[str], order: str | None) -> dict[str, np.ndarray]:
-    result = _settle(grid, {name: scan_dates(grid, name) for name in names}, _ORDER, order, None)
+def read_dates(
+    grid: Grid, names: Sequence[str], order: str | None, people: np.ndarray | None
+) -> dict[str, np.ndarray]:
+    result = _settle(grid, {name: scan_dates(grid, name) for name in names}, DATE_ORDER, order, "dmy", people)
     for name, values in result.items():
+        grid.reading["time zones"] = "converted to UTC where a cell has one"
         if grid.columns[name].dtype.kind == "M":
             continue
         cells = grid.cells(name)
@@ -116,24 +137,30 @@ def _has_zone(cell: Any) -> bool:
 
 
 def _settle(
-    grid: Grid, columns: dict[str, Readings], choice: _Choice, option: str | None, usual: str | None
+    grid: Grid,
+    columns: dict[str, Readings],
+    choice: Choice,
+    declared: str | None,
+    default: str,
+    people: np.ndarray | None,
+    unproven: str | None = None,
 ) -> dict[str, np.ndarray]:
-    # The first cell that allows only one option, for each option, and the first that both read differently.
+    """`unproven` is the default, where the format is reason enough to take it with no cell to confirm it."""
+    if not columns:
+        return {}
+    # For each option, the first cell that allows no other. And the rows that hold any such cell.
     proof: dict[str, tuple[str, int]] = {}
-    doubts: list[tuple[str, int]] = []
-    grows: list[bool] = []  # whether a cell such as 1.234 is a thousand times larger with a decimal comma
+    proven = np.zeros(len(grid), bool)
     for name, column in columns.items():
         grid.refuse(name, column.unreadable, choice.fault)
-        first, second = ~np.isnan(column.first), ~np.isnan(column.second)
-        for candidate, only in zip(choice.options, (first & ~second, second & ~first), strict=True):
-            misfit = only & (option not in (None, candidate))
-            grid.refuse(name, misfit, f'does not fit {choice.key} = "{option}". Fix the cell or the schema.')
+        for candidate, only in zip(choice.options, column.proofs, strict=True):
+            misfit = only & (declared not in (None, candidate))
+            grid.refuse(
+                name, misfit, f'does not fit {choice.key} = "{declared}". Fix the cell or the schema.'
+            )
             if only.any():
                 proof.setdefault(candidate, (name, int(only.argmax())))
-        differ = first & second & (column.first != column.second)
-        if differ.any():
-            doubts.append((name, int(differ.argmax())))
-            grows += np.unique((abs(column.first) < abs(column.second))[differ]).tolist()
+                proven |= only
     if len(proof) == 2:
         one, other = sorted(proof.values(), key=lambda cell: cell[1])
         raise grid.fault(
@@ -141,17 +168,22 @@ def _settle(
             f"{grid.cell(*other)} has another {choice.subject} than {grid.cell(*one)} "
             f"on {grid.line(one[1])}. Write them all the same way.",
         )
-    if option is None:
-        option = next(iter(proof), usual if all(grows) else None)
-        # The usual option would have been taken without the proof, so the proof alone must not overturn it.
-        if doubts and (option is None or (usual not in (None, option) and any(grows))):
-            name, row = doubts[0]
-            settings = " or ".join(f'{choice.key} = "{candidate}"' for candidate in choice.options)
-            raise grid.fault(
-                row,
-                f"{grid.cell(name, row)} can be read in two ways: the {choice.subject} is not clear. "
-                f"Write {settings} at the top of the schema.",
+    option = declared or next(iter(proof), unproven)
+    owner = "row" if people is None else "person"
+    if not declared and option != default and not (grid.earlier and option):
+        alone = ~(proven if people is None else np.isin(people, people[proven]))
+        settings = " or ".join(f'{choice.key} = "{candidate}"' for candidate in choice.options)
+        hint = f' Others\' cells suggest "{option}", but must not decide for this {owner}.' if option else ""
+        for name, column in columns.items():
+            grid.refuse(
+                name,
+                column.ambiguous & alone,
+                f"can be read in two ways: the {choice.subject} is not clear. Write {settings} at the top of "
+                f"the schema.{hint}",
             )
-        if doubts and option != usual:
-            grid.notes.append(f'Read with {choice.key} = "{option}", which other cells of the table show.')
+    if not declared and option != unproven and any(column.ambiguous.any() for column in columns.values()):
+        grid.notes.append(f'Read with {choice.key} = "{option}", which other cells of the table confirm.')
+    rule = "as declared" if declared else f"unless a {owner}'s own cells show otherwise"
+    rule = "unless any cell of the table shows otherwise" if grid.earlier and not declared else rule
+    grid.reading[choice.subject] = f"{_WORDS[declared or default]}, {rule}"
     return {name: c.second if option == choice.options[1] else c.first for name, c in columns.items()}

@@ -5,6 +5,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +15,11 @@ import pyarrow.parquet as pq
 import python_calamine as calamine
 
 from privorl.data import limits
+from privorl.data.schema import Schema
 from privorl.errors import InputError
 from privorl.formats.table.delimited import read_delimited
-from privorl.formats.table.grid import DRAFT_CELLS, HEAD_ROWS, Grid, choose, find_header, from_rows, is_empty
+from privorl.formats.table.grid import Grid
+from privorl.formats.table.header import DRAFT_CELLS, HEAD_ROWS, choose, find_header, from_rows, is_empty
 from privorl.formats.table.text import fold, show
 
 _TEXT, _PARQUET, _WORKBOOK = (".csv", ".tsv", ".tab", ".txt"), (".parquet", ".pq"), (".xlsx", ".xlsm")
@@ -35,17 +38,15 @@ def is_table(path: str | os.PathLike[str]) -> bool:
 
 
 def open_grid(
-    source: str | os.PathLike[str] | pd.DataFrame,
-    wanted: Sequence[str] | None,
-    sheet: str | None = None,
-    encoding: str | None = None,
+    source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None, encoding: str | None
 ) -> Grid:
-    """The wanted columns. None is for a draft, which takes all columns and may stop before the last row."""
+    """The schema's columns. None is for a draft, which takes all columns and may stop before the last row."""
+    wanted, sheet = (schema.names, schema.sheet) if schema else (None, None)
     try:
         if isinstance(source, pd.DataFrame):
             grid = _frame("The DataFrame", "dataframe", source, wanted)
         elif (path := Path(source)).suffix.lower() in _TEXT:
-            grid = read_delimited(path, wanted, encoding)
+            grid = read_delimited(path, schema, encoding)
         elif path.suffix.lower() in _PARQUET:
             grid = _parquet(path, wanted)
         elif path.suffix.lower() in _WORKBOOK:
@@ -66,12 +67,13 @@ def _frame(place: str, format: str, frame: pd.DataFrame, wanted: Sequence[str] |
     limits.check_size(place, max(1, len(frame)), len(chosen))
     rows = np.flatnonzero(frame.notna().any(axis=1))
     columns = {name: frame.iloc[rows, i].reset_index(drop=True) for name, i in chosen.items()}
-    return Grid(place, format, columns, spelling, rows + 1)
+    return Grid(place, format, columns, spelling, rows + 1, [*map(str, frame.columns)])
 
 
 def _parquet(path: Path, wanted: Sequence[str] | None) -> Grid:
     try:
-        with pq.ParquetFile(path) as file:
+        # Arrow and calamine cannot open a path that is not UTF-8.
+        with path.open("rb") as stream, pq.ParquetFile(stream) as file:
             fields = file.schema_arrow
             names = [fields.names[i] for i in choose(str(path), fields.names, wanted)[0].values()]
             if wanted is None:
@@ -84,13 +86,13 @@ def _parquet(path: Path, wanted: Sequence[str] | None) -> Grid:
         frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except pa.ArrowException as error:
         raise InputError(f"{path}: not a readable Parquet file ({error}). Export it again.") from None
-    return _frame(str(path), "parquet", frame, wanted)
+    return replace(_frame(str(path), "parquet", frame, wanted), header=fields.names)
 
 
 def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None) -> Grid:
     try:
         errors = _check_workbook(path)
-        with calamine.CalamineWorkbook.from_path(path) as book:
+        with path.open("rb") as stream, calamine.CalamineWorkbook.from_filelike(stream) as book:
             names = [name for name in book.sheet_names if sheet is None or fold(name) == fold(sheet)]
             if not names:
                 have = ", ".join(map(show, book.sheet_names))
@@ -119,6 +121,7 @@ def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None) -> Gr
             f"Choose one, with sheet = {complete[0]} in the schema."
         )
     grid = from_rows(f"{path}, sheet {show(best)}", "xlsx", iter(rows), wanted)
+    grid.reading["sheet"] = "as declared" if sheet else "the one with the schema's names"
     if errors:
         grid.notes.append("The workbook has error cells, such as #N/A or #DIV/0!. They count as blank.")
     if len(names) > 1:

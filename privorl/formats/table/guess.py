@@ -3,34 +3,17 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pandas as pd
 
 from privorl.errors import InputError
-from privorl.formats.table import spellings
+from privorl.formats.table import names, spellings
 from privorl.formats.table.figures import scan_dates, scan_numbers
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import MAX_LABEL, read_ids
 
-
-def _set(words: str) -> frozenset[str]:
-    return frozenset(words.split())
-
-
-_ID = _set("id no nr num number key code uuid index idx")
-_PERSON = _set(
-    "person patient subject participant customer client user member household student player account "
-    "hid hh pid uid mrn pat subj cust usubjid"
-)
-_EPISODE = _set("episode stay admission hadm icustay encounter session trajectory traj game ep")
-_TIME = _set("time timestamp datetime date day hour minute week month year step timestep t period charttime")
-_COUNTER = _ID | _set("visit occasion round trial wave seq sequence")
-_REWARD = _set("reward r payoff revenue profit clicked click converted conversion")
-_TERMINATED = _set("terminated terminal terminals done died dead death churned churn ended")
-_TRUNCATED = _set("truncated timeout timeouts")
-_ACTION = _set("action actions choice decision dose dosage treatment trt arm intervention offer therapy drug")
-_PERSONAL = _set("name surname firstname lastname email mail phone mobile address ssn passport iban")
 # How many rows are tried as dates before the whole column is.
 _TRIAL = 20
 
@@ -49,14 +32,11 @@ class Profile:
     codes: np.ndarray = field(default_factory=lambda: np.zeros(0))  # NaN where missing
     is_figure: bool = False  # a number or a date
 
-    @property
+    @cached_property
     def words(self) -> list[str]:
-        spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", self.name).casefold()
-        # This parts "patientid", but not "fluid".
-        spaced = re.sub(rf"^({'|'.join(_PERSON | _EPISODE)})(?<=\w{{4}})id\b", r"\1 id", spaced)
-        return re.findall(r"[^\W\d_]+", spaced)
+        return names.words(self.name)
 
-    @property
+    @cached_property
     def distinct(self) -> int:
         return int(pd.Series(self.codes).nunique())
 
@@ -66,7 +46,10 @@ class Guess:
     profiles: list[Profile]
     roles: dict[str, Profile]
     actions: list[str]
+    has_ids: bool
     repeated_times: bool
+    # Whether it is a bandit's log, in which each row stands alone.
+    one_step: bool
 
 
 def guess(grid: Grid) -> Guess:
@@ -81,13 +64,21 @@ def guess(grid: Grid) -> Guess:
         if found is not None:
             roles[role] = found
 
-    assign("person", lambda p: _names_an_id(p, _PERSON))
-    assign("episode", lambda p: _names_an_id(p, _EPISODE))
+    assign("person", lambda p: _names_an_id(p, names.PERSON))
+    assign("episode", lambda p: _names_an_id(p, names.EPISODE))
     if "person" not in roles:
-        repeats = [p for p in free() if "id" in p.words[-1:] and p.distinct < len(grid)]
-        assign("person", lambda p: p.words == ["id"] and (p.distinct < len(grid) or not (repeats or roles)))
+        ids = [p for p in free() if names.is_id(p.name) and not names.is_item(p.name)]
+        repeats = [p for p in ids if p.distinct < len(grid)]
+        assign(
+            "person",
+            lambda p: p in ids and not names.nouns(p.name) and (p in repeats or not (repeats or roles)),
+        )
         if not roles:
-            assign("person", lambda p: p in repeats)
+            clocks = [p for p in free() if p.is_figure and (p.type == "date" or names.TIME & set(p.words))]
+            assign(
+                "person", lambda p: p in repeats, lambda p: p not in clocks and _indexes_a_panel(p, clocks)
+            )
+    has_ids = bool(roles)
     groups = _groups(grid, roles)
     for profile in free():
         if len(profile.codes) and groups.any() and groups.max() + 1 < len(grid):
@@ -98,34 +89,58 @@ def guess(grid: Grid) -> Guess:
 
     assign(
         "time",
-        lambda p: moves(p) and p.words and set(p.words) <= _TIME | _COUNTER and _TIME & set(p.words),
+        lambda p: (
+            moves(p) and p.words and set(p.words) <= names.TIME | names.COUNTER and names.TIME & set(p.words)
+        ),
         lambda p: moves(p) and p.type == "date",
-        lambda p: moves(p) and _TIME & set(p.words) and _rises(p, groups),
-        lambda p: moves(p) and _COUNTER & set(p.words) and not p.omit and _rises(p, groups),
+        lambda p: moves(p) and names.TIME & set(p.words) and _rises(p, groups),
+        lambda p: moves(p) and names.COUNTER & set(p.words) and not p.omit and _rises(p, groups),
     )
-    assign("terminated", lambda p: p.is_flag and not p.missing and _TERMINATED & set(p.words))
-    assign("truncated", lambda p: p.is_flag and not p.missing and _TRUNCATED & set(p.words))
+    assign("terminated", lambda p: p.is_flag and not p.missing and names.TERMINATED & set(p.words))
+    assign("truncated", lambda p: p.is_flag and not p.missing and names.TRUNCATED & set(p.words))
     assign(
         "reward",
         lambda p: p.is_figure and p.type != "date" and "reward" in p.words,
-        lambda p: p.is_figure and p.type != "date" and p.words[-1:] and set(p.words) <= _REWARD,
+        lambda p: p.is_figure and p.type != "date" and p.words[-1:] and set(p.words) <= names.REWARD,
     )
-    actions = [p for p in free() if _ACTION & set(p.words) and not p.omit and p.type != "date"]
-    for profile in actions:
-        if profile.type == "integer" and profile.distinct <= 30:
-            profile.type = "category"
+    usable = [p for p in free() if not p.omit and p.type != "date"]
+    items = [p for p in usable if names.is_item(p.name)]
+    actions = [p for p in usable if names.ACTION & set(p.words)] or items[:1]
     for profile in free():
-        if "id" in profile.words[-1:] and profile.distinct > 30 and not profile.omit:
+        if profile in actions:
+            if profile.type == "integer" and (profile.distinct <= 30 or profile in items):
+                profile.type = "category"
+        elif names.is_id(profile.name) and profile.distinct > 30 and not profile.omit:
             profile.omit = "it looks like an id"
+    # Parting rows weakens the guarantee, so it takes a sign of a bandit and none of episodes or people.
+    clicks = "reward" in roles and names.CLICK & set(roles["reward"].words)
+    linked = (
+        has_ids
+        or {"terminated", "truncated"} & roles.keys()
+        or any(names.may_identify(p.name) for p in free())
+    )
+    offered = any(p in items and names.is_id(p.name) and "action" not in p.words for p in actions)
+    one_step = bool(clicks or offered) and not linked
     repeated = "time" in roles and pd.MultiIndex.from_arrays([groups, roles["time"].codes]).has_duplicates
-    return Guess(free(), roles, [p.name for p in actions], repeated)
+    return Guess(free(), roles, [p.name for p in actions], has_ids, repeated and not one_step, one_step)
 
 
 def _names_an_id(profile: Profile, nouns: frozenset[str]) -> bool:
     """Such as "patient", "Patient ID" or "panel.hid", but not "patient_age"."""
-    words = [word for word in profile.words if word not in _ID | {"name"}]
+    words = names.nouns(profile.name)
     # A flag such as "new_customer" ends in the same noun.
     return bool(words) and words[-1] in nouns and (len(words) == 1 or profile.distinct > 5)
+
+
+def _indexes_a_panel(profile: Profile, clocks: list[Profile]) -> bool:
+    """Whether many rows share each time, and this column tells them apart, whatever its name."""
+    half = len(profile.codes) / 2
+    if profile.type not in ("integer", "category") or profile.missing or not 5 < profile.distinct <= half:
+        return False
+    return not names.is_item(profile.name) and any(
+        clock.distinct <= half and pd.MultiIndex.from_arrays([profile.codes, clock.codes]).is_unique
+        for clock in clocks
+    )
 
 
 def _groups(grid: Grid, roles: dict[str, Profile]) -> np.ndarray:
@@ -185,8 +200,7 @@ def _profile(grid: Grid, name: str) -> Profile:
             profile.omit = "it looks like free text or an id"
     elif profile.type != "date":
         _refine_number(profile, spelled, filled)
-    words = set(profile.words)
-    if words & _PERSONAL and words <= _PERSONAL | _PERSON | _ID | {"first", "last", "full", "e", "home"}:
+    if names.is_personal(name):
         profile.omit = "it looks like a personal detail"
     return profile
 
@@ -201,6 +215,6 @@ def _refine_number(profile: Profile, spelled: set[str], filled: int) -> None:
         profile.type = "category"
     elif whole:
         profile.type = "integer"
-    names = {"rownames", "row", "unnamed", "index", "level"}
-    if set(profile.words) <= names | _ID and len(values) > 2 and (np.diff(values) == 1).all():
+    counters = {"rownames", "row", "unnamed", "index", "level"}
+    if set(profile.words) <= counters | names.ID and len(values) > 2 and (np.diff(values) == 1).all():
         profile.omit = "it numbers the rows"

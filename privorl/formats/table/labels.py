@@ -1,5 +1,6 @@
 """Columns of ids, categories and flags. What a cell becomes depends on that cell alone."""
 
+import datetime
 import decimal
 import math
 import re
@@ -42,6 +43,7 @@ def _id(cell: Any, exact: bool) -> str | None:
 
 def read_ids(grid: Grid, name: str, exact: bool) -> np.ndarray:
     """Numbers from 0 in the ids' order. In doubt two spellings are one id, since a split weakens privacy."""
+    grid.reading["ids"] = "as written" if exact else "without regard to letter case or leading zeros"
     cells = grid.cells(name)
     blank = cells.map(spellings.is_missing_label)
     grid.refuse(name, blank, "is not an id, so the row belongs to nobody. Fill it in or delete the row.")
@@ -70,6 +72,13 @@ def _look_up(grid: Grid, name: str, find: Callable[[Any], float], fault: str) ->
     found = cells.map(find, float)
     grid.refuse(name, np.isnan(found) & ~cells.map(spellings.is_missing), fault)
     return found
+
+
+def _by_value(cell: Any) -> Any:
+    """Writers take a column's scale and time zone from its cells, so neither may show in a label."""
+    if isinstance(cell, decimal.Decimal):
+        return re.sub(r"(\.\d*?)0*$", r"\1", f"{cell:f}").removesuffix(".")
+    return cell.astimezone(datetime.UTC) if isinstance(cell, datetime.datetime) and cell.tzinfo else cell
 
 
 def label(cell: Any, comma: bool = False) -> Value:
@@ -101,7 +110,8 @@ def read_categories(
         grid.notes.append(
             f"In column {show(name)}, {show(min(marks))} was read as missing. To keep it, list values."
         )
-    labels = [None if cell == "" or str(cell) in marks else label(cell, comma) for cell in cells.values]
+    plain = cells.values if grid.earlier else map(_by_value, cells.values)
+    labels = [None if cell == "" or str(cell) in marks else label(cell, comma) for cell in plain]
     values = tuple(sorted({v for v in labels if v is not None}, key=lambda v: (isinstance(v, str), v)))
     positions = {None: np.nan} | {value: i for i, value in enumerate(values)}
     return Cells(labels, cells.codes).map(positions.get, float), values

@@ -26,12 +26,13 @@ class Arrangement:
         return np.cumsum(self.lengths) - self.lengths
 
 
-def arrange(grid: Grid, schema: Schema, time: np.ndarray | None) -> Arrangement:
+def arrange(grid: Grid, schema: Schema, time: np.ndarray | None, people: np.ndarray | None) -> Arrangement:
     flags = {name: _flags(grid, name) for name in (schema.terminated, schema.truncated) if name is not None}
-    person = episode = np.zeros(len(grid), np.int64)
+    episode = np.zeros(len(grid), np.int64)
+    person = episode if people is None else people
     ambiguity = None
-    if schema.person is not None:
-        person = read_ids(grid, schema.person, schema.exact_ids)
+    grid.reading["episodes"] = "the rows that share their ids"
+    grid.reading["row order"] = "as in the source" if time is None else "by time within an episode"
     if schema.episode is not None:
         episode = read_ids(grid, schema.episode, schema.exact_ids)
     elif schema.person is None:
@@ -51,7 +52,7 @@ def arrange(grid: Grid, schema: Schema, time: np.ndarray | None) -> Arrangement:
     terminated = np.zeros(len(starts), bool)
     if schema.terminated is not None:
         terminated = flags[schema.terminated][rows[starts + lengths - 1]]
-    people = None if schema.person is None else person[rows[starts]]
+    people = None if people is None else people[rows[starts]]
 
     if schema.max_steps is not None and (long := lengths > schema.max_steps).any():
         rows = rows[np.arange(len(rows)) - np.repeat(starts, lengths) < schema.max_steps]
@@ -79,8 +80,10 @@ def _without_ids(grid: Grid, schema: Schema, flags: list[np.ndarray]) -> tuple[n
     """Rows are parted only where the schema or a flag says so, because a split weakens the guarantee."""
     if schema.max_steps == 1:
         grid.notes.append("With max_steps = 1 and no ids, each row is an episode of its own.")
+        grid.reading["episodes"] = "each row is one"
         return np.arange(len(grid)), None
     remedy = f"{_NAME_IDS}, or write max_steps = 1 if each row stands alone."
+    grid.reading["episodes"] = "one ends at each flag" if flags else "all rows are one"
     if not flags:
         grid.notes.append("With no person or episode column, all rows are one episode.")
         return np.zeros(len(grid), np.int64), f"Nothing says where an episode ends. {remedy}"

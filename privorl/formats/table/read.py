@@ -6,6 +6,7 @@ import os
 import numpy as np
 import pandas as pd
 
+from privorl.data import limits
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
 from privorl.data.schema import Entry, Reward, Schema
@@ -13,12 +14,17 @@ from privorl.errors import InputError
 from privorl.formats.table.figures import read_dates, read_numbers, scan_dates, scan_numbers
 from privorl.formats.table.files import open_grid
 from privorl.formats.table.grid import Grid
-from privorl.formats.table.labels import read_categories, read_flags
+from privorl.formats.table.header import has_units_row
+from privorl.formats.table.labels import read_categories, read_flags, read_ids
+from privorl.formats.table.names import may_identify
 from privorl.formats.table.order import Arrangement, arrange
 from privorl.formats.table.text import count, show
 
 
-def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None) -> Episodes:
+def read_table(
+    source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None, earlier: bool = False
+) -> Episodes:
+    """`earlier` is for a run that privorl 0.1 began. It lifts the refusals that were added since."""
     if schema is None:
         if isinstance(source, pd.DataFrame):
             raise InputError("A DataFrame needs a schema that gives its columns' roles. Pass one as schema=.")
@@ -26,18 +32,22 @@ def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | N
             f"{source}: a table needs a schema that gives its columns' roles. Draft one with `privorl init`, "
             "review it, and pass it with --schema."
         )
-    grid = open_grid(source, schema.names, schema.sheet, schema.encoding)
+    grid = open_grid(source, schema, schema.encoding)
+    grid.earlier = earlier
+    _check_rows(grid, schema)
+    people = None if schema.person is None else read_ids(grid, schema.person, schema.exact_ids)
     time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
     schema = schema.model_copy(update={"time_type": time_type, "header": tuple(grid.spelling.items())})
-    cells = _read_figures(grid, schema)
+    cells = _read_figures(grid, schema, people)
     columns = {name: _read_column(grid, schema, name, entry, cells) for name, entry in schema.entries.items()}
     reward, rewards = _read_reward(grid, schema.reward, cells)
     time = None
     if schema.time is not None:
-        time = cells[schema.time]
+        time, grid.reading["times"] = cells[schema.time], f"{time_type}s"
         grid.refuse(schema.time, np.isnan(time), "is not a time. Fill it in or delete the row.")
+        _refuse_large(grid, schema.time, time)
 
-    order = arrange(grid, schema, time)
+    order = arrange(grid, schema, time, people)
     steps = {name: _in_order(grid, column, cells.pop(name), order) for name, column in columns.items()}
     observed = [columns[name] for name in schema.observations]
     arrays = [steps.pop(name) for name in schema.observations]
@@ -72,10 +82,45 @@ def read_table(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | N
         format=grid.format,
         notes=tuple(grid.notes),
         ambiguity=order.ambiguity,
+        reading=grid.reading,
+        warnings=_warnings(grid, schema),
+    )
+
+
+def _check_rows(grid: Grid, schema: Schema) -> None:
+    """Settles which lines are rows."""
+    if grid.spanning and not (schema.multiline_cells or grid.earlier):
+        raise InputError(
+            f"{grid.place}, line {grid.spanning}: a quoted cell runs on over lines that look like rows. "
+            "Delete the stray quote, or write multiline_cells = true in the schema if they are one cell."
+        )
+    if schema.units_row:
+        grid.skip_first_row()
+        grid.reading["units row"] = "skipped, as declared"
+        if not len(grid):
+            raise InputError(f"{grid.place}: there are no rows below the units. Export the table again.")
+    elif schema.units_row is None and not grid.earlier and has_units_row(grid):
+        raise grid.fault(
+            0,
+            "this row looks like units or a second header, not like the rows below. Write units_row = true "
+            "in the schema to skip it, or units_row = false to read it as data.",
+        )
+
+
+def _warnings(grid: Grid, schema: Schema) -> tuple[str, ...]:
+    """From the names alone, since a run's log shows them."""
+    actions = {grid.spelling[name] for name in schema.actions}
+    ids = [show(name) for name in grid.header if name not in actions and may_identify(name)]
+    if schema.person is not None or not ids:
+        return ()
+    return (
+        f"The schema has no person, but column {ids[0]} looks like an id. Only single episodes or "
+        f"transitions will be protected. If it tells people apart, write person = {ids[0]}.",
     )
 
 
 def _time_type(grid: Grid, name: str) -> str:
+    """Each cell is a number if it can be, and else a date. All must agree."""
     numbers = scan_numbers(grid, name)
     if numbers.unreadable.any():
         dates = scan_dates(grid, name)
@@ -84,7 +129,10 @@ def _time_type(grid: Grid, name: str) -> str:
             numbers.unreadable & dates.unreadable,
             "is neither a number nor a date. Write a number, or a date like 2024-01-31 or 2024-01-31 14:30.",
         )
-        grid.refuse(name, dates.unreadable, "is a number, but other times are dates. Write them all one way.")
+        mixed = "is a number, but other times are dates. Write them all one way"
+        grid.refuse(name, dates.unreadable, f"{mixed}.")
+        compact = ~numbers.unreadable & ~numbers.missing & (not grid.earlier)
+        grid.refuse(name, compact, f'{mixed}, or set time_type = "date".')
         return "date"
     if ((numbers.first >= 19000101) & (numbers.first < 21000101)).all():
         grid.refuse(
@@ -100,7 +148,7 @@ def _time_type(grid: Grid, name: str) -> str:
     return "number"
 
 
-def _read_figures(grid: Grid, schema: Schema) -> dict[str, np.ndarray]:
+def _read_figures(grid: Grid, schema: Schema, people: np.ndarray | None) -> dict[str, np.ndarray]:
     types: dict[str, str | None] = {name: entry.type for name, entry in schema.entries.items()}
     if schema.reward is not None:
         types[schema.reward.column] = schema.reward.type
@@ -108,7 +156,9 @@ def _read_figures(grid: Grid, schema: Schema) -> dict[str, np.ndarray]:
         types[schema.time] = schema.time_type
     numbers = [name for name, kind in types.items() if kind in ("number", "integer")]
     dates = [name for name, kind in types.items() if kind == "date"]
-    return read_numbers(grid, numbers, schema.decimal) | read_dates(grid, dates, schema.date_order)
+    return read_numbers(grid, numbers, schema.decimal, people) | read_dates(
+        grid, dates, schema.date_order, people
+    )
 
 
 def _read_column(grid: Grid, schema: Schema, name: str, entry: Entry, cells: dict[str, np.ndarray]) -> Column:
@@ -135,12 +185,18 @@ def _refuse_missing(grid: Grid, name: str, values: np.ndarray, remedy: str) -> N
         raise grid.fault(int(missing.argmax()), f"column {show(name)} has no value. Fill it in, or {remedy}.")
 
 
+def _refuse_large(grid: Grid, name: str, values: np.ndarray) -> None:
+    if not grid.earlier:
+        grid.refuse(name, abs(values) > limits.MAX_VALUE, limits.TOO_LARGE)
+
+
 def _bounded(grid: Grid, name: str, entry: Entry | Reward, values: np.ndarray) -> tuple[Column, np.ndarray]:
     low, high, kind = entry.min, entry.max, "integer" if entry.type == "integer" else "number"
     if kind == "integer":
         grid.refuse(name, values % 1 > 0, 'is not a whole number. Fix the cell, or write type = "number".')
         low, high = None if low is None else math.ceil(low), None if high is None else math.floor(high)
     clamped = np.clip(values, -np.inf if low is None else low, np.inf if high is None else high)
+    _refuse_large(grid, name, clamped)
     if (moved := abs(clamped - values) > 0).any():
         row = int(moved.argmax())
         grid.notes.append(

@@ -17,7 +17,8 @@ from privorl.formats.table.text import as_text
 
 NAN = math.nan
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
-_MISSING_FIGURE = _MISSING | {"none", "nat", "n.a.", ".", "-", "--", "–", "—", "?"}
+_SHEET_ERRORS = {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
+_MISSING_FIGURE = _MISSING | _SHEET_ERRORS | {"none", "nat", "n.a.", ".", "-", "--", "–", "—", "?"}
 TRUTH = {
     **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "1.00", "1,00", "wahr", "vrai"], 1.0),
     **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "0.00", "0,00", "falsch", "faux"], 0.0),

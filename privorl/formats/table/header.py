@@ -1,0 +1,172 @@
+"""Finds a table's header, and the schema's columns in it. With a schema, no row below it has a say."""
+
+import difflib
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from privorl.data import limits
+from privorl.errors import InputError
+from privorl.formats.table import spellings
+from privorl.formats.table.grid import Grid
+from privorl.formats.table.text import as_text, clean, count, fold, show, unescape
+
+# The header is looked for among this many rows that are not empty.
+HEAD_ROWS = 50
+# A draft guesses from the first cells of a large table.
+DRAFT_CELLS = 5_000_000
+# A row with the number of its line.
+Row = tuple[int, Sequence[Any]]
+_CAPTION = re.compile(r"\(.*\)|\[.*\]|[-–—]+")
+
+
+def is_empty(row: Iterable[Any]) -> bool:
+    return not any(str(cell).strip() for cell in row)
+
+
+def _name(cell: Any) -> str:
+    return unescape(clean(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)))
+
+
+def find_header(head: Sequence[Row], wanted: Sequence[str] | None) -> tuple[int, int]:
+    """Which of the first rows is the header, and how many of the wanted names it has."""
+    if wanted is not None:
+        names = {fold(name) for name in wanted}
+        found = [len(names & {fold(_name(cell)) for cell in row}) for _, row in head]
+        if max(found):
+            return found.index(max(found)), max(found)
+    # A title fills fewer cells than the header, which may itself leave the first one blank.
+    filled = [sum(bool(str(cell).strip()) for cell in row) for _, row in head]
+    enough = max(min(2, max(filled)), int(np.median(filled)) - 1)
+    first = next(i for i, cells in enumerate(filled) if cells >= enough)
+    for i in range(first + 1, min(first + 4, len(head))):
+        if filled[i] > filled[first] and not any(map(_is_figure, head[i][1])):
+            return i, 0
+    return first, 0
+
+
+def _is_figure(cell: Any) -> bool:
+    text = _name(cell)
+    return bool(re.fullmatch(r"[-+]?\d[\d.,:/ T-]*", text)) or not np.isnan(spellings.number(text)).all()
+
+
+def _check_names(place: str, header: Sequence[Any], below: Sequence[Row]) -> None:
+    """Without a header, a draft would copy somebody's row into the public schema."""
+    names = [_name(cell) for cell in header]
+    rows = [row for _, row in below if row != header]
+    spaced = len(names) == 1 and all(len(_name(row[0]).split()) > 1 for row in [header, *rows])
+    names = names[0].split() if spaced else names
+    figures = [name for name in names if _is_figure(name)]
+    if figures == [str(i) for i in range(max(2, len(figures)))]:  # the names that pandas gives
+        figures = []
+    recurring = {
+        i for row in rows for i, cell in enumerate(row[: len(names)]) if names[i] == _name(cell) != ""
+    }
+    like_data = sum(name in figures or i in recurring for i, name in enumerate(names))
+    separate = "Separate the cells with commas, semicolons, tabs or bars."
+    if 3 * len(figures) >= len(names) or 3 * like_data >= max(4, len(names)):
+        raise InputError(
+            f"{place}: the first row holds data, not names. Add a header that names each column."
+            + f" {separate}" * spaced
+        )
+    if spaced:
+        raise InputError(f"{place}: there is one column, and all its cells hold spaces. {separate}")
+
+
+def has_units_row(grid: Grid) -> bool:
+    """Whether the first row looks like "kg" over numbers. That is reason to ask, never to skip it."""
+    votes = 0
+    for column in grid.columns.values():
+        cells = ["" if cell is None or cell is pd.NaT else as_text(cell) for cell in column[:HEAD_ROWS]]
+        first, rest = cells[0].strip(), [cell for cell in cells[1:] if not spellings.is_missing_label(cell)]
+        if _is_figure(first):
+            votes -= 1
+        elif _CAPTION.fullmatch(first):
+            votes += bool(rest) and not any(map(_CAPTION.fullmatch, rest))
+        elif rest and not spellings.is_missing(first):
+            worded = not re.search(r"\d", first) and all(re.search(r"\d", cell) for cell in rest)
+            votes += worded or all(map(_is_figure, rest))
+    return votes > 0
+
+
+def choose(
+    place: str, header: Sequence[Any], wanted: Sequence[str] | None
+) -> tuple[dict[str, int], dict[str, str]]:
+    """Each wanted column's position and spelling, in the header's order. None wants all that have names."""
+    names = [_name(cell) for cell in header]
+    wanted = [name for name in names if name] if wanted is None else wanted
+    limits.check_size(place, 1, len(wanted))
+    exact, loose = (
+        pd.RangeIndex(len(names)).groupby(np.array(k, object)) for k in (names, [*map(fold, names)])
+    )
+    chosen: dict[int, str] = {}
+    for name in wanted:
+        found = list(exact.get(clean(name), loose.get(fold(name), ())))
+        if not found:
+            close = difflib.get_close_matches(name, names, n=1)
+            some = ", ".join(map(show, names[:12])) + ", ..." * (len(names) > 12)
+            hint = f"Did you mean {show(close[0])}?" if close else f"Its header has {some}."
+            raise InputError(f"{place}: there is no column {show(name)}, which the schema names. {hint}")
+        if len(found) > 1:
+            raise InputError(
+                f"{place}: columns {found[0] + 1} and {found[1] + 1} are both named {show(name)}. Rename one."
+            )
+        if found[0] in chosen:
+            raise InputError(
+                f"{place}: the schema's {show(chosen[found[0]])} and {show(name)} are one column. Remove one."
+            )
+        chosen[found[0]] = name
+    return {chosen[i]: i for i in sorted(chosen)}, {chosen[i]: names[i] for i in sorted(chosen)}
+
+
+def from_rows(
+    place: str, format: str, rows: Iterator[Row], wanted: Sequence[str] | None, delimiter: str | None = None
+) -> Grid:
+    """Finds the header, and keeps the wanted columns of the rows below it, a block at a time."""
+    if not (head := list(itertools.islice(rows, HEAD_ROWS))):
+        raise InputError(f"{place}: the file is empty. Export the table again.")
+    at, _ = find_header(head, wanted)
+    header, rows = head[at][1], itertools.chain(head[at + 1 :], rows)
+    if wanted is None:
+        _check_names(place, header, head[at + 1 :])
+    chosen, spelling = choose(place, header, wanted)
+    named = max(i for i, cell in enumerate(header) if str(cell).strip()) + 1
+    dtype = "string[pyarrow]" if delimiter else object
+    parts = {name: [pd.Series([], dtype=dtype)] for name in chosen}
+    lines: list[int] = []
+    repeats = 0
+    while wanted is not None or len(lines) * len(chosen) < DRAFT_CELLS:
+        if not (block := list(itertools.islice(rows, max(1, 500_000 // len(header))))):
+            break
+        kept = [row for _, row in block if row != header]
+        repeats += len(block) - len(kept)
+        for line, row in block:
+            if len(row) != len(header) and (len(row) < named or not is_empty(row[len(header) :])):
+                raise InputError(
+                    f"{place}, line {line}: {count(len(row), 'cell')} under a header of {named}. Give each "
+                    f"row one cell a column, quote cells that hold {show(delimiter)}, and delete footers."
+                    + ' For decimal commas, write decimal = "," in the schema.'
+                    * (named == 1)
+                )
+        lines += [line for line, row in block if row != header]
+        limits.check_size(place, max(1, len(lines)), len(chosen))
+        for name, i in chosen.items():
+            parts[name].append(pd.Series([row[i] for row in kept], dtype=dtype))
+    columns = {name: pd.concat(parts.pop(name), ignore_index=True) for name in chosen}
+    notes = [f"Skipped {count(repeats, 'row')} that repeat the header."] * bool(repeats)
+    notes += [f"The header is on line {head[at][0]}. What is above it was skipped."] * bool(at and delimiter)
+    return Grid(
+        place,
+        format,
+        columns,
+        spelling,
+        np.array(lines),
+        [*map(_name, header)],
+        delimiter,
+        notes=notes,
+        reading={"header": "the first row with the schema's names"},
+    )
