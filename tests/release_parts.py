@@ -4,12 +4,17 @@ import functools
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
 
+from privorl.config import make_config
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, numbers
+from privorl.models.encoding import Encoding, Scale
+from privorl.models.generator import Featurizer, Generator
+from privorl.models.rollout import Trained
 from privorl.privacy.plan import Fixed, Gaussian, Plan, total_epsilon
+from privorl.release.claims import STATISTICS
 from privorl.release.label import Provenance
+from privorl.release.model import save_model
 from privorl.release.write import write_release
 from privorl.runtime.files import sha256
 
@@ -24,6 +29,7 @@ def small_plan(unit):
     mechanisms = (
         Fixed(name="count", epsilon=0.1),
         Gaussian(name="model", noise_multiplier=2.0, sample_rate=0.2, steps=4),
+        *(Gaussian(name=name, noise_multiplier=30) for name in (*STATISTICS, "lengths")),
     )
     return Plan(unit=unit, epsilon=total_epsilon(mechanisms, 1e-6), delta=1e-6, mechanisms=mechanisms)
 
@@ -39,19 +45,27 @@ def chunk(level="trajectory", seed=0, layout=LAYOUT):
     return Episodes(layout, states[:-1], actions, rewards, states[1:], lengths, ended, lengths > 0)
 
 
-def save_model(folder):
-    save_file({"weight": np.ones((2, 2), np.float32)}, folder / "model.safetensors")
-    (folder / "model.json").write_text('{"format": 1}')
+def config(level):
+    return make_config(level, {"width": 8, "depth": 1}, steps=4)
+
+
+def saver(origin):
+    """Saves an untrained model that fits."""
+    scales, each = (Scale(),) * len(origin.layout.columns), origin.episodes_per_unit or 1
+    encoding = Encoding(layout=origin.layout, scales=scales, episodes_per_unit=each)
+    trained = Trained(Generator(Featurizer(encoding, config(origin.level))))
+    return lambda folder: save_model(folder, trained, origin.warnings)
 
 
 def provenance(level="trajectory", **changes):
-    parts = {"plan": small_plan(level), "layout": LAYOUT, "run_id": "r1", "steps_per_episode": 40.2}
+    parts = {"plan": small_plan(level), "layout": LAYOUT, "run_id": "r1"}
+    parts |= {"settings": config(level).model_dump(), "reading": {"format": "flat arrays", "ends": "flags"}}
     return Provenance(level=level, **parts | changes)
 
 
 def make_release(run, level="trajectory", **changes):
     origin = provenance(level, **changes)
-    write_release(run / "release", origin, (chunk(level, i, origin.layout) for i in range(2)), save_model)
+    write_release(run / "release", origin, (chunk(level, i, origin.layout) for i in range(2)), saver(origin))
     return run / "release"
 
 

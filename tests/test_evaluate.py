@@ -12,12 +12,13 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+from release_parts import edit_label
 from scipy import stats
 from toy_world import spec, walks
 
 import privorl
 from privorl.data.layout import Column
-from privorl.errors import InputError
+from privorl.errors import InputError, PrivorlError
 from privorl.evaluation import figures, learners
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.measures import measure
@@ -207,6 +208,14 @@ def test_a_report_never_goes_inside_a_release(table_run, tmp_path):
     shutil.copytree(table_run.release, tmp_path / "run" / "release")
     with pytest.raises(InputError, match="--real"):
         privorl.evaluate(tmp_path / "run")
+
+
+def test_a_release_that_does_not_verify_is_not_evaluated(table_run, tmp_path):
+    run = shutil.copytree(table_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("report.html"))
+    edit_label(run / "release", lambda label: label["settings"].update(steps=1))
+    with pytest.raises(PrivorlError, match=r"does not verify.*settings steps"):
+        privorl.evaluate(run)
+    assert not (run / "owner/report.html").exists()
 
 
 def test_the_environment_comes_from_the_real_data_and_never_from_the_release(tmp_path, monkeypatch):

@@ -86,9 +86,9 @@ def test_groups_bound_the_exact_gaussian_and_become_vacuous():
 
 
 def test_only_a_person_level_run_bounds_a_person_of_any_size():
-    assert [units for _, units in groups("transition", 95.2)] == [1, 2, 10, 96, None, None]
-    assert groups("trajectory", 95.2)[-1][1] is None
-    assert all(units for _, units in groups("person", 95.2))
+    assert [units for _, units in groups("transition", 95.2, 2)] == [1, 4, 10, 96, None, None]
+    assert groups("trajectory", 95.2, 2)[-1][1] is None
+    assert all(units for _, units in groups("person", 95.2, 2))
 
 
 def test_the_renyi_curve_includes_the_fixed_steps():

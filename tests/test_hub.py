@@ -35,6 +35,9 @@ class StandIn(ThreadingHTTPServer):
         self.files, self.blobs, self.requests = {}, {}, []
         self.drop = None  # requests to a path with this in it lose their connection halfway
         self.before_commit = lambda: None
+        # Part of a path, and the status and headers of the next replies there. No status loses the reply.
+        self.faults = {}
+        self.commits, self.waits = 0, []
 
     @property
     def head(self):
@@ -80,6 +83,7 @@ class StandIn(ThreadingHTTPServer):
             header, *files = (json.loads(line)["value"] for line in body.splitlines())
             if header.get("parentCommit", self.head) != self.head:
                 return 412, {"error": "The branch has moved"}
+            self.commits += 1
             for f in files:
                 self.files[f["path"]] = self.blobs[f["oid"]] if "oid" in f else base64.b64decode(f["content"])
             return 200, {"commitOid": self.head, "commitUrl": f"{self.url}/datasets/{REPOSITORY}/commit/1"}
@@ -100,12 +104,20 @@ class Handler(BaseHTTPRequestHandler):
             self.rfile.read(size // 2)
             return
         body = self.rfile.read(size)
-        if given == f"Bearer {TOKEN}" or path.startswith("/lfs/"):
+        fault = next((left.pop(0) for part, left in hub.faults.items() if part in path and left), None)
+        status, headers = fault or (None, {})
+        if status:
+            content = {"error": f"Not now, {given}"}
+        elif given == f"Bearer {TOKEN}" or path.startswith("/lfs/"):
             status, content = hub.answer(path, body)
+            if fault:
+                return
         else:
             status, content = 401, {"error": f"Invalid credentials: {given}"}
         content = content if isinstance(content, bytes) else json.dumps(content).encode()
         self.send_response(status)
+        for header in headers.items():
+            self.send_header(*header)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
@@ -144,7 +156,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.delenv(name)
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.setenv("MINARI_REMOTE", "hf://clinic")
-    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", lambda seconds: None)  # between retries
+    monkeypatch.setattr("huggingface_hub.utils._http.time.sleep", server.waits.append)  # between retries
 
     def only_the_stand_in(request):
         if not str(request.url).startswith(f"{server.url}/"):
@@ -233,6 +245,64 @@ def test_an_interrupted_upload_publishes_nothing_and_can_be_retried(hub, run, st
 
 def test_a_commit_by_someone_else_during_the_upload_is_not_overwritten(hub, run):
     hub.before_commit = lambda: hub.files.update({"README.md": b"theirs"})
-    with pytest.raises(PrivorlError, match="HTTP 412"):
+    publish(run, f"hf://{REPOSITORY}", yes=True)
+    assert (hub.files["README.md"], hub.commits) == (b"theirs", 1)
+
+
+@pytest.mark.parametrize("stage", ["/repos/create", "/api/datasets/", "/validate-yaml", "/commit/"])
+def test_a_busy_hub_is_tried_again_after_the_wait_that_it_asks_for(hub, run, stage, capfd):
+    hub.faults[stage] = [(503, {}), (429, {"Retry-After": "40"}), (429, {"RateLimit": '"api";r=0;t=55'})]
+    publish(run, f"hf://{REPOSITORY}", yes=True)
+    assert (hub.commits, hub.waits) == (1, [2, 41, 56])
+    assert TOKEN not in repr(capfd.readouterr())
+
+
+@pytest.mark.parametrize(
+    ("faults", "message", "waits"),
+    [
+        ([(502, {})] * 9, "HTTP 502.*same command again", [2, 4, 8, 16]),
+        ([(429, {"Retry-After": "3600"})], "HTTP 429.*same command again", []),
+        ([(403, {})], "HTTP 403.*storage limit.*token", []),
+        ([(400, {})], "HTTP 400", []),
+    ],
+)
+def test_a_lasting_failure_ends_with_its_cause(hub, run, faults, message, waits):
+    hub.faults["/commit/"] = list(faults)
+    with pytest.raises(PrivorlError, match=message):
         publish(run, f"hf://{REPOSITORY}", yes=True)
-    assert hub.files["README.md"] == b"theirs"
+    assert (hub.commits, hub.waits) == (0, waits)
+
+
+def test_a_commit_whose_reply_was_lost_is_recognised_now_and_later(hub, run):
+    hub.faults["/commit/"] = [(None, {})]
+    results = [publish(run, f"hf://{REPOSITORY}", yes=True) for _ in range(2)]
+    arrived = hashlib.sha256(hub.files["synthetic-v0/privacy.json"]).hexdigest()
+    assert hub.commits == 1 and {result.label_sha256 for result in results} == {arrived}
+
+
+def test_a_readme_is_kept_and_other_files_are_not_joined(hub, run):
+    hub.files.update({"README.md": b"---\nlicense: mit\n---\n", "theirs.csv": b"1"})
+    with pytest.raises(InputError, match="already has files"):
+        publish(run, f"hf://{REPOSITORY}", yes=True)
+    del hub.files["theirs.csv"]
+    publish(run, f"hf://{REPOSITORY}", yes=True)
+    assert hub.files["README.md"] == b"---\nlicense: mit\n---\n" and "synthetic-v0/README.md" in hub.files
+
+
+def test_a_later_version_joins_the_first_and_never_replaces_it(hub, run, tmp_path):
+    publish(run, f"hf://{REPOSITORY}", yes=True)
+    index = json.loads(hub.files.pop("namespace_metadata.json")) | {"description": "theirs"}
+    before, later = dict(hub.files), make_release(tmp_path, run_id="r2")
+    hub.files["namespace_metadata.json"] = json.dumps(index).encode()
+    with pytest.raises(InputError, match=f"never overwrites.*hf://{REPOSITORY}/synthetic-v1"):
+        publish(later, f"hf://{REPOSITORY}", yes=True)
+    publish(later, f"hf://{REPOSITORY}/synthetic-v1", yes=True)
+    assert before.items() < hub.files.items()
+    assert json.loads(hub.files["namespace_metadata.json"])["description"] == "theirs"
+    assert sorted(minari.list_remote_datasets()) == ["sepsis/synthetic-v0", "sepsis/synthetic-v1"]
+    minari.download_dataset("sepsis/synthetic-v1")
+    assert verify(get_dataset_path("sepsis/synthetic-v1")).label.run_id == "r2"
+
+    hub.files[".gitignore"] = b"*.hdf5"
+    with pytest.raises(InputError, match="gitignore"):
+        publish(later, f"hf://{REPOSITORY}/synthetic-v2", yes=True)

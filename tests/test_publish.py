@@ -4,8 +4,10 @@ import shutil
 import minari
 import numpy as np
 import pytest
+from minari.namespace import get_namespace_metadata, list_local_namespaces, update_namespace_metadata
 from release_parts import NOT_PRIVATE, chunk, make_release, tree
 
+import privorl
 from privorl.errors import InputError, PrivorlError
 from privorl.release.publish import publish
 from privorl.release.verify import verify
@@ -79,10 +81,38 @@ def test_a_bad_target_is_refused_before_asking(run, tmp_path, monkeypatch, to, c
     assert minari.list_local_datasets() == {}
 
 
+@pytest.mark.parametrize(
+    "to", ["other/release/x", "other/release/data/a/b", "link/x", "minari:a-v0", "begun/release"]
+)
+def test_nothing_is_published_into_another_release_or_run(run, tmp_path, monkeypatch, to):
+    monkeypatch.chdir(tmp_path)
+    other = shutil.copytree(run, tmp_path / "other") / "release"
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(other / "store"))
+    (tmp_path / "link").symlink_to(other)
+    (tmp_path / "begun/owner").mkdir(parents=True)
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(InputError, match=r"inside the release|where the run"):
+        publish(run, to, yes=True)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_no_run_is_written_into_a_release(run):
+    for out in run / "release/more", run / "release/data":
+        with pytest.raises(InputError, match="inside the release"):
+            privorl.sample(run, size=1, out=out)
+        with pytest.raises(InputError, match="inside the release"):
+            privorl.synthesize(chunk(), level="trajectory", eps=1, out=out)
+    assert verify(run).ok
+
+
 def test_minari_lists_and_loads_what_was_published_and_it_still_verifies(run):
     before = tree(run)
     result = publish(run, "minari:clinic/ward/sepsis-v2", yes=True)
     assert list(minari.list_local_datasets()) == ["clinic/ward/sepsis-v2"]
+    assert list_local_namespaces() == ["clinic", "clinic/ward"]
+    update_namespace_metadata("clinic/ward", "theirs")
+    publish(run, "minari:clinic/ward/sepsis-v3", yes=True)
+    assert get_namespace_metadata("clinic/ward") == {"description": "theirs"}
     dataset = minari.load_dataset("clinic/ward/sepsis-v2")
     np.testing.assert_array_equal(dataset[0].actions, chunk().actions[:3])
     arrived = verify(result.location)

@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from minari.serialization import serialize_space
-from release_parts import LAYOUT, NOT_PRIVATE, chunk, make_release, provenance, save_model, small_plan, tree
+from release_parts import LAYOUT, NOT_PRIVATE, chunk, make_release, provenance, saver, small_plan, tree
 
 from privorl.data.layout import Column, Layout
 from privorl.data.schema import read_schema
@@ -47,7 +47,7 @@ def test_the_label_lists_every_other_file_with_its_hash(tmp_path, level, data, e
     label = json.loads(files.pop("privacy.json"))
     assert set(files) == {"README.md", "model.safetensors", "model.json", *data}
     assert label["files"] == {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    assert (label["format"], label["private"], label["unit"], label["delta"]) == (1, True, level, 1e-6)
+    assert (label["format"], label["private"], label["unit"], label["delta"]) == (2, True, level, 1e-6)
     assert label["mechanisms"][0] == {"name": "count", "kind": "fixed", "epsilon": 0.1, "delta": 0.0}
     assert (label["episodes"], label["steps"]) == (episodes, 16)
     assert read_label(release).plan == small_plan(level)
@@ -61,7 +61,7 @@ def test_a_table_also_comes_back_as_a_table(tmp_path, decimal):
     columns = {"observations": {"rate": {}}, "actions": {"dose": {"values": ["low", "high"]}}}
     episodes = read_table(frame, read_schema({"person": "who", "decimal": decimal, **columns}))
     origin = provenance(layout=episodes.layout, plan=small_plan("person"), episodes_per_unit=1.2)
-    label = write_release(tmp_path / "release", origin, [episodes], save_model)
+    label = write_release(tmp_path / "release", origin, [episodes], saver(origin))
     table = pd.read_csv(tmp_path / "release/synthetic.csv", sep=None, engine="python", decimal=decimal)
     assert table[["rate", "dose"]].to_dict("list") == frame[["rate", "dose"]].to_dict("list")
     assert "synthetic.csv" in label.files
@@ -77,7 +77,7 @@ def test_chunks_are_not_kept(tmp_path):
             seen.append(weakref.ref((part := chunk(seed=seed)).observations))
             yield part
 
-    assert write_release(tmp_path / "release", provenance(), chunks(), save_model).steps == 48
+    assert write_release(tmp_path / "release", provenance(), chunks(), saver(provenance())).steps == 48
 
 
 def test_a_failure_or_an_empty_sample_leaves_nothing(tmp_path):
@@ -87,7 +87,7 @@ def test_a_failure_or_an_empty_sample_leaves_nothing(tmp_path):
     with pytest.raises(OSError, match="No space"):
         write_release(tmp_path / "release", provenance(), [chunk()], full_disk)
     with pytest.raises(PrivorlError, match="no data"):
-        write_release(tmp_path / "release", provenance(), [], save_model)
+        write_release(tmp_path / "release", provenance(), [], saver(provenance()))
     assert not list(tmp_path.iterdir())
 
 
@@ -112,7 +112,7 @@ def test_even_an_empty_folder_that_appears_meanwhile_is_not_replaced(tmp_path):
     with pytest.raises(InputError, match="already exists"):
         write_release(target, provenance(), [chunk()], lambda folder: target.mkdir())
     with pytest.raises(InputError, match="already exists"):
-        write_release(target, provenance(), [chunk()], save_model)
+        write_release(target, provenance(), [chunk()], saver(provenance()))
     assert list(tmp_path.rglob("*")) == [target]
 
 
@@ -136,7 +136,7 @@ def test_categories_read_off_the_data_are_refused(tmp_path):
 def test_a_run_without_privacy_claims_nothing_in_strict_json(tmp_path):
     origin = provenance(plan=NOT_PRIVATE, settings={"eps": math.inf})
     assert Provenance.model_validate_json(origin.model_dump_json()) == origin
-    write_release(tmp_path / "release", origin, [chunk()], save_model)
+    write_release(tmp_path / "release", origin, [chunk()], saver(origin))
     label = json.loads((tmp_path / "release/privacy.json").read_text(), parse_constant=pytest.fail)
     assert (label["private"], label["epsilon"], label["attack"], label["scales"]) == (False, None, None, [])
     card = (tmp_path / "release/README.md").read_text()
@@ -163,23 +163,38 @@ def test_the_card_says_what_a_transition_does_not_protect():
     plan = plan.model_copy(
         update={"mechanisms": (*plan.mechanisms, Gaussian(name="new", noise_multiplier=99))}
     )
-    label = make_label(provenance("transition", plan=plan), 5, 5)
+    label = make_label(provenance("transition", plan=plan, steps_per_episode=40.2), 5, 5)
     card = render_card(label, LAYOUT)
     assert re.search(r"\| an episode of 41 steps.*vacuous", card)
+    assert re.search(r"\| the value of one observation[^|]*\| 4 \|", card)
     assert re.search(r"\| a person \|.*no bound", card)
     assert "`new`: Sums of each unit's" in card
     shown = float(re.search(r"at most ([\d.]+)%\*\*", card)[1]) / 100
     assert 0 <= shown - label.attack.true_positive_rate < 0.001
 
 
+def test_the_label_and_the_card_say_how_the_file_was_read_and_which_minari_is_needed(tmp_path):
+    release = make_release(tmp_path)
+    label, card = read_label(release), (release / "README.md").read_text()
+    assert label.reading == {"format": "flat arrays", "ends": "flags"} and "- `ends`: `flags`" in card
+    assert "over data sets that privorl accepts" in label.domain and label.domain in card
+    needed = json.loads((release / "data/metadata.json").read_text())["minari_version"]
+    assert f"need Minari {needed} or later" in card and f'"minari[hdf5]>={needed}"' in card
+
+
 def test_users_names_stay_text_in_the_card():
     name = "`` <script>x</script>\n\n# Hi | ![x](y.png) {{ 7 * 7 }} `"
     layout = Layout(observations=(Column(name=name),), actions=(Column(name=name),))
     origin = provenance(
-        layout=layout, run_id=name, public_data=(name,), warnings=(name,), settings={name: name}
+        layout=layout,
+        run_id=name,
+        public_data=(name,),
+        warnings=(name,),
+        settings={name: name},
+        reading={name: name},
     )
     page = MarkdownIt().enable("table").render(render_card(make_label(origin, 1, 1), layout))
-    assert page.count("&lt;script&gt;") == page.count("{{ 7 * 7 }}") == 7
+    assert page.count("&lt;script&gt;") == page.count("{{ 7 * 7 }}") == 9
     assert (page.count("<script"), page.count("<img"), page.count("<h1>")) == (0, 0, 1)
 
 

@@ -4,7 +4,7 @@ import shutil
 
 import h5py
 import pytest
-from release_parts import edit_label, make_release, rehash
+from release_parts import LAYOUT, edit_label, make_release, rehash
 
 from privorl.errors import InputError
 from privorl.release.verify import verify
@@ -46,7 +46,7 @@ def test_a_copy_verifies_on_its_own(original, release):
         (lambda x: x["mechanisms"][1].update(steps=8), "for ε"),
         (lambda x: x["mechanisms"][1].update(noise_multiplier=0), "give inf"),
         (lambda x: x["mechanisms"][1].update(steps=10**15), "cannot be checked"),
-        (lambda x: x["mechanisms"].pop(), '"model"'),
+        (lambda x: x["mechanisms"].pop(1), '"model"'),
         (lambda x: x["mechanisms"][0].update(epsilon=-5), "not a valid label"),
         (lambda x: x["attack"].update(true_positive_rate=0.011), "attacker's rate"),
         (lambda x: x["scales"][2].update(epsilon=x["epsilon"]), "epsilon of a person with 2"),
@@ -54,7 +54,7 @@ def test_a_copy_verifies_on_its_own(original, release):
         (lambda x: x["scales"][-1].update(epsilon=1.0), "epsilon of a person with any"),
         (lambda x: x["renyi"]["divergences"].reverse(), "Rényi divergence"),
         (lambda x: x.update(renyi=None), "missing"),
-        (lambda x: x.update(steps=17), "should be 17"),
+        (lambda x: x.update(steps=17), "total_steps"),
         (lambda x: x["files"].pop("model.json"), "model.json is not in the label"),
         (lambda x: x["files"].update({"../owner/report.html": "0" * 64}), "has no place"),
         (lambda x: x["files"].update({"/nowhere/\x1b[2J": "0" * 64}), r"/nowhere/\x1b[2J has no place"),
@@ -75,7 +75,7 @@ def test_a_label_that_is_not_strict_json_fails(release, start):
 def test_a_wrong_path_and_a_newer_format_are_refused_and_a_lost_label_fails(release, tmp_path):
     with pytest.raises(InputError, match="holds no release"):
         verify(tmp_path / "absent")
-    edit_label(release, lambda label: label.update(format=2))
+    edit_label(release, lambda label: label.update(format=3))
     with pytest.raises(InputError, match="Upgrade privorl"):
         verify(release)
     (release / "privacy.json").unlink()
@@ -127,16 +127,16 @@ def test_arrays_in_other_files_are_not_followed(tmp_path):
     assert "rewards is missing, or is a link" in problems(release)
 
 
-def test_code_named_by_an_environment_is_never_imported(release, tmp_path, monkeypatch):
+def test_code_named_by_an_environment_is_never_imported(tmp_path, monkeypatch):
     from gymnasium.envs.registration import EnvSpec
 
     (tmp_path / "named_by_spec.py").write_text(f"open({str(tmp_path / 'imported')!r}, 'w').close()")
     monkeypatch.syspath_prepend(tmp_path)
-    path = release / "data/metadata.json"
-    metadata = json.loads(path.read_text()) | {"env_spec": EnvSpec("E-v0", "named_by_spec:Env").to_json()}
-    path.write_text(json.dumps(metadata))
-    rehash(release, "data/metadata.json")
+    spec = EnvSpec("E-v0", "named_by_spec:Env").to_json()
+    release = make_release(tmp_path, layout=LAYOUT.model_copy(update={"env_spec": spec}))
     assert verify(release).ok
+    path = release / "data/metadata.json"
+    metadata = json.loads(path.read_text())
     del metadata["action_space"]
     path.write_text(json.dumps(metadata))
     rehash(release, "data/metadata.json")

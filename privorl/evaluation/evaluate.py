@@ -19,6 +19,7 @@ from privorl.evaluation.report import render
 from privorl.evaluation.result import Evaluation
 from privorl.evaluation.utility import by_fqe, in_simulator
 from privorl.formats.table import is_table
+from privorl.release.verify import require_verified
 from privorl.run.folder import Run
 from privorl.runtime.files import write_whole
 from privorl.runtime.progress import say
@@ -44,6 +45,7 @@ def evaluate(
         if count is not None and (not isinstance(count, int) or count < 1):
             raise InputError(f"{option} is {count}. Give a whole number of at least 1.")
     run = run if isinstance(run, Run) else Run(Path(run))
+    require_verified(run.release if run.release.exists() else run.path)
     synthetic = run.synthetic()
     if run.release == run.path:
         raise InputError(

@@ -1,101 +1,243 @@
-"""Opens a release's data and model, without running or following anything that they name."""
+"""Reads a release's data, a block at a time, without running or following anything that it names."""
 
+import contextlib
 import csv
+import itertools
 import json
-from collections import Counter
+import math
+import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from privorl.release.label import MINARI, MODEL, TABLE, TRANSITIONS, WEIGHTS, Label
+import h5py
+import numpy as np
+
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Column, Layout
+from privorl.data.schema import Schema
+from privorl.formats import record
+from privorl.formats.coding import Coding
+from privorl.formats.minari import hdf5_name
+from privorl.formats.spaces import leaves
+from privorl.formats.table import TableWriter
+from privorl.release.label import MINARI, MODEL, TABLE, TRANSITIONS, Label, strict_json
 
 METADATA, EPISODES = f"{MINARI}/metadata.json", f"{MINARI}/main_data.hdf5"
-FLAT_ARRAYS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
-EPISODE_ARRAYS = ("observations", "actions", "rewards", "terminations", "truncations")
-ROWS_AT_ONCE = 65_536
+# The fields of a layout that files keep beside their record, under Minari's names.
+FROM_LAYOUT = ("eval_env_spec", "requirements")
+# Minari's metadata that is free, or has a check of its own.
+OWN = ("dataset_id", "dataset_size", "observation_space", "action_space", record.KEY)
+ROWS_AT_ONCE = 16_384
+# The shape of one row of each array.
+Shapes = dict[str, tuple[int, ...]]
 
 
-def open_data(release: Path, label: Label) -> str:
-    """Reads all the data, and raises unless it has the shape and size that the label states."""
-    import h5py
-
-    if label.level == "transition":
-        with h5py.File(release / TRANSITIONS, "r") as file:
-            for name in FLAT_ARRAYS:
-                _expect(f"rows of {name}", _rows(file, name), label.steps)
-    else:
-        _open_metadata(release, label)
-        steps = 0
-        with h5py.File(release / EPISODES, "r") as file:
-            _expect("episodes", len(file), label.episodes)
-            for index in range(label.episodes):
-                episode = _child(file, f"episode_{index}")
-                observations, *others = (_rows(episode, name) for name in EPISODE_ARRAYS)
-                for rows in others:
-                    _expect(f"steps in episode {index}", rows, observations - 1)
-                steps += observations - 1
+def open_data(release: Path, label: Label, layout: Layout) -> str:
+    """Raises unless the files hold just what the label and the model's layout describe."""
+    if (TABLE in label.files) != (layout.table is not None):
+        raise ValueError(f"{TABLE} belongs in a release if {MODEL} has a table's schema, and only then")
+    if not all(column.declared for column in layout.columns):
+        raise ValueError(f"{MODEL} lists categories that were read off the sensitive data")
+    read = _transitions if label.level == "transition" else _episodes
+    episodes = steps = 0
+    with contextlib.ExitStack() as stack:
+        again = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="privorl-")), TABLE)
+        with TableWriter(again, layout) if layout.table else contextlib.nullcontext() as table:
+            for block in read(release, label, layout):
+                episodes, steps = episodes + len(block), steps + block.steps
+                if table:
+                    table.write(block)
+        _expect("episodes", episodes, label.episodes)
         _expect("steps", steps, label.steps)
-    # A table with decimal commas is separated by semicolons.
-    if TABLE in label.files and not any(_is_table(release / TABLE, mark, label.steps) for mark in ",;"):
-        raise ValueError(f"{TABLE} does not have a header and one full row for each step")
+        if layout.table:
+            _compare_tables(release / TABLE, again, layout.table)
     if label.level == "transition":
         return f"{label.steps:,} transitions"
     return f"{label.episodes:,} episodes, {label.steps:,} steps"
 
 
-def open_model(release: Path) -> str:
-    from safetensors import safe_open
+def _transitions(release: Path, label: Label, layout: Layout) -> Iterator[Episodes]:
+    beside = _fields(layout, FROM_LAYOUT)
+    with _open(release / TRANSITIONS, {record.KEY, *beside}) as file:
+        if not all(np.array_equal(file.attrs[key], value) for key, value in beside.items()):
+            raise ValueError(f"{TRANSITIONS} and {MODEL} disagree on the environment")
+        _check_record(file.attrs[record.KEY], layout, TRANSITIONS)
+        observed = _flat_shape(layout.observations, layout.observation_space)
+        shapes: Shapes = {"observations": observed, "next_observations": observed}
+        shapes |= {"actions": _flat_shape(layout.actions, layout.action_space)}
+        arrays = _arrays(file, shapes | dict.fromkeys(("rewards", "terminals", "timeouts"), ()))
+        for name, array in arrays.items():
+            _expect(f"rows of {name}", len(array), label.steps)
+        for start in range(0, label.steps, ROWS_AT_ONCE):
+            block = {name: array[start : start + ROWS_AT_ONCE] for name, array in arrays.items()}
+            ones = np.ones(len(block["rewards"]), np.int64)
+            before, after = (
+                _restore(layout.observations, [block[name]]) for name in ("observations", "next_observations")
+            )
+            actions = _restore(layout.actions, [block["actions"]])
+            ended = _ends(block["terminals"], block["timeouts"], ones)
+            yield Episodes(layout, before, actions, _rewards(block, layout), after, ones, ended, ones > 0)
 
-    with safe_open(release / WEIGHTS, framework="numpy") as file:
-        tensors = len(file.keys())
-    if not tensors or not isinstance(json.loads((release / MODEL).read_bytes()), dict):
-        raise ValueError(f"{WEIGHTS} has no tensors, or {MODEL} is not an object")
-    return f"{tensors} tensors"
+
+def _flat_shape(columns: tuple[Column, ...], space: str | None) -> tuple[int, ...]:
+    found = leaves(space or Coding(columns).space(np.dtype(np.float32)), MODEL, "space")
+    return found[0].shape if len(found) == 1 else (sum(leaf.width for leaf in found),)
 
 
-def _open_metadata(release: Path, label: Label) -> None:
+def _episodes(release: Path, label: Label, layout: Layout) -> Iterator[Episodes]:
+    metadata = _metadata(release, label, layout)
+    observed, acted = (
+        {hdf5_name(root, leaf): leaf.shape for leaf in leaves(metadata[f"{root[:-1]}_space"], METADATA, root)}
+        for root in ("observations", "actions")
+    )
+    shapes: Shapes = observed | acted | dict.fromkeys(("rewards", "terminations", "truncations"), ())
+
+    def joined(parts: list[dict[str, np.ndarray]]) -> Episodes:
+        block = {name: np.concatenate([part[name] for part in parts]) for name in shapes}
+        lengths = np.array([len(part["rewards"]) for part in parts])
+        states = _restore(layout.observations, [block[name] for name in observed])
+        finals = np.cumsum(lengths + 1) - 1
+        before, after = np.delete(states, finals, 0), np.delete(states, finals - lengths, 0)
+        actions = _restore(layout.actions, [block[name] for name in acted])
+        ended = _ends(block["terminations"], block["truncations"], lengths)
+        return Episodes(layout, before, actions, _rewards(block, layout), after, lengths, ended, lengths > 0)
+
+    with _open(release / EPISODES, set()) as file:
+        _expect("episodes", len(file), label.episodes)
+        parts, rows = [], 0
+        for index in range(label.episodes):
+            episode = _child(file, f"episode_{index}")
+            arrays = _arrays(episode, shapes)
+            steps = len(arrays["rewards"])
+            if not steps or dict(episode.attrs) != {"id": index, "total_steps": steps}:
+                raise ValueError(f"{episode.name} is empty, or has other attributes than its id and length")
+            for name, array in arrays.items():
+                _expect(f"rows of {array.name}", len(array), steps + (name in observed))
+            parts.append({name: array[()] for name, array in arrays.items()})
+            if (rows := rows + steps) >= ROWS_AT_ONCE or index == label.episodes - 1:
+                yield joined(parts)
+                parts, rows = [], 0
+
+
+def _metadata(release: Path, label: Label, layout: Layout) -> dict[str, Any]:
     import minari
 
-    metadata = json.loads((release / METADATA).read_bytes())
+    metadata = strict_json((release / METADATA).read_bytes())
     # Without the spaces, Minari would build the environment, and so import whatever its spec names.
     if not all(isinstance(metadata.get(key), str) for key in ("observation_space", "action_space")):
         raise ValueError(f"{METADATA} does not state both spaces")
-    if metadata.get("data_format") != "hdf5":
-        raise ValueError(f"{METADATA} does not name HDF5 as the format")
-    dataset = minari.MinariDataset(release / MINARI)
-    _expect(f"episodes in {METADATA}", dataset.total_episodes, label.episodes)
-    _expect(f"steps in {METADATA}", dataset.total_steps, label.steps)
+    expected = {
+        "total_episodes": label.episodes,
+        "total_steps": label.steps,
+        "data_format": "hdf5",
+        "jpeg_encoding": False,
+        "minari_version": label.versions.get("minari"),
+        **_fields(layout, ("env_spec", *FROM_LAYOUT)),
+    }
+    for key in sorted({*expected, *metadata} - {*OWN}):
+        if metadata.get(key, ...) != expected.get(key):
+            raise ValueError(f'"{key}" in {METADATA} should be {str(expected.get(key, "absent"))[:80]}')
+    _check_record(metadata.get(record.KEY), layout, METADATA)
+    for key, columns in ("observation_space", layout.observations), ("action_space", layout.actions):
+        fitting = [getattr(layout, key) or Coding(columns).space(np.dtype(floats)) for floats in ("f4", "f8")]
+        if json.loads(metadata[key]) not in map(json.loads, fitting):
+            raise ValueError(f'"{key}" in {METADATA} is not that of the columns in {MODEL}')
+    minari.MinariDataset(release / MINARI)
+    return metadata
 
 
-def _is_table(path: Path, separator: str, steps: int) -> bool:
-    with path.open(newline="", encoding="utf-8-sig") as file:
-        widths = Counter(len(row) for row in csv.reader(file, delimiter=separator))
-    one_column = separator == ";" and 1 in widths  # which any text would pass for
-    return list(widths.values()) == [steps + 1] and not one_column
+def _fields(layout: Layout, names: tuple[str, ...]) -> dict[str, Any]:
+    return {key: value for key, value in layout.model_dump(mode="json", include=set(names)).items() if value}
 
 
-def _child(group: Any, name: str) -> Any:
-    import h5py
+def _check_record(text: str | None, layout: Layout, place: str) -> None:
+    found = record.read_record(text, place)
+    if found is None or found.to_json() != record.Record(format=found.format, layout=layout).to_json():
+        raise ValueError(f"{place} does not record the layout in {MODEL}, and that alone")
 
+
+@contextlib.contextmanager
+def _open(path: Path, attributes: set[str]) -> Iterator[h5py.File]:
+    with h5py.File(path, "r") as file:
+        if set(file.attrs) != attributes or file.userblock_size:
+            raise ValueError(f"{path.name} has other attributes than those of the format, or a user block")
+        yield file
+
+
+def _child(group: h5py.Group, name: str) -> Any:
     if not isinstance(group.get(name, getlink=True), h5py.HardLink):
         raise ValueError(f"{name} is missing, or is a link")
     return group[name]
 
 
-def _rows(group: Any, name: str) -> int:
-    """Reads an array, or the arrays of a Dict or Tuple space, and gives their common length."""
-    import h5py
+def _arrays(group: h5py.Group, shapes: Shapes) -> dict[str, h5py.Dataset]:
+    """The arrays with these paths, where the group holds nothing else."""
+    names = {path.partition("/")[0] for path in shapes}
+    if extra := sorted(set(group) - names):
+        raise ValueError(f"{extra[0]} in {group.name} has no place in a release")
+    arrays: dict[str, h5py.Dataset] = {}
+    for name in names:
+        node = _child(group, name)
+        if len(node.attrs):
+            raise ValueError(f"{node.name} has attributes")
+        if name not in shapes:
+            inner = {path.partition("/")[2]: s for path, s in shapes.items() if path.startswith(f"{name}/")}
+            arrays |= {f"{name}/{path}": array for path, array in _arrays(node, inner).items()}
+        elif not isinstance(node, h5py.Dataset) or node.dtype.kind not in "fiub" or not node.shape:
+            raise ValueError(f"{node.name} is not an array of numbers")
+        elif node.shape[1:] != shapes[name]:
+            raise ValueError(f"{node.name} has rows of shape {node.shape[1:]}, and not {shapes[name]}")
+        # This also keeps a small file from taking hours to read.
+        elif node.is_virtual or node.external or node.id.get_storage_size() < node.nbytes:
+            raise ValueError(f"{node.name} is compressed, or is stored in another file or not at all")
+        else:
+            arrays[name] = node
+    return arrays
 
-    node = _child(group, name)
-    if isinstance(node, h5py.Group):
-        lengths = {_rows(node, key) for key in node}
-        if len(lengths) != 1:
-            raise ValueError(f"the parts of {name} differ in length")
-        return lengths.pop()
-    if node.is_virtual or node.external:
-        raise ValueError(f"{name} is stored in another file")
-    for start in range(0, len(node), ROWS_AT_ONCE):
-        node[start : start + ROWS_AT_ONCE]
-    return len(node)
+
+def _restore(columns: tuple[Column, ...], arrays: list[np.ndarray]) -> np.ndarray:
+    """Refuses values that are not finite, and categories that the layout does not list."""
+    return Coding(columns).restore(arrays, len(arrays[0]), lambda row: "an array")
+
+
+def _rewards(block: dict[str, np.ndarray], layout: Layout) -> np.ndarray:
+    rewards = block["rewards"]
+    if (np.isinf(rewards) | (np.isnan(rewards) & (not layout.reward.missing))).any():
+        raise ValueError("a reward is not finite")
+    return rewards
+
+
+def _ends(terminated: np.ndarray, truncated: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    last, flags = np.cumsum(lengths) - 1, np.stack([terminated, truncated]) != 0
+    if not np.array_equal(np.nonzero(flags.T)[0], last):
+        raise ValueError("an episode does not have one flag, at its last step")
+    return flags[0, last]
+
+
+def _compare_tables(path: Path, again: Path, schema: Schema) -> None:
+    """Up to rounding, and without the times, which are worked out from the arrays and not copied."""
+    with contextlib.ExitStack() as stack:
+        files = (stack.enter_context(p.open(newline="", encoding="utf-8-sig")) for p in (path, again))
+        found, expected = (csv.reader(f, delimiter=";" if schema.decimal == "," else ",") for f in files)
+        if next(found, None) != (header := next(expected)):
+            raise ValueError(f"{TABLE} does not have the schema's columns")
+        names = list(dict(schema.header) or schema.names)
+        # A table with no ids gains a first column.
+        compared = [True] * (len(header) - len(names)) + [name != schema.time for name in names]
+        for ours, theirs in itertools.zip_longest(expected, found, fillvalue=list[str]()):
+            if ours != theirs and not (len(ours) == len(theirs) and _alike(ours, theirs, compared)):
+                raise ValueError(f"{TABLE}, line {found.line_num}, is not the data that the arrays hold")
+
+
+def _alike(ours: list[str], theirs: list[str], compared: Iterable[bool]) -> bool:
+    try:
+        return all(
+            a == b or math.isclose(float(a.replace(",", ".")), float(b.replace(",", ".")), rel_tol=1e-5)
+            for a, b in itertools.compress(zip(ours, theirs, strict=True), compared)
+        )
+    except ValueError:
+        return False
 
 
 def _expect(what: str, found: int, expected: int) -> None:

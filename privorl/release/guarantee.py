@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from scipy.special import ndtr
 
 from privorl.privacy.plan import SMALLEST_NOISE, Fixed, Gaussian, Plan, Unit, renyi_curve
+from privorl.release import format_1
 
 FALSE_POSITIVE_RATE = 0.01
 RENYI_ORDERS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
@@ -20,7 +21,7 @@ LARGEST_PROFILE_EPSILON = 100
 USELESS_RATE = 0.99
 
 
-class Claim(BaseModel, frozen=True, allow_inf_nan=False):
+class Claim(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     pass
 
 
@@ -100,7 +101,7 @@ def group(
     )
 
 
-def groups(unit: Unit, steps_per_episode: float | None) -> list[tuple[str, int | None]]:
+def groups(unit: Unit, steps_per_episode: float | None, label_format: int) -> list[tuple[str, int | None]]:
     """The scales worth stating. Changing part of a unit removes it and adds another, which counts two."""
     if unit == "person":
         return [
@@ -116,9 +117,10 @@ def groups(unit: Unit, steps_per_episode: float | None) -> list[tuple[str, int |
             ("a person with 10 episodes", 10),
             ("a person with any number of episodes", None),
         ]
+    observation = ("the value of one observation, which changes two transitions: as s and as s′", 4)
     result: list[tuple[str, int | None]] = [
         ("one step (a transition)", 1),
-        ("one observation, which is in two transitions: as s and as s′", 2),
+        format_1.OBSERVATION if label_format == 1 else observation,
         ("10 steps", 10),
     ]
     if steps_per_episode is not None:

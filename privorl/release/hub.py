@@ -7,17 +7,22 @@ import contextlib
 import json
 import re
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 
 from privorl.errors import InputError, PrivorlError
 from privorl.release.card import printable
-from privorl.release.label import CARD, Level
+from privorl.release.label import CARD, LABEL, Level
+from privorl.runtime.progress import say
 
 INDEX = "namespace_metadata.json"
 DEFAULT_FOLDER = "synthetic-v0"
+# Seconds between attempts, unless the Hub asks for longer. Its rate limits reset within five minutes.
+WAITS, LONGEST_WAIT = (2, 4, 8, 16), 301
 # What both the Hub and Minari accept. The repository's name is Minari's namespace.
 _NAME = r"[A-Za-z0-9](?:\w|-(?!-)){0,94}[A-Za-z0-9]"
 _ADDRESS = re.compile(rf"hf://({_NAME})/({_NAME})(?:/([A-Za-z0-9][\w-]*-v\d+))?/?", re.ASCII)
@@ -35,11 +40,13 @@ class Hub:
             raise InputError("There is no Hugging Face token. Run `hf auth login`, or set HF_TOKEN.")
         self.owner, name, self.folder = match.groups(DEFAULT_FOLDER)
         self.repository = f"{self.owner}/{name}"
+        self.stem, _, version = self.folder.rpartition("-v")
+        self.version = int(version)
         self.api = HfApi()
         self.location = f"{self.api.endpoint}/datasets/{self.repository}"
         self.dataset_id = f"{name}/{self.folder}" if level == "trajectory" else None
         self.remark = (
-            f"They go in {self.folder}/, beside a copy of the card and Minari's index.\n"
+            f"They go in {self.folder}/, beside Minari's index. The card is the README if there is none.\n"
             "Anyone can download them, unless you have already made that repository as a private one."
         )
 
@@ -49,20 +56,12 @@ class Hub:
             root = Path(scratch)
             (root / self.folder).mkdir()
             yield root / self.folder
-            card = (root / self.folder / CARD).read_text(encoding="utf-8")
-            (root / CARD).write_text(f"{self._preface()}\n\n{card}", encoding="utf-8")
-            (root / INDEX).write_text(json.dumps({"datasets": [self.dataset_id] if self.dataset_id else []}))
-            try:
-                self._upload(root)
-            except PrivorlError:
-                raise
-            except Exception as error:  # the client's own errors, and those of whichever transport it uses
-                # Without `from None`, a traceback could show the request and its headers.
-                raise self._explain(error) from None
+            self._upload(root)
 
     def _preface(self) -> str:
         lines = ["---", "tags: [reinforcement-learning, differential-privacy, synthetic]", "viewer: false"]
-        lines += ["---", "", f"The release is in `{self.folder}/`."]
+        lines += ["---", "", f"This is the card of the release in `{self.folder}/`."]
+        lines += ["Any other version has a card of its own, in its folder."]
         if self.dataset_id:
             lines += [
                 f"With `MINARI_REMOTE=hf://{self.owner}` set, "
@@ -71,35 +70,106 @@ class Hub:
         return "\n".join(lines)
 
     def _upload(self, root: Path) -> None:
+        """The client retries its file transfers, but not the commit or the calls that lead up to it."""
+        for wait in (*WAITS, None):
+            try:
+                return self._commit(root)
+            except PrivorlError:
+                raise
+            except Exception as error:  # the client's own errors, and those of whichever transport it uses
+                # A server's words may repeat the token or a signed address, so only the kind is shown.
+                response = _response(error)
+                status = getattr(response, "status_code", None)
+                cause = f"HTTP {status}" if status else printable(type(error).__name__)
+            # 412 says that the repository changed since it was looked at.
+            passing = status is None or status in (408, 412, 429) or status >= 500
+            if wait is None or not passing or (wait := max(wait, _asked_wait(response))) > LONGEST_WAIT:
+                raise self._failure(status, cause)
+            say(f"The upload failed ({cause}). Trying again in {wait} s.")
+            time.sleep(wait)
+
+    def _commit(self, root: Path) -> None:
         self.api.create_repo(self.repository, repo_type="dataset", exist_ok=True)
         state = self.api.dataset_info(self.repository)
-        # An empty repository was made for this, or is all that an interrupted upload left.
-        if state.siblings is None or any(file.rfilename != ".gitattributes" for file in state.siblings):
+        if state.siblings is None:
+            raise PrivorlError(f"The Hub did not list the files of {self.location}. Publish again later.")
+        there = {file.rfilename for file in state.siblings}
+        paths = sorted(path for path in (root / self.folder).rglob("*") if path.is_file())
+        files: dict[str, Path | bytes] = {path.relative_to(root).as_posix(): path for path in paths}
+
+        def fetch(name: str) -> bytes:
+            where: dict[str, Any] = {"repo_type": "dataset", "revision": state.sha, "cache_dir": root / "hub"}
+            return Path(self.api.hf_hub_download(self.repository, name, **where)).read_bytes()
+
+        if taken := {name for name in there if name.partition("/")[0] == self.folder}:
+            # A commit can land though its reply is lost. The label holds the hash of every other file.
+            label = f"{self.folder}/{LABEL}"
+            if taken == files.keys() and fetch(label) == (root / label).read_bytes():
+                return say(f"{self.location} has this release.")
             raise InputError(
-                f"{self.location} already has files, and privorl never overwrites. Use a new name."
+                f"{self.location} already has files in {self.folder}/, and privorl never overwrites. "
+                f"Name the next version, as in hf://{self.repository}/{self._next_version(there)}."
             )
-        paths = sorted(path for path in root.rglob("*") if path.is_file())
+        self._refuse_strangers(there)
+        if CARD not in there:
+            files[CARD] = f"{self._preface()}\n\n".encode() + (root / self.folder / CARD).read_bytes()
+        files[INDEX] = self._index(fetch(INDEX) if INDEX in there else b"{}")
         # One commit on top of the state just seen: all the files arrive or none do.
         self.api.create_commit(
             self.repository,
-            [CommitOperationAdd(path.relative_to(root).as_posix(), path) for path in paths],
+            [CommitOperationAdd(name, content) for name, content in files.items()],
             commit_message="Publish a differentially private release",
             repo_type="dataset",
             parent_commit=state.sha,
         )
 
-    def _explain(self, error: BaseException) -> PrivorlError:
-        """Gives the kind of failure alone: a server's words may repeat the token or a signed address."""
-        while not hasattr(error, "response") and error.__cause__:
-            error = error.__cause__
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403):
-            return InputError(
-                f"The Hub refused the token for {self.repository} (HTTP {status}). Run `hf auth login`, "
-                "or set HF_TOKEN, with a token that may write there."
+    def _versions(self, there: set[str]) -> list[int]:
+        pattern = re.compile(rf"{re.escape(self.stem)}-v(\d+)/{re.escape(LABEL)}")
+        return [int(match[1]) for name in there if (match := pattern.fullmatch(name))]
+
+    def _next_version(self, there: set[str]) -> str:
+        return f"{self.stem}-v{max([self.version, *self._versions(there)]) + 1}"
+
+    def _refuse_strangers(self, there: set[str]) -> None:
+        if there - {".gitattributes", CARD} and not self._versions(there):
+            raise InputError(
+                f"{self.location} already has files, and no other version of {self.stem}. Use a new name."
             )
-        cause = f"HTTP {status}" if status else printable(type(error).__name__)
+        if ".gitignore" in there:
+            raise InputError(f"{self.location} has a .gitignore, which can drop files unseen. Remove it.")
+
+    def _index(self, earlier: bytes) -> bytes:
+        try:
+            index = json.loads(earlier)
+            listed = [*index.get("datasets", []), *filter(None, [self.dataset_id])]
+            return json.dumps(index | {"datasets": list(dict.fromkeys(listed))}).encode()
+        except (ValueError, TypeError, AttributeError):
+            raise InputError(f"{INDEX} in {self.location} is not Minari's index. Fix or remove it.") from None
+
+    def _failure(self, status: int | None, cause: str) -> PrivorlError:
+        login = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
+        if status == 401:
+            return InputError(f"The Hub refused the token for {self.repository} ({cause}). {login}")
+        if status == 403:
+            return InputError(
+                f"The Hub refused the upload to {self.repository} ({cause}). Either {self.owner} has reached "
+                f"a storage limit, so free some space or raise it, or the token lacks the right. {login}"
+            )
         return PrivorlError(
             f"The upload to {self.location} failed ({cause}). The files arrive together or not at all, "
             "so run the same command again."
         )
+
+
+def _response(error: BaseException) -> Any:
+    while not hasattr(error, "response") and error.__cause__:
+        error = error.__cause__
+    return getattr(error, "response", None)
+
+
+def _asked_wait(response: Any) -> int:
+    """From Retry-After, or from the RateLimit header that the Hub sends in its place."""
+    headers = getattr(response, "headers", {})
+    asked = re.fullmatch(r"(\d+)", headers.get("Retry-After", ""))
+    asked = asked or re.search(r"\br *= *0 *; *t *= *(\d+)", headers.get("RateLimit", ""))
+    return int(asked[1]) + 1 if asked else 0

@@ -7,7 +7,7 @@ import platform
 import re
 from datetime import UTC, datetime
 from pathlib import Path, PurePath, PureWindowsPath
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -18,7 +18,7 @@ from privorl.privacy.plan import Mechanism, Plan, Unit
 from privorl.release import guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, AttackBound, GroupBound, Renyi
 
-FORMAT = 1
+FORMAT = 2
 LABEL, CARD, TABLE = "privacy.json", "README.md", "synthetic.csv"
 MINARI, TRANSITIONS = "data", "transitions.hdf5"
 WEIGHTS, MODEL = "model.safetensors", "model.json"
@@ -26,6 +26,8 @@ LARGEST_LABEL = 16 << 20
 LIBRARIES = ("opacus", "opendp", "torch", "numpy", "cryptography", "minari", "h5py", "safetensors")
 
 Level = Literal["transition", "trajectory"]
+# The card shows these as they are, so they must not hold markup.
+Word = Annotated[str, Field(pattern=r"^[\w.+!-]+$")]
 
 
 class Provenance(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="constants"):
@@ -35,6 +37,8 @@ class Provenance(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="const
     level: Level
     layout: Layout
     run_id: str
+    # How the file was read, in short plain words. None of it may come from the rows.
+    reading: dict[str, str] = {}
     public_data: tuple[str, ...] = ()
     settings: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
@@ -42,7 +46,7 @@ class Provenance(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="const
     episodes_per_unit: float | None = Field(None, allow_inf_nan=False)
 
 
-class Label(BaseModel, frozen=True, allow_inf_nan=False):
+class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     format: int = Field(FORMAT, ge=1)
     private: bool
     unit: Unit
@@ -52,12 +56,13 @@ class Label(BaseModel, frozen=True, allow_inf_nan=False):
     level: Level
     run_id: str
     # The day alone: the time at which a run ends can depend on the data.
-    created: str
+    created: str = Field(pattern=r"^\d{4}-\d\d-\d\d$")
     episodes: int = Field(ge=0)
     steps: int = Field(ge=0)
-    # The next eight state the guarantee, so a run without privacy leaves them out.
+    # The next nine state the guarantee, so a run without privacy leaves them out.
     definition: str | None = None
     neighbours: str | None = None
+    domain: str | None = None
     composition: str | None = None
     post_processing: str | None = None
     descriptions: dict[str, str] = {}
@@ -67,12 +72,13 @@ class Label(BaseModel, frozen=True, allow_inf_nan=False):
     trust_model: str
     treated_as_public: tuple[str, ...]
     not_covered: tuple[str, ...]
+    reading: dict[str, str] = {}
     public_data: tuple[str, ...]
     steps_per_episode: float | None
     episodes_per_unit: float | None
     warnings: tuple[str, ...]
     settings: dict[str, Any]
-    versions: dict[str, str]
+    versions: dict[Word, Word]
     # The SHA-256 of every file but the label itself.
     files: dict[str, str]
 
@@ -96,15 +102,10 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
         curve = guarantee.attack_curve(plan)
         rate = curve(FALSE_POSITIVE_RATE)
         claims = {
-            "definition": "approximate differential privacy",
-            "neighbours": wording.NEIGHBOURS[plan.unit],
-            "composition": wording.COMPOSITION,
-            "post_processing": wording.POST_PROCESSING,
-            "descriptions": {m.name: wording.describe(m) for m in plan.mechanisms},
             "attack": AttackBound(false_positive_rate=FALSE_POSITIVE_RATE, true_positive_rate=rate),
             "scales": [
                 guarantee.group(plan, curve, what, units, FALSE_POSITIVE_RATE)
-                for what, units in guarantee.groups(plan.unit, provenance.steps_per_episode)
+                for what, units in guarantee.groups(plan.unit, provenance.steps_per_episode, FORMAT)
             ],
             "renyi": guarantee.renyi(plan),
         }
@@ -120,16 +121,15 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
         created=datetime.now(UTC).date().isoformat(),
         episodes=episodes,
         steps=steps,
-        trust_model=wording.TRUST_MODEL,
-        treated_as_public=wording.TREATED_AS_PUBLIC,
-        not_covered=wording.NOT_COVERED,
-        public_data=_portable(provenance.public_data),
+        reading=portable(provenance.reading),
+        public_data=portable(provenance.public_data),
         steps_per_episode=provenance.steps_per_episode,
         episodes_per_unit=provenance.episodes_per_unit,
-        warnings=_portable(provenance.warnings),
-        settings=_portable(provenance.settings),
+        warnings=portable(provenance.warnings),
+        settings=portable(provenance.settings),
         versions={"privorl": __version__, "python": platform.python_version(), **versions},
         files={},
+        **wording.statements(plan, FORMAT),
         **claims,
     )
 
@@ -157,7 +157,7 @@ class NewerFormatError(InputError):
 
 def parse_label(text: bytes, place: Path) -> Label:
     try:
-        raw = json.loads(text, object_pairs_hook=_unique, parse_constant=_refuse_constant)
+        raw = strict_json(text)
         version = raw.get("format") if isinstance(raw, dict) else None
         if not isinstance(version, int):
             raise ValueError('it has no "format" number')
@@ -174,6 +174,10 @@ def parse_label(text: bytes, place: Path) -> Label:
     raise NewerFormatError(f"{place} has label format {version}, newer than {FORMAT}. Upgrade privorl.")
 
 
+def strict_json(text: bytes | str) -> Any:
+    return json.loads(text, object_pairs_hook=_unique, parse_constant=_refuse_constant)
+
+
 def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     # A person would read the first of two values, and a program the last.
     if len(result := dict(pairs)) < len(pairs):
@@ -188,14 +192,14 @@ def _refuse_constant(name: str) -> None:
 _FOLDERS = re.compile(r"""(?<![^\s"'(=])(?:~|\.\.?|[A-Za-z]:)?[/\\](?:[^\s/\\]+[/\\])+""")
 
 
-def _portable(value: Any) -> Any:
+def portable(value: Any) -> Any:
     """Strict JSON that names no folder of the owner's machine."""
     if isinstance(value, BaseModel):
-        return _portable(value.model_dump())
+        return portable(value.model_dump())
     if isinstance(value, dict):
-        return {str(key): _portable(item) for key, item in value.items()}
+        return {str(key): portable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_portable(item) for item in value]
+        return [portable(item) for item in value]
     if isinstance(value, PurePath):
         return value.name
     if isinstance(value, str):

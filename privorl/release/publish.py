@@ -3,8 +3,8 @@
 import json
 import re
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from privorl.release.contents import METADATA
 from privorl.release.label import LABEL, Label, write_json
 from privorl.release.verify import verify
 from privorl.release.wording import NOUNS
+from privorl.release.write import refuse_inside_release
 from privorl.runtime.files import new_folder, refuse_existing, sha256
 from privorl.runtime.progress import say
 
@@ -47,11 +48,21 @@ class Target(Protocol):
 class Folder:
     def __init__(self, path: Path, dataset_id: str | None = None) -> None:
         refuse_existing(path)
+        refuse_inside_release(path)
+        if path.name == "release" and (path.parent / "owner").is_dir():
+            raise InputError(f"{path} is where the run in {path.parent} writes. Choose another folder.")
         self.path, self.location, self.dataset_id = path, str(path), dataset_id
         self.remark = f"Minari will find it as {dataset_id}." if dataset_id else ""
 
-    def receive(self) -> AbstractContextManager[Path]:
-        return new_folder(self.path)
+    @contextmanager
+    def receive(self) -> Iterator[Path]:
+        with new_folder(self.path) as folder:
+            yield folder
+            if namespace := (self.dataset_id or "").rpartition("/")[0]:
+                from minari.namespace import create_namespace, list_local_namespaces
+
+                if namespace not in list_local_namespaces():
+                    create_namespace(namespace)
 
 
 def publish(
@@ -65,7 +76,7 @@ def publish(
     if label is None or not result.ok:
         raise PrivorlError(f"{release} does not verify, so nothing was sent. {'. '.join(result.problems)}.")
 
-    target = _target(to, label, release)
+    target = _target(to, label)
     hashes = {LABEL: result.label_sha256, **label.files}
     sizes = {name: (release / name).stat().st_size for name in sorted(hashes)}
     question = _describe(label, sizes, target)
@@ -95,7 +106,7 @@ def publish(
     return Publication(str(to), target.location, target.dataset_id, tuple(sizes), sum(sizes.values()), digest)
 
 
-def _target(to: Path | str, label: Label, release: Path) -> Target:
+def _target(to: Path | str, label: Label) -> Target:
     text = to if isinstance(to, str) else ""
     if text.startswith("hf://"):
         from privorl.release.hub import Hub
@@ -106,15 +117,13 @@ def _target(to: Path | str, label: Label, release: Path) -> Target:
     # One letter before a colon is a Windows drive.
     if to == "" or re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/|hf:", text):
         raise InputError("--to is not a place that privorl knows. Give FOLDER, minari:ID or hf://OWNER/NAME.")
-    path = Path(to).expanduser()
-    if path.resolve().is_relative_to(release.resolve()):
-        raise InputError(f"{path} is inside the release itself. Choose a folder outside it.")
-    return Folder(path)
+    return Folder(Path(to).expanduser())
 
 
 def _minari_store(dataset_id: str, label: Label) -> Folder:
     from minari.dataset.minari_dataset import parse_dataset_id
-    from minari.storage import get_dataset_path
+
+    from privorl.formats.minari import local_store
 
     if label.level == "transition":
         raise InputError(
@@ -132,9 +141,9 @@ def _minari_store(dataset_id: str, label: Label) -> Folder:
         )
     # Minari takes any folder that has a data/ in it for a data set, and then fails to list the whole store.
     for parent in Path(dataset_id).parents[:-1]:
-        if parent.name == "data" or (get_dataset_path(str(parent)) / "data").exists():
+        if parent.name == "data" or (local_store() / parent / "data").exists():
             raise InputError(f'Minari cannot use "{parent}" as a namespace. Choose another one.')
-    return Folder(get_dataset_path(dataset_id), dataset_id)
+    return Folder(local_store() / dataset_id, dataset_id)
 
 
 def _describe(label: Label, sizes: dict[str, int], target: Target) -> str:

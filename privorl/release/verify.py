@@ -1,20 +1,18 @@
 """Checks a release against its own label."""
 
-import functools
 import hashlib
+import itertools
 import math
 import os
-import re
 import stat
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from privorl.errors import InputError
-from privorl.privacy.plan import Gaussian, total_epsilon
-from privorl.release import contents, guarantee, wording
-from privorl.release.card import printable
+from privorl.errors import InputError, PrivorlError
+from privorl.release import claims, contents, wording
+from privorl.release.card import printable, render_card
 from privorl.release.label import (
     CARD,
     LABEL,
@@ -27,13 +25,8 @@ from privorl.release.label import (
     label_bytes,
     parse_label,
 )
+from privorl.release.model import ModelFacts, open_model
 from privorl.runtime.files import sha256
-
-# The accountant's grid grows with these, and a label may come from anywhere.
-MOST_MECHANISMS, MOST_STEPS, MOST_ORDERS = 64, 10**7, 64
-# Room for another machine's floating point.
-TOLERANCE = 1e-4
-_total_epsilon = functools.lru_cache(maxsize=16)(total_epsilon)
 
 
 @dataclass(frozen=True)
@@ -106,8 +99,11 @@ def verify(path: Path | str) -> Verification:
     except (InputError, OSError) as error:
         return Verification(release, (Check("label", False, printable(error)),))
 
-    checks = [Check("label", True, f"format {label.format}")]
+    erratum = ", which counts an observation as 2 units where it is 4"
+    understated = label.format == 1 and label.unit == "transition" and label.private
+    checks = [Check("label", True, f"format {label.format}{erratum if understated else ''}")]
     epsilon = math.inf
+    model: ModelFacts | None = None
 
     def run(name: str, check: Callable[[], str]) -> bool:
         try:
@@ -118,63 +114,35 @@ def verify(path: Path | str) -> Verification:
 
     def check_epsilon() -> str:
         nonlocal epsilon
-        epsilon = _recompute(label)
-        _at_least("ε", label.epsilon, epsilon)
+        epsilon = claims.recompute(label)
+        claims.at_least("ε", label.epsilon, epsilon)
         return f"the mechanisms give ε = {epsilon:.6g} at δ = {label.delta:g}"
 
-    if run("guarantee", check_epsilon):
-        run("claims", lambda: _check_claims(label))
+    def check_model() -> str:
+        nonlocal model
+        model = open_model(release)
+        return claims.check_model(label, model)
+
+    # Without privacy there is no guarantee, but what the label says of itself can still be checked.
+    if run("guarantee", check_epsilon) or not label.private:
+        run("claims", lambda: claims.check_claims(label))
     # Nothing is opened until it is known to be a plain file inside the release.
     if run("files", lambda: _check_files(release, label)):
-        run("card", lambda: _check_card(release, label))
-        run("data", lambda: contents.open_data(release, label))
-        run("model", lambda: contents.open_model(release))
+        run("model", check_model)
+    if model is not None:
+        layout = model.layout
+        run("card", lambda: _check_card(release, render_card(label, layout)))
+        run("data", lambda: contents.open_data(release, label, layout))
     digest = hashlib.sha256(text).hexdigest()
     return Verification(release, tuple(checks), label, digest, epsilon if math.isfinite(epsilon) else None)
 
 
-def _at_least(what: str, stated: float | None, computed: float | None) -> None:
-    if computed is None or stated is None or not stated >= computed * (1 - TOLERANCE):
-        raise ValueError(f"the label gives {stated} for {what}, but its mechanisms give {computed}")
-
-
-def _recompute(label: Label) -> float:
-    if not label.private or label.epsilon is None:
-        raise ValueError("the run was not private, so there is no guarantee")
-    gaussians = [m for m in label.mechanisms if isinstance(m, Gaussian)]
-    if not any(m.name == "model" for m in gaussians):
-        raise ValueError('the label has no Gaussian "model" mechanism, so nothing accounts for the training')
-    if len(label.mechanisms) > MOST_MECHANISMS or sum(m.steps for m in gaussians) > MOST_STEPS:
-        raise ValueError(f"more than {MOST_MECHANISMS} mechanisms or {MOST_STEPS:,} steps cannot be checked")
-    return _total_epsilon(label.mechanisms, label.delta)
-
-
-def _check_claims(label: Label) -> str:
-    """Everything that the label derives from its mechanisms."""
-    plan, attack, renyi = label.plan, label.attack, label.renyi
-    if attack is None or renyi is None or not label.scales:
-        raise ValueError("the attacker's rate, the scales or the Rényi curve is missing")
-    orders_fit = len(renyi.orders) <= MOST_ORDERS and all(2 <= order <= 1024 for order in renyi.orders)
-    if not orders_fit:
-        raise ValueError("the Rényi orders are out of range")
-
-    curve, rate = guarantee.attack_curve(plan), attack.false_positive_rate
-    _at_least("the attacker's rate", attack.true_positive_rate, curve(rate))
-    expected = guarantee.groups(label.unit, label.steps_per_episode)
-    if [scale.units for scale in label.scales] != [units for _, units in expected]:
-        raise ValueError(f"the scales are not those of the unit {label.unit}")
-    for stated in label.scales:
-        computed = guarantee.group(plan, curve, stated.what, stated.units, rate)
-        for name in ("epsilon", "delta", "true_positive_rate"):
-            if getattr(stated, name) is not None:
-                _at_least(f"the {name} of {stated.what}", getattr(stated, name), getattr(computed, name))
-        if computed.vacuous and not stated.vacuous:
-            raise ValueError(f"the bound for {stated.what} is vacuous, and the label does not say so")
-    exact = guarantee.renyi(plan, renyi.orders)
-    _at_least("the Rényi curve's δ", renyi.delta, exact.delta)
-    for order, ours, theirs in zip(renyi.orders, exact.divergences, renyi.divergences, strict=True):
-        _at_least(f"the Rényi divergence of order {order}", theirs, ours)
-    return "the attacker's rate, the scales and the Rényi curve follow from the mechanisms"
+def require_verified(path: Path | str) -> None:
+    """For whatever builds on a release. One made with --eps inf passes if it lacks only the guarantee."""
+    result = verify(path)
+    excused = "guarantee:" if result.label is not None and not result.label.private else ()
+    if problems := [problem for problem in result.problems if not problem.startswith(excused)]:
+        raise PrivorlError(f"{result.release} does not verify, so get a fresh copy. {'; '.join(problems)}")
 
 
 def _check_files(release: Path, label: Label) -> str:
@@ -209,10 +177,11 @@ def _check_files(release: Path, label: Label) -> str:
     return f"{len(listed)} files match their hashes, and there are no others"
 
 
-def _check_card(release: Path, label: Label) -> str:
-    if not label.private:
-        return "not checked, as the run was not private"
-    bold = re.findall(r"\*\*(.+?)\*\*", (release / CARD).read_text(encoding="utf-8"))
-    if bold[:2] != [label.terms, f"one {wording.NOUNS[label.unit]}"]:
-        raise ValueError(f"{CARD} does not open with the label's ε, δ and unit")
-    return "opens with the label's ε, δ and unit"
+def _check_card(release: Path, expected: str) -> str:
+    with (release / CARD).open(encoding="utf-8") as file:
+        found = file.read(len(expected) + 1)
+    if found != expected:
+        pairs = itertools.zip_longest(found.split("\n"), expected.split("\n"))
+        line = next(number for number, (ours, theirs) in enumerate(pairs, 1) if ours != theirs)
+        raise ValueError(f"{CARD}, line {line}, is not what the label and the model give")
+    return "is what the label and the model give, letter for letter"

@@ -1,6 +1,13 @@
-"""The label's statements in plain words."""
+"""The label's statements in plain words.
 
-from privorl.privacy.plan import Fixed, Gaussian, Unit
+Verify compares a label and its card with these, letter for letter. So a change to released wording, here or
+in the card, raises the label's format and keeps the old words, as format_1.py does.
+"""
+
+from typing import Any
+
+from privorl.privacy.plan import Plan, Unit
+from privorl.release import format_1
 
 NOUNS: dict[Unit, str] = {"transition": "transition", "trajectory": "episode", "person": "person"}
 NEIGHBOURS: dict[Unit, str] = {
@@ -9,14 +16,18 @@ NEIGHBOURS: dict[Unit, str] = {
     "trajectory": "Two data sets are neighbours if one is the other with one whole episode added or removed.",
     "person": "Two data sets are neighbours if one is the other with one whole person added or removed.",
 }
+DOMAIN = (
+    "The guarantee is over data sets that privorl accepts, read in the same way. privorl refuses a file "
+    "that it cannot read without guessing. Whether a file is refused is not protected."
+)
 TRUST_MODEL = (
     "Central: a trusted curator holds the sensitive data, runs privorl and shares this release alone. "
     "Recipients need not be trusted, and cannot query the sensitive data."
 )
 COMPOSITION = (
     "The fixed mechanisms' ε and δ add up. The Gaussian ones compose with each other at the δ that is left, "
-    "by Opacus's PRV accountant, or by its Rényi accountant where that gives less. A noise multiplier is "
-    "relative to the mechanism's whole L2 sensitivity, and batches are Poisson samples."
+    "by their privacy loss distributions, or by their Rényi curve where that gives less or δ is tiny. A "
+    "noise multiplier is relative to the mechanism's whole L2 sensitivity, and batches are Poisson samples."
 )
 POST_PROCESSING = (
     "The synthetic data is sampled from the private model. Whatever is computed from this release without "
@@ -25,7 +36,8 @@ POST_PROCESSING = (
 TREATED_AS_PUBLIC = (
     "The schema or the declared spaces, with their bounds and listed categories.",
     "Column names and storage types.",
-    "The environment's specification, if the source had one.",
+    "How the file was read: its format, and the options that its metadata or the owner gave.",
+    "The specifications and requirements of the environments, if the source had any.",
     "The settings of the run.",
     "The public data used in pre-training, if any. The model may reproduce it.",
 )
@@ -39,22 +51,46 @@ NOT_COVERED = (
     "Facts about the population. They can be learned, and may apply to someone who is not in the data.",
     "Accuracy and fairness. Noise harms rare groups and rare events most.",
 )
-_MECHANISMS = {
-    "count": "A noisy count of the units (OpenDP). It sets the sampling rate and the default output size.",
-    "categories": "The choice of category values that the owner did not list (OpenDP). Rare ones drop out.",
-    "ranges": "Noisy histograms over powers of two, which find each number column's range and skew.",
-    "histograms": "Noisy histograms of the number columns, which narrow those ranges.",
-    "points": "Noisy counts of values that recur exactly, such as zero or a bound.",
-    "moments": "Noisy means and variances of clamped values, which set the columns' scales.",
-    "lengths": "Noisy histograms of the episodes' lengths and endings, and of how much data a person has.",
-    "shares": "Noisy counts of how often each discrete value occurs and repeats, which the model matches.",
-    "model": "DP-SGD on the diffusion model: each unit's gradient is clipped, and the sum is noised.",
-    "critic": "DP-SGD on a small classifier of real against synthetic states, which rejects poor samples.",
-    "critic-calibration": "Noisy statistics of the critic's scores, which set its threshold for rejection.",
+MECHANISMS = {
+    "count": "A noisy count of the units (OpenDP), which sets the plan and the default output size.",
+    "categories": "A noisy vote on category values that the owner did not list (OpenDP). Rare ones drop out.",
+    "ranges": "Noisy histograms, which find each number column's range.",
+    "moments": "Noisy moments of clamped values, which set the columns' scales.",
+    "points": "Noisy counts, which find values that recur exactly, such as zero or a bound.",
+    "lengths": "Noisy histograms of episode lengths and endings, and of the amount of data in a unit.",
+    "world-model": "Noisy sums for a small model of the dynamics, on whose rollouts training starts.",
+    "shares": "Noisy counts of how often discrete values occur and repeat, which the model matches.",
+    "model": "DP-SGD on the diffusion model, which clips each unit's gradient and adds noise to the sum.",
+    "critic": "DP-SGD on a discriminator of real against synthetic states, which rejects poor samples.",
+    "critic-calibration": "A noisy histogram of the discriminator's scores, which sets its threshold.",
+}
+UNNAMED = {
+    "fixed": "A private step with an ε and δ of its own.",
+    "gaussian": "Sums of each unit's bounded contribution, with Gaussian noise.",
 }
 
 
-def describe(mechanism: Fixed | Gaussian) -> str:
-    if isinstance(mechanism, Fixed):
-        return _MECHANISMS.get(mechanism.name, "A private step with an ε and δ of its own.")
-    return _MECHANISMS.get(mechanism.name, "Sums of each unit's bounded contribution, with Gaussian noise.")
+def has_first_method(plan: Plan) -> bool:
+    """Such a plan reaches a label of a later format when its run is resumed or its model is sampled."""
+    return plan.has("histograms")
+
+
+def statements(plan: Plan, label_format: int) -> dict[str, Any]:
+    """The label's fields that are sentences. A run without privacy states no guarantee."""
+    first = label_format == 1
+    known = format_1.MECHANISMS if first or has_first_method(plan) else MECHANISMS
+    guarantee = {
+        "definition": "approximate differential privacy",
+        "neighbours": NEIGHBOURS[plan.unit],
+        "domain": None if first else DOMAIN,
+        "composition": format_1.COMPOSITION if first else COMPOSITION,
+        "post_processing": POST_PROCESSING,
+    }
+    described = plan.mechanisms if plan.private else ()
+    return {
+        **(guarantee if plan.private else dict.fromkeys(guarantee)),
+        "descriptions": {m.name: known.get(m.name, UNNAMED[m.kind]) for m in described},
+        "trust_model": TRUST_MODEL,
+        "treated_as_public": format_1.TREATED_AS_PUBLIC if first else TREATED_AS_PUBLIC,
+        "not_covered": NOT_COVERED,
+    }

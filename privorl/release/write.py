@@ -1,6 +1,7 @@
 """Writes a release: complete or not at all."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
@@ -14,12 +15,20 @@ from privorl.release.label import (
     MINARI,
     TABLE,
     TRANSITIONS,
+    WEIGHTS,
     Label,
     Provenance,
     make_label,
     write_json,
 )
 from privorl.runtime.files import new_folder, sha256
+
+
+def refuse_inside_release(path: Path) -> None:
+    """A release that gains a file no longer verifies."""
+    for folder in Path(os.path.realpath(path)).parents:
+        if all(os.path.lexists(folder / name) for name in (LABEL, WEIGHTS)):
+            raise InputError(f"{path} would be inside the release {folder}. Choose a folder outside it.")
 
 
 def write_release(

@@ -8,17 +8,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from privorl.config import Config
 from privorl.data.episodes import Episodes
-from privorl.errors import InputError
-from privorl.models.discriminator import Discriminator
-from privorl.models.encoding import Encoding
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
 from privorl.models.rollout import Trained, unfiltered
-from privorl.release.label import MODEL, WEIGHTS, Label, read_label
+from privorl.release.label import MODEL, Label, read_label
+from privorl.release.model import ModelCard, load_model
 from privorl.release.wording import NOUNS
-from privorl.runtime.checkpoints import load_record, load_tensors, save_record, save_tensors
+from privorl.runtime.checkpoints import load_record, load_tensors
 from privorl.sources import load
 
 
@@ -32,26 +29,6 @@ class Source(BaseModel, frozen=True):
     ends: str | None
     fingerprint: str
     public_fingerprint: str | None = None
-
-
-class ModelCard(BaseModel, frozen=True):
-    """model.json: what `sample` needs beside the weights."""
-
-    encoding: Encoding
-    config: Config
-    warnings: tuple[str, ...]
-
-
-def save_model(folder: Path, trained: Trained, warnings: tuple[str, ...]) -> None:
-    featurizer = trained.model.featurizer
-    save_record(
-        folder / MODEL, ModelCard(encoding=featurizer.encoding, config=featurizer.config, warnings=warnings)
-    )
-    tensors = trained.model.state_dict(prefix="model.")
-    save_tensors(
-        folder / WEIGHTS,
-        tensors | (trained.discriminator.state_dict(prefix="critic.") if trained.discriminator else {}),
-    )
 
 
 @dataclass(frozen=True)
@@ -108,19 +85,7 @@ class Run(os.PathLike):
         return unfiltered(model, size, Seeded(0))
 
     def _trained(self, device: Any) -> Trained:
-        featurizer = Featurizer(self._card.encoding, self._card.config, device)
-        parts: dict[str, dict] = {}
-        for name, tensor in load_tensors(self.release / WEIGHTS).items():
-            part, _, rest = name.partition(".")
-            parts.setdefault(part, {})[rest] = tensor
-        trained = Trained(Generator(featurizer), Discriminator(featurizer) if "critic" in parts else None)
-        try:
-            trained.model.load_state_dict(parts.get("model", {}))
-            if trained.discriminator:
-                trained.discriminator.load_state_dict(parts["critic"])
-        except RuntimeError:
-            raise InputError(f"{self.release}: {WEIGHTS} does not fit {MODEL}. Get a fresh copy.") from None
-        return trained
+        return load_model(self.release, self._card, device)
 
     def to_dict(self) -> dict[str, Any]:
         fields = {"private", "unit", "level", "epsilon", "delta", "episodes", "steps", "warnings", "run_id"}

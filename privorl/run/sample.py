@@ -17,8 +17,9 @@ from privorl.models.encoding import Encoding
 from privorl.models.random import Seeded
 from privorl.models.rollout import Draw, Trained, chunk_size
 from privorl.release.label import MODEL, WEIGHTS, Provenance
-from privorl.release.write import write_release
-from privorl.run.folder import Run, save_model
+from privorl.release.model import save_model
+from privorl.release.write import refuse_inside_release, write_release
+from privorl.run.folder import Run
 from privorl.run.job import check_whole
 from privorl.runtime.checkpoints import Checkpoints, Tensors, save_record
 from privorl.runtime.cluster import process_group
@@ -106,6 +107,7 @@ def sample(
     label = old.label
     refuse_existing(new.release)
     refuse_existing(new.owner)
+    refuse_inside_release(new.owner)
     trained_files = (MODEL, WEIGHTS)
     if any(
         not (old.release / n).is_file() or sha256(old.release / n) != label.files.get(n)

@@ -22,6 +22,7 @@ from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.selection import Selection
 from privorl.release.label import Provenance
+from privorl.release.write import refuse_inside_release
 from privorl.run import ledger as ledgers
 from privorl.run.dry_run import Forecast, forecast
 from privorl.run.folder import Run, Source
@@ -144,6 +145,7 @@ def _place(out: str | Path | None, name: str | None, level: str, resume: bool) -
     run = Run(Path(out))
     if run.path.exists() and not run.path.is_dir():
         raise InputError(f"{run.path} is a file. Give --out a new folder.")
+    refuse_inside_release(run.owner)
     begun = (run.owner / "request.json").exists()
     if (run.release.exists() or run.release.is_symlink()) and not (resume and begun):
         raise InputError(f"{run.release} already exists, and privorl never overwrites. Choose another --out.")

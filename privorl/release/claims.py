@@ -1,0 +1,136 @@
+"""Whether what a label says follows from its mechanisms, and agrees with the model beside it."""
+
+import functools
+import math
+
+from privorl.privacy.plan import Gaussian, total_epsilon
+from privorl.release import guarantee, wording
+from privorl.release.guarantee import FALSE_POSITIVE_RATE, RENYI_ORDERS
+from privorl.release.label import MODEL, Label, portable
+from privorl.release.model import ModelFacts
+
+# The accountant's grid grows with these, and a label may come from anywhere.
+MOST_MECHANISMS, MOST_STEPS = 64, 10**7
+# Room for another machine's floating point.
+TOLERANCE = 1e-4
+STATISTICS = ("ranges", "moments", "points", "shares")
+# Every private run has these, and `lengths` too unless its unit is a transition.
+ALWAYS = ("count", *STATISTICS, "model")
+# These see every unit, so no sample rate can lower their cost.
+FULL_DATA = {*STATISTICS, "histograms", "lengths", "world-model", "critic-calibration"}
+_total_epsilon = functools.lru_cache(maxsize=16)(total_epsilon)
+
+
+def at_least(what: str, stated: float | None, computed: float | None) -> None:
+    if computed is None or stated is None or not stated >= computed * (1 - TOLERANCE):
+        raise ValueError(f"the label gives {stated} for {what}, but its mechanisms give {computed}")
+
+
+def _steps(label: Label, name: str) -> int:
+    return sum(m.steps for m in label.mechanisms if isinstance(m, Gaussian) and m.name == name)
+
+
+def recompute(label: Label) -> float:
+    if not label.private or label.epsilon is None:
+        raise ValueError("the run was not private, so there is no guarantee")
+    if not _steps(label, "model"):
+        raise ValueError('the label has no Gaussian "model" mechanism, so nothing accounts for the training')
+    steps = sum(m.steps for m in label.mechanisms if isinstance(m, Gaussian))
+    if len(label.mechanisms) > MOST_MECHANISMS or steps > MOST_STEPS:
+        raise ValueError(f"more than {MOST_MECHANISMS} mechanisms or {MOST_STEPS:,} steps cannot be checked")
+    return _total_epsilon(label.mechanisms, label.delta)
+
+
+def check_claims(label: Label) -> str:
+    """Everything that the label derives from its plan, in figures and in words."""
+    if label.private:
+        _check_figures(label)
+    elif label.epsilon is not None or label.attack or label.scales or label.renyi:
+        raise ValueError("the run was not private, and the label claims a guarantee")
+    for name, words in wording.statements(label.plan, label.format).items():
+        if getattr(label, name) != words:
+            raise ValueError(f'"{name}" is not what label format {label.format} says of such a run')
+    if label.format == 1 and label.reading:
+        raise ValueError('label format 1 has no "reading"')
+    return "the figures and the statements follow from the mechanisms and the unit"
+
+
+def _check_figures(label: Label) -> None:
+    plan, attack, renyi = label.plan, label.attack, label.renyi
+    if attack is None or renyi is None or not label.scales:
+        raise ValueError("the attacker's rate, the scales or the Rényi curve is missing")
+    if attack.false_positive_rate != FALSE_POSITIVE_RATE or renyi.orders != RENYI_ORDERS:
+        raise ValueError("the false-positive rate or the Rényi orders are not those of the format")
+
+    curve = guarantee.attack_curve(plan)
+    at_least("the attacker's rate", attack.true_positive_rate, curve(FALSE_POSITIVE_RATE))
+    expected = guarantee.groups(label.unit, label.steps_per_episode, label.format)
+    if [(scale.what, scale.units) for scale in label.scales] != expected:
+        raise ValueError(f"the scales are not those of the unit {label.unit}")
+    for stated in label.scales:
+        computed = guarantee.group(plan, curve, stated.what, stated.units, FALSE_POSITIVE_RATE)
+        for name in ("epsilon", "delta", "true_positive_rate"):
+            if stated.units or getattr(stated, name) is not None:
+                at_least(f"the {name} of {stated.what}", getattr(stated, name), getattr(computed, name))
+        if computed.vacuous and not stated.vacuous:
+            raise ValueError(f"the bound for {stated.what} is vacuous, and the label does not say so")
+    exact = guarantee.renyi(plan)
+    at_least("the Rényi curve's δ", renyi.delta, exact.delta)
+    for order, ours, theirs in zip(renyi.orders, exact.divergences, renyi.divergences, strict=True):
+        at_least(f"the Rényi divergence of order {order}", theirs, ours)
+
+
+def check_model(label: Label, model: ModelFacts) -> str:
+    # A model that is sampled again gains the settings that were added since its run.
+    names = {*label.settings, "level", "steps", *(model.settings if label.format == 1 else ())}
+    if changed := sorted(n for n in names if label.settings.get(n, ...) != model.settings.get(n, ())):
+        raise ValueError(f"the label and {MODEL} disagree on the settings {', '.join(changed)}")
+    if label.level != model.settings["level"]:
+        raise ValueError(f"the label's level is {label.level}, and the model's is not")
+    if any({warning, portable(warning)}.isdisjoint(label.warnings) for warning in model.warnings):
+        raise ValueError(f"the label leaves out a warning that is in {MODEL}")
+    for name in "steps_per_episode", "episodes_per_unit":
+        stated = getattr(label, name)
+        if stated is not None and not math.isclose(stated, getattr(model, name), rel_tol=TOLERANCE):
+            raise ValueError(f'the label and {MODEL} disagree on "{name}"')
+    _check_unit(label, model)
+    if label.private:
+        _check_mechanisms(label, model)
+    return "the weights are finite and fit the settings, and those agree with the label"
+
+
+def _check_unit(label: Label, model: ModelFacts) -> None:
+    if (label.unit, label.level) == ("transition", "trajectory"):
+        raise ValueError("a model of whole episodes cannot have the transition as its unit")
+    if label.unit == "person" and model.layout.table is not None and model.layout.table.person is None:
+        raise ValueError("the unit is the person, and the table's schema names no person")
+
+
+def _check_mechanisms(label: Label, model: ModelFacts) -> None:
+    """The mechanisms must cover the work that the settings and the weights show."""
+    settings, first = model.settings, label.format == 1 or wording.has_first_method(label.plan)
+    needed = [*ALWAYS, "histograms"] if first else [*ALWAYS]
+    if label.unit != "transition":
+        needed.append("lengths")
+    # The first method trained a discriminator even where it then left it out of the release.
+    if model.has_discriminator or (first and settings["critic"] and model.layout.observations):
+        needed += ["critic", "critic-calibration"]
+    if missing := [name for name in needed if not label.plan.has(name)]:
+        raise ValueError(f"the label has no mechanism for {', '.join(missing)}")
+    for m in label.mechanisms:
+        if m.name in FULL_DATA and not (isinstance(m, Gaussian) and m.sample_rate == 1):
+            raise ValueError(f'"{m.name}" is not listed as a Gaussian mechanism on all the data')
+        if m.name in ("count", "categories") and not getattr(m, "epsilon", 0) > 0:
+            raise ValueError(f'"{m.name}" is not listed with an ε of its own')
+
+    steps, trained, judged = settings["steps"], _steps(label, "model"), _steps(label, "critic")
+    if first:
+        wanted = max(1, round(settings["critic"] * steps)) if "critic" in needed else 0
+        fits = (trained, judged) == (steps, wanted)
+    elif model.has_discriminator:
+        fits = trained >= steps and judged > 0
+    else:
+        # With no discriminator to train, its steps may have gone to the model.
+        fits = trained >= steps or trained + judged == steps
+    if not fits:
+        raise ValueError(f"the steps of the mechanisms do not fit the {steps:,} steps of the settings")

@@ -1,0 +1,104 @@
+"""A release's model: model.json and model.safetensors."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from pydantic import BaseModel
+
+from privorl.config import Config
+from privorl.data.layout import Layout
+from privorl.errors import InputError
+from privorl.models.discriminator import Discriminator
+from privorl.models.encoding import Encoding
+from privorl.models.generator import Featurizer, Generator
+from privorl.models.rollout import Trained
+from privorl.release.label import MODEL, WEIGHTS, portable, strict_json
+from privorl.runtime.checkpoints import Tensors, load_record, load_tensors, save_record, save_tensors
+
+# What the header of the weights may hold.
+METADATA = {"format", "privorl_format"}
+
+
+class ModelCard(BaseModel, frozen=True, extra="forbid"):
+    """model.json: what `sample` needs beside the weights."""
+
+    encoding: Encoding
+    config: Config
+    warnings: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What a label has to agree with."""
+
+    layout: Layout
+    # As stored, without the defaults of later versions.
+    settings: dict[str, Any]
+    warnings: tuple[str, ...]
+    steps_per_episode: float
+    episodes_per_unit: float
+    has_discriminator: bool
+
+
+def _networks(trained: Trained) -> torch.nn.Module:
+    return torch.nn.ModuleDict({"model": trained.model, "critic": trained.discriminator})  # type: ignore[dict-item]
+
+
+def save_model(folder: Path, trained: Trained, warnings: tuple[str, ...]) -> None:
+    featurizer = trained.model.featurizer
+    card = ModelCard(encoding=featurizer.encoding, config=featurizer.config, warnings=portable(warnings))
+    save_record(folder / MODEL, card)
+    save_tensors(folder / WEIGHTS, _networks(trained).state_dict())
+
+
+def load_model(release: Path, card: ModelCard, device: torch.device | str = "cpu") -> Trained:
+    tensors = load_tensors(release / WEIGHTS)
+    # Before anything is built, as the settings alone can ask for many gigabytes.
+    if card.config.depth * card.config.width**2 > sum(tensor.numel() for tensor in tensors.values()):
+        raise _unfit(release, "it has too few weights")
+    featurizer = Featurizer(card.encoding, card.config, device)
+    judged = any(name.startswith("critic.") for name in tensors)
+    with torch.random.fork_rng(devices=[]):
+        trained = Trained(Generator(featurizer), Discriminator(featurizer) if judged else None)
+    networks = _networks(trained)
+    _check_weights(release, tensors, networks.state_dict())
+    networks.load_state_dict(tensors)
+    return trained
+
+
+def _check_weights(release: Path, tensors: Tensors, fresh: Tensors) -> None:
+    if odd := sorted(tensors.keys() ^ fresh.keys()):
+        raise _unfit(release, f"{odd[0]} is {'missing' if odd[0] in fresh else 'no part of the model'}")
+    for name, tensor in tensors.items():
+        if (tensor.shape, tensor.dtype) != (fresh[name].shape, fresh[name].dtype):
+            raise _unfit(release, f"{name} has another shape or type")
+        # A threshold that was never set keeps the infinity that it starts with.
+        if not (tensor.isfinite() | (tensor == fresh[name].cpu())).all():
+            raise InputError(f"{release / WEIGHTS}: {name} is not finite. Get a fresh copy.")
+
+
+def _unfit(release: Path, cause: str) -> InputError:
+    return InputError(f"{release / WEIGHTS} does not fit {MODEL}: {cause}. Get a fresh copy.")
+
+
+def open_model(release: Path) -> ModelFacts:
+    """Raises unless the two files hold a model that can be sampled, and nothing else."""
+    card = load_record(release / MODEL, ModelCard)
+    stored, encoding = strict_json((release / MODEL).read_bytes()), card.encoding
+    json.dumps(stored, allow_nan=False)  # a number such as 1e999 is read as infinity
+    trained = load_model(release, card)
+    with safetensors.safe_open(release / WEIGHTS, "pt") as file:
+        if not file.metadata().keys() <= METADATA:
+            raise ValueError(f"{WEIGHTS} has other metadata than its format")
+    return ModelFacts(
+        layout=encoding.layout,
+        settings=stored["config"],
+        warnings=card.warnings,
+        steps_per_episode=encoding.mean_length,
+        episodes_per_unit=encoding.episodes_per_unit,
+        has_discriminator=trained.discriminator is not None,
+    )
