@@ -36,14 +36,14 @@ class Episodes:
     format: str = "memory"
     # What the reader decided, for `inspect`. They may quote the data, so they never reach a release.
     notes: tuple[str, ...] = ()
-    # Doubts that come from names alone, so that a run's log may show them.
-    warnings: tuple[str, ...] = ()
     # Why the episode boundaries cannot be trusted, and the option that settles them.
     ambiguity: str | None = None
     # The returns that score 0 and 100.
     reference_scores: tuple[float, float] | None = None
     # How the file was read, for the label. It follows from the format and the options, never from the rows.
     reading: Mapping[str, str] = field(default_factory=dict)
+    # Doubts that come from names alone, so that a run's log may show them.
+    warnings: tuple[str, ...] = ()
 
     def __len__(self) -> int:
         return len(self.lengths)
