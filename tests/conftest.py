@@ -26,14 +26,9 @@ def seeded_noise(monkeypatch):
     def noisy_count(count, step):
         return count + round(rng.laplace(0, 1 / step.epsilon))
 
-    def frequent(votes, epsilon, delta):
-        codes, counts = np.unique(votes[votes >= 0].astype(int), return_counts=True)
-        return codes[rng.laplace(counts, 1 / epsilon) > 2 + np.log(1 / delta) / epsilon].tolist()
-
     monkeypatch.setattr("privorl.privacy.noise.os", SimpleNamespace(urandom=rng.bytes))
     # OpenDP takes no seed.
     monkeypatch.setattr("privorl.privacy.selection._noisy_count", noisy_count)
-    monkeypatch.setattr("privorl.privacy.selection._frequent", frequent)
     monkeypatch.setattr(secrets, "randbelow", lambda limit: int(rng.integers(limit)))
 
 

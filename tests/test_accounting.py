@@ -1,24 +1,20 @@
 import math
+from functools import partial
 
 import pytest
 import toy
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
+from scipy import integrate, optimize, special, stats
 
 import privorl
 from privorl.config import Config
 from privorl.data.layout import Column
 from privorl.estimation.budget import divide_budget, size_warnings
-from privorl.privacy.plan import (
-    SMALLEST_NOISE,
-    Budget,
-    Fixed,
-    Gaussian,
-    calibrate,
-    renyi_curve,
-    total_epsilon,
-)
-from privorl.privacy.selection import fixed_steps
+from privorl.privacy import selection
+from privorl.privacy.accountant import composed_epsilon
+from privorl.privacy.plan import SMALLEST_NOISE, Allocation, Budget, Fixed, Gaussian, calibrate, total_epsilon
+from privorl.release.guarantee import renyi_curve
 
 UNDECLARED = toy.LAYOUT.model_copy(
     update={"actions": (Column(name="gear", kind="category", values=(0, 1), declared=False),)}
@@ -26,7 +22,7 @@ UNDECLARED = toy.LAYOUT.model_copy(
 
 
 def make_plan(count, layout, budget, config):
-    return calibrate(budget, fixed_steps(layout, budget), divide_budget(count, layout, budget, config))
+    return selection.make_plan(count, layout, budget, partial(divide_budget, config=config))
 
 
 def oracle(mechanisms, delta, epsilon):
@@ -58,8 +54,9 @@ def test_real_plans_spend_nearly_all_of_epsilon_and_no_more(epsilon, unit, count
     delta = 1e-8 if unit == "transition" else 1e-6
     config = Config(level="transition" if unit == "transition" else "trajectory", steps=1000, rows=4096)
     plan = make_plan(count, layout, Budget(unit=unit, epsilon=epsilon, delta=delta), config)
-    assert 0.98 * epsilon <= plan.epsilon <= epsilon
-    assert 0.97 * plan.epsilon <= oracle(plan.mechanisms, delta, epsilon) <= plan.epsilon
+    assert 0.998 * epsilon <= plan.epsilon <= epsilon
+    # Both are upper bounds, each a little above the truth.
+    assert plan.epsilon == pytest.approx(oracle(plan.mechanisms, delta, epsilon), rel=0.003)
     assert any(m.name == "categories" for m in plan.mechanisms) == (layout is UNDECLARED)
 
 
@@ -70,11 +67,61 @@ def test_fixed_steps_add_up_and_leave_less_delta():
     assert total_epsilon([Gaussian(name="model", noise_multiplier=0)], 1e-6) == math.inf
 
 
-@pytest.mark.parametrize(("noise", "delta"), [(SMALLEST_NOISE / 2, 1e-6), (2.0, 1e-14)])
-def test_the_bound_holds_where_the_tight_accountant_gives_up(noise, delta):
-    mechanisms = [Gaussian(name="model", noise_multiplier=noise)]
-    bound = total_epsilon(mechanisms, delta)
-    assert 0.8 * bound <= oracle(mechanisms, delta, bound) <= bound
+def exact_delta(epsilon, mu, rate=1.0):
+    """Of one Gaussian mechanism on a Poisson sample, with the unit against without it."""
+    if epsilon <= (math.log1p(-rate) if rate < 1 else -math.inf):
+        return -math.expm1(epsilon)
+    inner = math.log1p(math.expm1(epsilon) / rate)
+    return rate * (special.ndtr(mu / 2 - inner / mu) - math.exp(inner) * special.ndtr(-mu / 2 - inner / mu))
+
+
+def root(delta_at, delta):
+    return optimize.brentq(lambda epsilon: delta_at(epsilon) / delta - 1, 0, 200, xtol=1e-12)
+
+
+@pytest.mark.parametrize("delta", [1e-3, 1e-8, 1e-13, 1e-18, 1e-40])
+@pytest.mark.parametrize(("noise", "steps"), [(SMALLEST_NOISE, 1), (40, 3500), (3000, 100_000)])
+def test_on_all_the_data_the_bound_is_the_closed_form_at_any_delta(noise, steps, delta):
+    exact = root(partial(exact_delta, mu=math.sqrt(steps) / noise), delta)
+    assert (
+        exact
+        <= total_epsilon([Gaussian(name="a", noise_multiplier=noise, steps=steps)], delta)
+        < exact * 1.000001
+    )
+    # The same steps, composed one by one on the grid.
+    assert exact <= composed_epsilon([(1 / noise, 1.0, steps)], delta) < exact * 1.003
+
+
+@pytest.mark.parametrize("delta", [1e-6, 1e-13, 1e-20])
+@pytest.mark.parametrize(("noise", "rate"), [(0.6, 0.004), (2, 0.3)])
+def test_the_bound_on_sampled_steps_is_the_exact_one_at_any_delta(noise, rate, delta):
+    mu = 1 / noise
+
+    def two_steps(epsilon):
+        def given_the_first(z):
+            ratio = 1 - rate + rate * math.exp(mu * z - mu**2 / 2)
+            return stats.norm.pdf(z) * ratio * exact_delta(epsilon - math.log(ratio), mu, rate)
+
+        return integrate.quad(given_the_first, -8, 16, points=range(-7, 16), epsabs=0, epsrel=1e-6)[0]
+
+    one, two = (
+        total_epsilon([Gaussian(name="a", noise_multiplier=noise, sample_rate=rate, steps=n)], delta)
+        for n in (1, 2)
+    )
+    assert exact_delta(one, mu, rate) <= delta < exact_delta(one * 0.999, mu, rate)
+    assert two_steps(two) <= delta < two_steps(two * 0.999)
+
+
+@pytest.mark.parametrize("epsilon", [0.01, 10, 1e9])
+@pytest.mark.parametrize("delta", [1e-300, 1e-13, 0.5])
+def test_any_budget_gets_a_plan_within_it(epsilon, delta):
+    parts = [
+        Allocation(name="sums", share=0.1),
+        Allocation(name="model", share=0.9, sample_rate=0.01, steps=99),
+    ]
+    plan = calibrate(Budget(unit="person", epsilon=epsilon, delta=delta), [], parts)
+    at_the_floor = all(m.noise_multiplier == SMALLEST_NOISE for m in plan.mechanisms)
+    assert plan.epsilon <= epsilon and (at_the_floor or plan.epsilon > 0.9 * epsilon)
 
 
 @pytest.mark.parametrize("account", [renyi_curve, lambda mechanisms: total_epsilon(mechanisms, 1e-6)])
@@ -95,9 +142,7 @@ def test_a_delta_that_allows_publishing_a_unit_gets_a_warning():
     assert "--delta" in warning
 
 
-@pytest.mark.parametrize(("epsilon", "declared"), [(0.02, True), (10, False)])
-def test_terms_that_no_plan_can_meet_are_refused_before_the_charge(epsilon, declared, tmp_path):
-    data = toy.walks(20) if declared else toy.write_npz(tmp_path / "data.npz", toy.walks(20))
+def test_a_delta_past_floating_point_is_refused_before_the_charge(tmp_path):
     with pytest.raises(privorl.InputError, match="--delta"):
-        privorl.synthesize(data, level="trajectory", eps=epsilon, delta=1e-30, out=tmp_path / "run")
+        privorl.synthesize(toy.walks(20), level="trajectory", eps=1, delta=1e-320, out=tmp_path / "run")
     assert not privorl.budget(None).charges and not (tmp_path / "run").exists()

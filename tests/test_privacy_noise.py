@@ -57,6 +57,15 @@ def test_noised_values_lie_on_a_grid_that_ignores_the_input(secret):
     assert 1e-6 < spacing(secret) == spacing(1.0) < 1e-2
 
 
+def test_the_tails_of_the_noise_do_not_end_where_a_word_does(monkeypatch):
+    # At a tiny δ, an output that only one of two neighbours can give would break the guarantee.
+    stream, values = SecureStream(), torch.zeros(2, dtype=torch.float64)
+    words = iter([torch.tensor([0, 2**62]), *[torch.tensor([0]) for _ in range(8)], torch.tensor([2**62])])
+    monkeypatch.setattr(stream, "_words", lambda *_: next(words))
+    stream.add_noise(values, 1.0)
+    assert values.norm() == pytest.approx(math.sqrt(2 * (9 * 24 + 1) * math.log(2)), abs=1e-3)
+
+
 def test_diffusion_noise_is_standard_normal():
     assert stats.kstest(SecureStream().normal(333, 301).flatten().numpy(), "norm").pvalue > CHANCE
 

@@ -148,6 +148,7 @@ def test_a_cheaper_plan_fails_even_with_every_figure_worked_out_again(tmp_path):
         *((name, None, f"no mechanism for {name}") for name in ("count", "shares", "lengths", "critic")),
         ("moments", {"sample_rate": 0.01}, "on all the data"),
         ("categories", {"epsilon": 0.0}, "an ε of its own"),
+        ("categories", {"delta": 0.0}, "a δ of its own"),
         ("model", {"steps": 19}, "do not fit the 20 steps"),
         ("critic", {"steps": 1}, "do not fit the 20 steps"),
     ],

@@ -41,25 +41,32 @@ class SecureStream:
         radius, turn = self.uniform(2, (count + 1) // 2)
         return _box_muller(radius.add_(2.0**-24), turn)[:count].view(shape)
 
-    def _fine_uniform(self, count: int, device: torch.device) -> Tensor:
-        """In (0, 1], from 63 bits, so that Gaussian tails reach past nine deviations."""
-        return (
-            self._words(count, torch.int64, device).bitwise_and_(2**63 - 1).double().add_(0.5).mul_(2.0**-63)
-        )
+    def _fine_uniform(self, count: int) -> Tensor:
+        """In (0, 1], on the host, with at least 39 significant bits, so that Gaussian tails never end."""
+        words = self._words(count, torch.int64, torch.device("cpu"))
+        uniform = words.bitwise_and_(2**63 - 1).double().add_(0.5).mul_(2.0**-63)
+        if count and uniform.min() < 2.0**-24:
+            small = uniform < 2.0**-24
+            uniform[small] = 2.0**-24 * self._fine_uniform(int(small.sum()))
+        return uniform
 
     def add_noise(self, values: Tensor, deviation: float) -> None:
         """The Gaussian mechanism, in place, on a flat tensor.
 
         Floating-point attacks (Mironov 2012; Jin et al. 2022) read the low bits of a result, where some
         patterns are possible under one input only. We add in float64 and then round to a grid that depends on
-        nothing private and is some 2^40 times coarser than the noise's own spacing, which erases those bits.
+        nothing private and is far coarser than the noise's own spacing, which erases those bits.
         """
         if deviation == 0:
             return
         grid = 2.0 ** math.floor(math.log2(deviation * GRID))
         for part in values.split(BLOCK):
-            radius, turn = self._fine_uniform(len(part) + len(part) % 2, values.device).chunk(2)
-            noised = _box_muller(radius, turn)[: len(part)].mul_(deviation / grid).add_(part, alpha=1 / grid)
+            uniform = self._fine_uniform(len(part) + len(part) % 2)
+            if values.is_cuda:
+                uniform = uniform.pin_memory().to(values.device, non_blocking=True)
+            noised = (
+                _box_muller(*uniform.chunk(2))[: len(part)].mul_(deviation / grid).add_(part, alpha=1 / grid)
+            )
             # Adding zero turns -0.0 into 0.0, whose sign would be one bit finer than the grid.
             part.copy_(noised.round_().mul_(grid).add_(0.0))
 
@@ -69,7 +76,7 @@ class SecureStream:
             return np.arange(population)
         parts, position = [np.zeros(0)], -1.0
         while position < population:
-            uniform = self._fine_uniform(int(1.05 * rate * population) + 64, torch.device("cpu")).numpy()
+            uniform = self._fine_uniform(int(1.05 * rate * population) + 64).numpy()
             parts.append(position + np.cumsum(np.floor(np.log(uniform) / math.log1p(-rate)) + 1))
             position = parts[-1][-1]
         chosen = np.concatenate(parts)
@@ -77,7 +84,7 @@ class SecureStream:
 
     def fractions(self, *shape: int) -> np.ndarray:
         """Uniform in [0, 1) on the host, for choosing rows."""
-        return self._fine_uniform(math.prod(shape), torch.device("cpu")).numpy().reshape(shape) % 1
+        return self._fine_uniform(math.prod(shape)).numpy().reshape(shape) % 1
 
 
 def _box_muller(radius: Tensor, turn: Tensor) -> Tensor:

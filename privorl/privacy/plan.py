@@ -1,19 +1,18 @@
 """The frozen list of mechanisms: the one source for what runs and for what the label says."""
 
+import functools
 import math
-import warnings
 from collections.abc import Sequence
 from typing import Annotated, Literal, assert_never
 
 from pydantic import BaseModel, Field
+from scipy.optimize import brentq
 
-from privorl.errors import InputError
+from privorl.privacy.accountant import composed_epsilon, gaussian_epsilon
 
 Unit = Literal["transition", "trajectory", "person"]
-ORDERS = (*(1 + n / 10 for n in range(1, 100)), *range(11, 64), 96, 128, 192, 256, 512, 1024)
-# Below this multiplier the PRV accountant overflows, and above this ε its grid takes gigabytes.
+# Below this multiplier a mechanism protects next to nothing, however large the budget is.
 SMALLEST_NOISE = 0.25
-LARGEST_PRV_EPSILON = 400
 
 
 class Budget(BaseModel, frozen=True):
@@ -96,58 +95,24 @@ def by_kind(mechanisms: Sequence[Mechanism]) -> tuple[list[Fixed], list[Gaussian
     return fixed, gaussians
 
 
-def renyi_curve(mechanisms: Sequence[Mechanism], orders: Sequence[float] = ORDERS) -> list[float]:
-    """The Rényi divergence at each order of the Gaussian mechanisms together."""
-    from opacus.accountants.analysis.rdp import compute_rdp
-
-    curves = [
-        compute_rdp(q=m.sample_rate, noise_multiplier=m.noise_multiplier, steps=m.steps, orders=list(orders))
-        for m in by_kind(mechanisms)[1]
-    ]
-    return [float(sum(curve[i] for curve in curves)) for i in range(len(orders))]
-
-
 def total_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
     """An upper bound on ε. Fixed steps add up, and the Gaussian ones compose at the δ that is left."""
-    from opacus.accountants import PRVAccountant
-    from opacus.accountants.analysis.rdp import get_privacy_spent
-
     fixed, gaussians = by_kind(mechanisms)
     epsilon, delta = sum(m.epsilon for m in fixed), delta - sum(m.delta for m in fixed)
-    history = [(m.noise_multiplier, m.sample_rate, m.steps) for m in gaussians]
-    if not history and delta >= 0:
+    if not gaussians and delta >= 0:
         return epsilon
-    if delta <= 0 or any(noise == 0 for noise, _, _ in history):
+    if delta < 1e-305 or any(m.noise_multiplier < 1e-3 for m in gaussians):
         return math.inf
-
-    with warnings.catch_warnings(action="ignore"):
-        orders = [1.05, 1.25, 1.5, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256, 512, 1024]
-        bound = max(
-            0.0, get_privacy_spent(orders=orders, rdp=renyi_curve(mechanisms, orders), delta=delta)[0]
-        )
-        if 0 < bound < LARGEST_PRV_EPSILON and min(history)[0] >= SMALLEST_NOISE:
-            accountant = PRVAccountant()
-            accountant.history = _merged(history)
-            try:
-                # The slack is absolute, so it has to follow ε.
-                tight = accountant.get_epsilon(delta, eps_error=max(bound / 250, 1e-3))
-            except (RuntimeError, ValueError):
-                tight = math.inf  # PRV gives up at a tiny δ; the Rényi bound still holds
-            if tight >= 0:
-                bound = min(bound, tight)
-    return float(epsilon + bound)
-
-
-def _merged(history: list[tuple[float, float, int]]) -> list[tuple[float, float, int]]:
-    """Gaussian mechanisms on all the data compose exactly into one, which saves the accountant work."""
-    precision = sum(steps / noise**2 for noise, rate, steps in history if rate == 1)
-    if not 0 < precision <= SMALLEST_NOISE**-2:
-        return history
-    return [(precision**-0.5, 1.0, 1), *(entry for entry in history if entry[1] < 1)]
+    # Raising a tiny μ or rate only raises the bound. On all the data, squares of μ add up exactly.
+    parts = [(max(1 / m.noise_multiplier, 1e-8), max(m.sample_rate, 1e-9), m.steps) for m in gaussians]
+    mu = math.sqrt(sum(steps * each**2 for each, rate, steps in parts if rate == 1))
+    if sampled := [part for part in parts if part[1] < 1]:
+        return epsilon + composed_epsilon(sampled + [(mu, 1.0, 1)] * (mu > 0), delta)
+    return epsilon + gaussian_epsilon(mu, delta)
 
 
 def calibrate(budget: Budget, fixed: Sequence[Fixed], allocations: Sequence[Allocation]) -> Plan:
-    """The least noise, to within 1% of ε, at which everything together stays inside (ε, δ)."""
+    """The least noise, to within 0.2% of ε, at which everything together stays inside (ε, δ)."""
     unit, epsilon, delta = budget.unit, budget.epsilon, budget.delta
     if len({*(m.name for m in fixed), *(a.name for a in allocations)}) < len(fixed) + len(allocations):
         raise ValueError("Each mechanism of a plan needs a name of its own.")
@@ -156,42 +121,22 @@ def calibrate(budget: Budget, fixed: Sequence[Fixed], allocations: Sequence[Allo
             unit=unit, epsilon=None, delta=delta, mechanisms=tuple(a.at(math.inf) for a in allocations)
         )
 
-    before = sum(m.epsilon for m in fixed)
-    aim = 0.996 * (epsilon - before)
-    best: Plan | None = None
-    safe, unsafe, mu = 0.0, math.inf, gaussian_mu(aim, delta)
-    # ε is nearly a power of μ, so this takes about three runs of the accountant. SciPy's root finders need a
-    # bracket and several times as many, and may stop on the unsafe side.
-    for _ in range(30):
-        mechanisms: tuple[Fixed | Gaussian, ...] = (*fixed, *(a.at(mu) for a in allocations))
-        spent = total_epsilon(mechanisms, delta)
-        if spent <= epsilon:
-            stalled = best is not None and best.mechanisms == mechanisms
-            best, safe = Plan(unit=unit, epsilon=spent, delta=delta, mechanisms=mechanisms), mu
-            if spent >= 0.99 * epsilon or stalled:
-                break
-        else:
-            unsafe = mu
-        guess = mu * min(4, aim / max(spent - before, 1e-12)) ** 0.8
-        mu = guess if safe < guess < unsafe else (safe + unsafe) / 2
-    if best is None:
-        raise _unreachable(budget)
-    return best
+    @functools.cache
+    def at(log_mu: float) -> Plan:
+        mechanisms: tuple[Mechanism, ...] = (*fixed, *(a.at(math.exp(log_mu)) for a in allocations))
+        return Plan(unit=unit, epsilon=total_epsilon(mechanisms, delta), delta=delta, mechanisms=mechanisms)
 
+    def excess(log_mu: float) -> float:
+        return math.log(((at(log_mu).epsilon or 0) + 1e-9) / (0.999 * epsilon))
 
-def check_reachable(budget: Budget, fixed: Sequence[Fixed]) -> None:
-    """The accountants have a floor, which at a tiny δ can lie above ε."""
-    if (
-        total_epsilon((*fixed, Gaussian(name="any", noise_multiplier=1e5)), budget.delta)
-        > 0.9 * budget.epsilon
-    ):
-        raise _unreachable(budget)
-
-
-def _unreachable(budget: Budget) -> InputError:
-    return InputError(
-        f"No amount of noise reaches ε = {budget.epsilon:g} at δ = {budget.delta:g}. Raise --eps or --delta."
-    )
+    low = high = math.log(gaussian_mu(epsilon, delta))
+    while excess(low) > 0:
+        low -= 0.3
+    # Under a huge budget, every multiplier can reach its floor first.
+    while excess(high) < 0 and at(high) != at(high + 0.3):
+        high += 0.3
+    plan = at(high if excess(high) <= 0 else brentq(excess, low, high, xtol=1e-4))
+    return plan if (plan.epsilon or 0) <= epsilon else at(low)
 
 
 def gaussian_mu(epsilon: float, delta: float) -> float:

@@ -115,13 +115,20 @@ def _check_mechanisms(label: Label, model: ModelFacts) -> None:
     # The first method trained a discriminator even where it then left it out of the release.
     if model.has_discriminator or (first and settings["critic"] and model.layout.observations):
         needed += ["critic", "critic-calibration"]
+    # The vote on categories is either fixed, or Gaussian with a fixed threshold.
+    fixed, full = {"count", "categories"}, FULL_DATA
+    if label.plan.has("category-threshold"):
+        fixed, full = {"count", "category-threshold"}, {*FULL_DATA, "categories"}
+        needed.append("categories")
     if missing := [name for name in needed if not label.plan.has(name)]:
         raise ValueError(f"the label has no mechanism for {', '.join(missing)}")
     for m in label.mechanisms:
-        if m.name in FULL_DATA and not (isinstance(m, Gaussian) and m.sample_rate == 1):
+        if m.name in full and not (isinstance(m, Gaussian) and m.sample_rate == 1):
             raise ValueError(f'"{m.name}" is not listed as a Gaussian mechanism on all the data')
-        if m.name in ("count", "categories") and not getattr(m, "epsilon", 0) > 0:
+        if m.name in fixed and not getattr(m, "epsilon", 0) > 0:
             raise ValueError(f'"{m.name}" is not listed with an ε of its own')
+        if m.name in fixed - {"count"} and not getattr(m, "delta", 0) > 0:
+            raise ValueError(f'"{m.name}" is not listed with a δ of its own')
 
     steps, trained, judged = settings["steps"], _steps(label, "model"), _steps(label, "critic")
     if first:

@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 from scipy.special import ndtr
 
-from privorl.privacy.plan import SMALLEST_NOISE, Fixed, Gaussian, Plan, Unit, renyi_curve
+from privorl.privacy.plan import SMALLEST_NOISE, Fixed, Gaussian, Plan, Unit, by_kind
 from privorl.release import format_1
 
 FALSE_POSITIVE_RATE = 0.01
@@ -137,6 +137,18 @@ def renyi(plan: Plan, orders: Sequence[int] = RENYI_ORDERS) -> Renyi:
         for order, gaussian in zip(orders, renyi_curve(plan.mechanisms, orders), strict=True)
     ]
     return Renyi(orders=tuple(orders), divergences=tuple(divergences), delta=_fixed(plan)[1])
+
+
+def renyi_curve(mechanisms: Sequence[Fixed | Gaussian], orders: Sequence[int] = RENYI_ORDERS) -> list[float]:
+    """The Rényi divergence at each order of the Gaussian mechanisms together."""
+    from opacus.accountants.analysis.rdp import compute_rdp
+
+    total = np.zeros(len(orders))
+    for m in by_kind(mechanisms)[1]:
+        total += compute_rdp(
+            q=m.sample_rate, noise_multiplier=m.noise_multiplier, steps=m.steps, orders=[*orders]
+        )
+    return total.tolist()
 
 
 def _fixed(plan: Plan) -> tuple[float, float]:

@@ -26,7 +26,7 @@ TRUST_MODEL = (
 )
 COMPOSITION = (
     "The fixed mechanisms' ε and δ add up. The Gaussian ones compose with each other at the δ that is left, "
-    "by their privacy loss distributions, or by their Rényi curve where that gives less or δ is tiny. A "
+    "by their privacy loss distributions, or by their Rényi curve where that gives less. A "
     "noise multiplier is relative to the mechanism's whole L2 sensitivity, and batches are Poisson samples."
 )
 POST_PROCESSING = (
@@ -53,7 +53,6 @@ NOT_COVERED = (
 )
 MECHANISMS = {
     "count": "A noisy count of the units (OpenDP), which sets the plan and the default output size.",
-    "categories": "A noisy vote on category values that the owner did not list (OpenDP). Rare ones drop out.",
     "ranges": "Noisy histograms, which find each number column's range.",
     "moments": "Noisy moments of clamped values, which set the columns' scales.",
     "points": "Noisy counts, which find values that recur exactly, such as zero or a bound.",
@@ -63,6 +62,10 @@ MECHANISMS = {
     "model": "DP-SGD on the diffusion model, which clips each unit's gradient and adds noise to the sum.",
     "critic": "DP-SGD on a discriminator of real against synthetic states, which rejects poor samples.",
     "critic-calibration": "A noisy histogram of the discriminator's scores, which sets its threshold.",
+}
+VOTE = {
+    "categories": "A noisy vote on category values that the owner did not list. Rare ones drop out.",
+    "category-threshold": "The chance that the vote keeps a value that a single unit holds.",
 }
 UNNAMED = {
     "fixed": "A private step with an ε and δ of its own.",
@@ -79,6 +82,7 @@ def statements(plan: Plan, label_format: int) -> dict[str, Any]:
     """The label's fields that are sentences. A run without privacy states no guarantee."""
     first = label_format == 1
     known = format_1.MECHANISMS if first or has_first_method(plan) else MECHANISMS
+    known = known | VOTE if plan.has("category-threshold") else known
     guarantee = {
         "definition": "approximate differential privacy",
         "neighbours": NEIGHBOURS[plan.unit],

@@ -20,8 +20,8 @@ from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample
 from privorl.privacy.dpsgd import DpSgd, Objective
-from privorl.privacy.plan import Fixed, Plan, calibrate
-from privorl.privacy.selection import fixed_steps
+from privorl.privacy.plan import Fixed, Plan
+from privorl.privacy.selection import make_plan
 from privorl.privacy.units import Units
 from privorl.release.wording import NOUNS
 from privorl.run.job import Job
@@ -74,11 +74,7 @@ def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:
     keep_freed_memory()
     data, config = job.data, job.config
     count = len(Units(data, job.budget.unit))
-    plan = calibrate(
-        job.budget,
-        fixed_steps(data.layout, job.budget),
-        divide_budget(count, data.layout, job.budget, config),
-    )
+    plan = make_plan(count, data.layout, job.budget, partial(divide_budget, config=config))
     autoregressive = config.level == "trajectory"
     size = size or (len(data) if autoregressive else data.steps)
     steps, episodes = (round(size * data.steps / len(data)), size) if autoregressive else (size, 0)

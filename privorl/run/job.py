@@ -15,15 +15,13 @@ from privorl.data.layout import Column
 from privorl.data.limits import MAX_STEPS
 from privorl.errors import InputError
 from privorl.privacy.plan import Budget
-from privorl.privacy.selection import check_budget
 from privorl.privacy.units import unit_of
 from privorl.run.overlap import refuse_overlap
 from privorl.runtime.progress import say
 from privorl.sources import load
 from privorl.tasks import DEFAULT_TASK, TASKS
 
-# The accountant's own slack is a tenth of this.
-SMALLEST_EPSILON = 0.01
+SMALLEST_EPSILON, SMALLEST_DELTA = 0.01, 1e-300
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,10 @@ def prepare(
 ) -> Job:
     if not isinstance(eps, numbers.Real) or not float(eps) >= SMALLEST_EPSILON:
         raise InputError(f"--eps is {eps}. Give a number of at least {SMALLEST_EPSILON}, such as 1 or 10.")
-    if delta is not None and not (isinstance(delta, numbers.Real) and 0 < delta < 1):  # type: ignore[operator]
-        raise InputError(f"--delta is {delta}. Give a number above 0 and far below 1, such as 1e-6.")
+    if delta is not None and not (isinstance(delta, numbers.Real) and SMALLEST_DELTA <= delta < 1):  # type: ignore[operator]
+        raise InputError(
+            f"--delta is {delta}. Give a number from {SMALLEST_DELTA} to far below 1, such as 1e-6."
+        )
     check_whole("steps", steps, 1)
     settings = make_config(level, config, steps)
 
@@ -83,7 +83,6 @@ def prepare(
         _public(source, name, episodes, schema, ends) for source, name in zip(sources, names, strict=True)
     ]
     budget = Budget(unit=unit, epsilon=float(eps), delta=float(delta))
-    check_budget(episodes.layout, budget)
     if math.isinf(eps):
         say("--eps inf trains without privacy. The result is for comparisons only, and cannot be published.")
     return Job(episodes, name_of(data), concatenate(parts) if parts else None, names, budget, settings)
