@@ -158,7 +158,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         if mechanism["name"] in ("model", "critic"):
             assert 0.75 * mechanism["steps"] <= asked[mechanism["name"]] <= mechanism["steps"]
     spent = json.loads(site.kept()["spent.json"])["shares"].values()
-    sums = sum(name not in ("model", "critic") for name, _ in spent)
+    sums = sum(name not in ("categories", "model", "critic") for name, _ in spent)
     assert [asked[name] for name in ("count", "sum", "chunk")] == [1, sums, 3]
 
     # Optimiser states hold what follows from noised sums, and no generator's state or raw gradient.

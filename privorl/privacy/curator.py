@@ -58,6 +58,7 @@ class Curator:
 
         self._claim("census")
         self._follow(self.checkpoints.record("census", Selection, draw))
+        self._spent.shares["census"] = "categories", 1.0
 
     def sum(self, name: str, query: Query, share: float = 1.0, key: str | None = None) -> Noisy:
         """The query's sums, with the noise of this share of the mechanism's μ² = 1 / multiplier².
@@ -74,8 +75,12 @@ class Curator:
             sums = {str(n): torch.from_numpy(array) for n, array in enumerate(noisy.sums)}
             return sums | {"deviation": torch.tensor(noisy.deviation, dtype=torch.float64)}
 
-        found = self._spend(name, key or name, share, draw)
-        sums = [found[str(n)].numpy() for n in range(sum(map(str.isdigit, found)))]
+        key = key or name
+        _, found = self._spend(name, key, share, draw)
+        if self.checkpoints.cluster.on_rank_zero(lambda: self.checkpoints.is_format_1(key)):
+            shapes = {str(n): array.shape for n, array in enumerate(query.exact(self._units))}
+            self.checkpoints.check_shapes(key, found, shapes | {"deviation": ()})
+        sums = [found[str(n)].numpy() for n in range(len(found) - 1)]
         return Noisy(sums, float(found["deviation"]))
 
     def train(
@@ -94,10 +99,12 @@ class Curator:
         planned, key, saved = self.plan.gaussian(name), key or name, self.checkpoints
         trainer = DpSgd(module, objective, optimiser, planned, self._units, self.count, saved.cluster)
         state = optimiser.state | {"clip": trainer.clip, "spent": torch.tensor(0)}
-        found = self._spend(name, key, 1.0 if steps is None else steps / planned.steps, lambda: state)
+        share, found = self._spend(name, key, 1.0 if steps is None else steps / planned.steps, lambda: state)
         saved.restore(key, state, found)
         # A training that was begun keeps the length that it was charged for.
-        state["share"], trainer.steps = found["share"], round(float(found["share"]) * planned.steps)
+        state["share"], trainer.steps = torch.tensor(share, dtype=torch.float64), round(share * planned.steps)
+        if state["spent"] > trainer.steps:
+            raise saved.unfit(key)
         for stride in strides(int(state["spent"]), trainer.steps, f"DP-SGD on {objective.title}"):
             saved.refuse_if_sealed(key)
             state["spent"].fill_(stride.stop)
@@ -116,11 +123,11 @@ class Curator:
             raise ValueError(f'"{key}" was asked for twice. Give each sum and each training its own key.')
         self._asked.add(key)
 
-    def _spend(self, name: str, key: str, share: float, draw: Callable[[], Tensors]) -> Tensors:
+    def _spend(self, name: str, key: str, share: float, draw: Callable[[], Tensors]) -> tuple[float, Tensors]:
         """What is stored under `key`, or else a new draw. Either way it is charged once, at its own share."""
         saved, shares = self.checkpoints, self._spent.shares
 
-        def once() -> Tensors:
+        def once() -> tuple[float, Tensors]:
             self._claim(key)
             found = saved.load(key)
             if key in shares and (found is None or shares[key][0] != name):
@@ -130,11 +137,13 @@ class Curator:
             others = math.fsum(part for k, (of, part) in shares.items() if of == name and k != key)
             if not 0 < taken <= 1 + ROUNDING - others:
                 raise ValueError(f'"{key}" asks for {taken:g} of "{name}", of which {1 - others:g} is left.')
-            charged = {"share": torch.tensor(taken, dtype=torch.float64)}
-            found = saved.tensors(key, lambda: draw() | charged) if found is None else found | charged
+            if found is None:
+                found = saved.tensors(
+                    key, lambda: draw() | {"share": torch.tensor(share, dtype=torch.float64)}
+                )
             shares[key] = name, taken
             saved.save_record("spent", self._spent)
-            return found
+            return taken, {k: tensor for k, tensor in found.items() if k != "share"}
 
         return saved.cluster.on_rank_zero(once)
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import torch
 from pydantic import BaseModel
 
@@ -17,7 +16,14 @@ from privorl.models.encoding import Encoding
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.rollout import Trained
 from privorl.release.label import MODEL, WEIGHTS, portable, strict_json
-from privorl.runtime.checkpoints import Tensors, load_record, load_tensors, save_record, save_tensors
+from privorl.runtime.checkpoints import (
+    Tensors,
+    load_record,
+    load_tensors,
+    metadata,
+    save_record,
+    save_tensors,
+)
 
 # What the header of the weights may hold.
 METADATA = {"format", "privorl_format"}
@@ -90,10 +96,11 @@ def open_model(release: Path) -> ModelFacts:
     card = load_record(release / MODEL, ModelCard)
     stored, encoding = strict_json((release / MODEL).read_bytes()), card.encoding
     json.dumps(stored, allow_nan=False)  # a number such as 1e999 is read as infinity
+    if not stored.keys() <= {"format", *ModelCard.model_fields}:
+        raise ValueError(f"{MODEL} has other fields than its format")
     trained = load_model(release, card)
-    with safetensors.safe_open(release / WEIGHTS, "pt") as file:
-        if not file.metadata().keys() <= METADATA:
-            raise ValueError(f"{WEIGHTS} has other metadata than its format")
+    if not metadata(release / WEIGHTS).keys() <= METADATA:
+        raise ValueError(f"{WEIGHTS} has other metadata than its format")
     return ModelFacts(
         layout=encoding.layout,
         settings=stored["config"],

@@ -27,9 +27,10 @@ from privorl.run import ledger as ledgers
 from privorl.run.dry_run import Forecast, forecast
 from privorl.run.folder import Run, Source
 from privorl.run.job import Job, check_whole, name_of, prepare
+from privorl.run.resume import check_checkpoints, true_plan
 from privorl.run.sample import MOST_SEED, default_size, release_samples
 from privorl.runtime.allocator import keep_freed_memory
-from privorl.runtime.checkpoints import Checkpoints, load_record, save_record
+from privorl.runtime.checkpoints import FORMAT, Checkpoints, load_record, save_record
 from privorl.runtime.cluster import Cluster, process_group
 from privorl.runtime.files import sha256
 from privorl.runtime.progress import say
@@ -42,6 +43,8 @@ class Request(BaseModel, frozen=True):
     run_id: str
     seed: int
     terms: dict[str, Any]
+    # Of the checkpoints, when the run began.
+    checkpoint_format: int = 1
 
 
 def synthesize(
@@ -110,7 +113,10 @@ def _finished(ledger: Path | None, request: Request) -> bool:
 
 
 def _produce(run: Run, job: Job, request: Request, size: int | None, cluster: Cluster, sealed: bool) -> None:
-    saved = Checkpoints(run.owner / "checkpoints", cluster, sealed)
+    saved = Checkpoints(
+        run.owner / "checkpoints", cluster, sealed, request.run_id, request.checkpoint_format == 1
+    )
+    cluster.on_rank_zero(lambda: check_checkpoints(saved, job))
     curator = Curator(job.data, job.budget, saved)
     keep_freed_memory()
     with torch.random.fork_rng(devices=[]):
@@ -122,10 +128,11 @@ def _produce(run: Run, job: Job, request: Request, size: int | None, cluster: Cl
     encoding = trained.model.featurizer.encoding
     measured = job.budget.unit != "transition"
     provenance = Provenance(
-        plan=curator.plan,
+        plan=true_plan(curator.plan),
         level=job.config.level,
         layout=encoding.layout,
         run_id=request.run_id,
+        reading=job.data.reading,
         public_data=job.public_names if job.config.pretraining else (),
         settings=job.config.model_dump(),
         warnings=selection_warnings(curator),
@@ -182,7 +189,7 @@ def _open(
             raise InputError(f"{run.owner} holds checkpoints of an unknown run. Choose another --out.")
         seed = secrets.randbelow(MOST_SEED) if terms["seed"] is None else terms["seed"]
         save_record(run.owner / "source.json", source)
-        save_record(path, Request(run_id=uuid.uuid4().hex, seed=seed, terms=terms))
+        save_record(path, Request(run_id=uuid.uuid4().hex, seed=seed, terms=terms, checkpoint_format=FORMAT))
     elif not resume:
         raise InputError(f"Another run has started in {run.path}. Choose another --out.")
     request, earlier = load_record(path, Request), run.source()

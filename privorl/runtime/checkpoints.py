@@ -1,12 +1,14 @@
 """Results of finished stages and the state of unfinished training. Everything here is already noised."""
 
+import contextlib
+import hashlib
 import json
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-import safetensors
 import safetensors.torch
 from pydantic import BaseModel
 from torch import Tensor
@@ -16,40 +18,71 @@ from privorl.runtime.cluster import Cluster
 from privorl.runtime.files import write_whole
 from privorl.runtime.progress import progress
 
-# Checkpoints of format 2 list what was spent. The other files of a run and a release have format 1.
+# Checkpoints of format 2 list what was spent, and each has a stamp: its run, its name and a checksum.
 FORMAT = 2
 SECONDS_BETWEEN = 15
 M = TypeVar("M", bound=BaseModel)
 Tensors = dict[str, Tensor]
+Shapes = dict[str, tuple[int, ...]]
 
 
-def save_tensors(path: Path, tensors: Tensors, version: int = 1) -> None:
+def save_tensors(path: Path, tensors: Tensors, version: int = 1, origin: str | None = None) -> None:
     copies = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    write_whole(path, safetensors.torch.save(copies, {"format": "pt", "privorl_format": str(version)}))
+    stamp = {} if origin is None else {"origin": origin, "sha256": _tensors_digest(copies)}
+    write_whole(
+        path, safetensors.torch.save(copies, {"format": "pt", "privorl_format": str(version), **stamp})
+    )
 
 
 def load_tensors(path: Path) -> Tensors:
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            check_format(path, int(file.metadata()["privorl_format"]))
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, FileNotFoundError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is missing or damaged ({error}). Restore it from a copy.") from None
+    with _reading(path):
+        about, tensors = metadata(path), safetensors.torch.load(path.read_bytes())
+        check_format(path, int(about["privorl_format"]))
+        if "origin" in about and about["sha256"] != _tensors_digest(tensors):
+            raise ValueError("its checksum does not match")
+        return tensors
 
 
-def save_record(path: Path, record: BaseModel, version: int = 1) -> None:
-    write_whole(path, json.dumps({"format": version, **record.model_dump()}, ensure_ascii=False).encode())
+def metadata(path: Path) -> dict[str, str]:
+    """Of a file of tensors. safe_open would give it too, but takes no path that is not UTF-8."""
+    with _reading(path), path.open("rb") as file:
+        size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
+        return dict(json.loads(file.read(size))["__metadata__"])
+
+
+def save_record(path: Path, record: BaseModel, version: int = 1, origin: str | None = None) -> None:
+    content = record.model_dump()
+    stamp = {} if origin is None else {"origin": origin, "sha256": _digest(content)}
+    write_whole(path, json.dumps({"format": version, **stamp, **content}).encode())
 
 
 def load_record(path: Path, kind: type[M]) -> M:
-    try:
+    with _reading(path):
         content = json.loads(path.read_bytes())
         check_format(path, content.pop("format"))
+        if content.pop("origin", None) and content.pop("sha256") != _digest(content):
+            raise ValueError("its checksum does not match")
         return kind.model_validate(content)
+
+
+@contextlib.contextmanager
+def _reading(path: Path) -> Iterator[None]:
+    try:
+        yield
     except InputError:
         raise
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from None
+    except Exception as error:  # the readers of damaged files raise all kinds
+        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
+
+
+def _digest(content: object) -> str:
+    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
+
+
+def _tensors_digest(tensors: Tensors) -> str:
+    """Of the values, so that it outlives a change in how safetensors lays a file out."""
+    arrays = ((name, tensors[name].numpy()) for name in sorted(tensors))
+    return _digest([(n, a.dtype.name, a.shape, hashlib.sha256(a.tobytes()).hexdigest()) for n, a in arrays])
 
 
 def check_format(path: Path, version: int) -> None:
@@ -59,14 +92,19 @@ def check_format(path: Path, version: int) -> None:
         )
 
 
+@dataclass(frozen=True)
 class Checkpoints:
     """Only the leader touches the folder. With no folder, nothing is kept.
 
     A `sealed` folder belongs to a run that has spent its budget, so what it lacks is never computed again.
+    Only an `earlier` run, which began with format 1, may hold files without a stamp.
     """
 
-    def __init__(self, folder: Path | None, cluster: Cluster, sealed: bool = False) -> None:
-        self.folder, self.cluster, self.sealed = folder, cluster, sealed
+    folder: Path | None
+    cluster: Cluster
+    sealed: bool = False
+    run_id: str = ""
+    earlier: bool = True
 
     def refuse_if_sealed(self, name: str) -> None:
         if self.sealed:
@@ -102,24 +140,57 @@ class Checkpoints:
     def has(self, name: str) -> bool:
         return any(self._existing(name + suffix) for suffix in (".safetensors", ".json"))
 
+    def names(self) -> list[str]:
+        """Of the files of tensors."""
+        return sorted(path.stem for path in self.folder.glob("*.safetensors")) if self.folder else []
+
+    def is_format_1(self, name: str) -> bool:
+        path = self._existing(f"{name}.safetensors")
+        return path is not None and "origin" not in metadata(path)
+
     def load(self, name: str) -> Tensors | None:
-        return load_tensors(path) if (path := self._existing(f"{name}.safetensors")) else None
+        if not (path := self._existing(f"{name}.safetensors")):
+            return None
+        found, about = load_tensors(path), metadata(path)
+        self._check_origin(name, int(about["privorl_format"]), about.get("origin"))
+        return found
 
     def load_record(self, name: str, kind: type[M]) -> M | None:
-        return load_record(path, kind) if (path := self._existing(f"{name}.json")) else None
+        if not (path := self._existing(f"{name}.json")):
+            return None
+        found, about = load_record(path, kind), json.loads(path.read_bytes())
+        self._check_origin(name, about["format"], about.get("origin"))
+        return found
 
     def save(self, name: str, tensors: Tensors) -> None:
         if self.folder and self.cluster.leads:
-            save_tensors(self.folder / f"{name}.safetensors", tensors, FORMAT)
+            save_tensors(self.folder / f"{name}.safetensors", tensors, FORMAT, f"{self.run_id}/{name}")
 
     def save_record(self, name: str, record: BaseModel) -> None:
         if self.folder and self.cluster.leads:
-            save_record(self.folder / f"{name}.json", record, FORMAT)
+            save_record(self.folder / f"{name}.json", record, FORMAT, f"{self.run_id}/{name}")
 
     def restore(self, name: str, state: Tensors, found: Tensors) -> None:
-        """Copies what was found under `name` into `state`."""
+        """Copies what was found under `name` into a training's `state`."""
+        self.check_shapes(name, found, {key: tensor.shape for key, tensor in state.items()})
+        if not (0 <= found["updates"] <= found["spent"] and all(x.isfinite().all() for x in found.values())):
+            raise self.unfit(name)
         for key, tensor in state.items():
             tensor.copy_(found[key])
+
+    def check_shapes(self, name: str, found: Tensors, shapes: Shapes) -> None:
+        if {key: tensor.shape for key, tensor in found.items()} != shapes:
+            raise self.unfit(name)
+
+    def unfit(self, name: str) -> InputError:
+        return InputError(
+            f'The checkpoint "{name}" in {self.folder} is missing, damaged or from another run. '
+            "Restore it from a copy, or start a new run."
+        )
+
+    def _check_origin(self, name: str, version: int, origin: str | None) -> None:
+        if origin != f"{self.run_id}/{name}" and not (self.earlier and (version, origin) == (1, None)):
+            raise self.unfit(name)
 
     def discard(self, name: str) -> None:
         if path := self._existing(f"{name}.safetensors"):
