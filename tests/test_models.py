@@ -99,7 +99,7 @@ def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
 def test_a_discriminator_that_rejects_everything_costs_bounded_work_and_is_reported(level):
     model = toy.network(Generator, level, effort=2)
     draw = sample(model, discriminator_that_wants(model, 1e9), 50, Seeded(0))
-    assert len(draw.episodes) == 50 and draw.forced >= 50
+    assert len(draw.episodes) == 50 and 50 <= draw.forced <= draw.episodes.steps
 
 
 @pytest.mark.parametrize("level", ["transition", "trajectory"])

@@ -150,7 +150,8 @@ class _Rollout:
         self.fixed = torch.tensor(
             [c.static for c in featurizer.encoding.layout.actions], device=featurizer.device
         ).bool()
-        self.forced = 0
+        # The states that are kept although the discriminator did not pass them.
+        self.forced = torch.zeros(self.states.shape[:2], dtype=torch.bool, device=featurizer.device)
 
     def run(self) -> Draw:
         self._start(torch.arange(len(self.time), device=self.time.device))
@@ -159,10 +160,13 @@ class _Rollout:
         taken = torch.arange(self.longest, device=self.time.device) < self.time[:, None]
         buffers = (self.states[:-1], self.actions[1:], self.rewards[1:], self.states[1:])
         steps = [buffer.transpose(0, 1)[taken] for buffer in buffers]
-        return Draw(_episodes(self.model, steps, self.time, self.ends == TERMINATES), self.forced)
+        # A step counts once, whether for its start or its outcome, and only if it stayed in its episode.
+        self.forced[1] |= self.forced[0]
+        forced = int(self.forced[1:].T[taken].sum())
+        return Draw(_episodes(self.model, steps, self.time, self.ends == TERMINATES), forced)
 
     def _start(self, batch: Tensor) -> None:
-        self.time[batch] = 0
+        self.time[batch], self.forced[0, batch] = 0, False
         for _ in range(round(3 * self.featurizer.config.effort)):
             self.states[0, batch] = _starts(self.model, len(batch), self.random)
             batch = (
@@ -170,7 +174,7 @@ class _Rollout:
             )
             if not len(batch):
                 break
-        self.forced += len(batch)
+        self.forced[0, batch] = True
 
     def _extend(self, batch: Tensor) -> None:
         time = self.time[batch]
@@ -221,6 +225,7 @@ class _Rollout:
             self.work[batch] += 1
             self.furthest[batch] = torch.maximum(self.furthest[batch], time + going)
             objected = ~self.discriminator.allows(after) & (ends != TERMINATES)
+            self.forced[time + 1, batch] = objected
             going[objected] &= ~self._undo(batch[objected])
         return going
 
@@ -237,7 +242,6 @@ class _Rollout:
             self._start(batch[restarted])
         undone = rewound | restarted
         self.ends[batch[undone]] = CONTINUES
-        self.forced += int((~undone).sum())
         return undone
 
 

@@ -11,19 +11,19 @@ from pydantic import BaseModel
 
 from privorl.config import Level
 from privorl.data.episodes import ARRAYS, Episodes
-from privorl.errors import PrivorlError
 from privorl.models import rollout
 from privorl.models.encoding import Encoding
 from privorl.models.random import Seeded
 from privorl.models.rollout import Draw, Trained, chunk_size
-from privorl.release.label import MODEL, WEIGHTS, Provenance
+from privorl.release.label import Provenance
 from privorl.release.model import save_model
+from privorl.release.verify import require_verified
 from privorl.release.write import refuse_inside_release, write_release
 from privorl.run.folder import Run
 from privorl.run.job import check_whole
 from privorl.runtime.checkpoints import Checkpoints, Tensors, save_record
 from privorl.runtime.cluster import process_group
-from privorl.runtime.files import refuse_existing, sha256
+from privorl.runtime.files import refuse_existing
 from privorl.runtime.progress import progress, say
 
 MOST_SEED = 2**32 - 1
@@ -76,8 +76,9 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
     )
     earlier = provenance.warnings
     if forced:
+        # Samples stored in format 1 could count a step twice.
         warning = (
-            f"{forced:,} of {steps:,} steps were kept without the critic's approval, because the "
+            f"{min(forced, steps):,} of {steps:,} steps were kept without the critic's approval, because the "
             "effort allowed for redrawing ran out. The release has the full size."
         )
         say(f"Note: {warning}")
@@ -104,24 +105,25 @@ def sample(
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
     old, new = Run(Path(run)), Run(Path(out))
-    label = old.label
     refuse_existing(new.release)
     refuse_existing(new.owner)
     refuse_inside_release(new.owner)
-    trained_files = (MODEL, WEIGHTS)
-    if any(
-        not (old.release / n).is_file() or sha256(old.release / n) != label.files.get(n)
-        for n in trained_files
-    ):
-        raise PrivorlError(
-            f"The model in {old.release} is not the one that its label covers. Get a fresh copy."
-        )
+    require_verified(old.path)
+    label = old.label
     provenance = Provenance(
         plan=label.plan,
         layout=old._card.encoding.layout,
         warnings=old._card.warnings,
         **label.model_dump(
-            include={"level", "run_id", "public_data", "settings", "steps_per_episode", "episodes_per_unit"}
+            include={
+                "level",
+                "run_id",
+                "reading",
+                "public_data",
+                "settings",
+                "steps_per_episode",
+                "episodes_per_unit",
+            }
         ),
     )
     with process_group(device) as cluster:
