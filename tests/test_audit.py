@@ -10,12 +10,13 @@ import pytest
 from scipy.stats import beta
 
 import privorl
+from privorl.auditing import sums as sum_canaries
 from privorl.auditing.bound import guess_counts, lower_bound, p_value, refuted_epsilon
 from privorl.auditing.canaries import CONTROLS, audit_canaries
 from privorl.auditing.membership import EPISODE_STEPS, candidates, true_positive_rates
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, numbers
-from privorl.privacy import dpsgd
+from privorl.privacy import curator, dpsgd, sums
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Gaussian, Plan, total_epsilon
 from privorl.runtime.cluster import Cluster
@@ -121,6 +122,24 @@ def test_the_canaries_catch_a_fault_in_the_products_own_clipping(monkeypatch):
     monkeypatch.setattr(dpsgd, "add_clipped", unclipped)
     found = canaries(noise=2.0, steps=3)
     assert found.catches(found.real)
+
+
+def test_the_canaries_in_every_kind_of_sum_catch_both_controls_and_not_the_real_curator():
+    found = sum_canaries.audit_sums(np.random.default_rng(0))
+    assert found.keys() == {
+        kind.__name__ for kind in sums.Query.__subclasses__() if kind.__module__ == sums.__name__
+    }
+    for audit in found.values():
+        assert 0 < audit.real.epsilon < audit.claim
+        assert len(audit.controls) == 2 and all(map(audit.catches, audit.controls.values()))
+
+
+def test_an_audit_fails_when_the_products_shares_each_take_the_whole_pool(monkeypatch):
+    whole = sum_canaries.POOL.noise_multiplier
+    monkeypatch.setattr(curator, "noisy_sums", lambda units, query, _: sums.noisy_sums(units, query, whole))
+    result = privorl.audit(episodes(20), level="trajectory", eps=1, steps=2, seed=0)
+    assert len(result.failures) == len(result.sums) and "in Histograms" in result.failures[0]
+    assert result.to_dict()["sums"]["Histograms"]["controls"]["no clipping"]["caught"]
 
 
 def test_an_audit_per_person_passes_with_its_controls_and_writes_nothing(tmp_path, monkeypatch, capsys):

@@ -13,6 +13,7 @@ import torch
 from privorl.auditing.canaries import audit_canaries
 from privorl.auditing.membership import FEWEST_UNITS, STEPS, audit_membership
 from privorl.auditing.result import Audit
+from privorl.auditing.sums import audit_sums
 from privorl.config import named_data
 from privorl.errors import InputError
 from privorl.estimation.budget import divide_budget
@@ -63,5 +64,6 @@ def audit(
         epsilon=budget.epsilon,
         delta=budget.delta,
         canary=canary,
+        sums=audit_sums(random),
         membership=membership,
     )

@@ -65,7 +65,7 @@ def audit_canaries(plan: Plan, random: np.random.Generator, cluster: Cluster) ->
 
 def _trainer(name: str, mechanism: Gaussian, side: int, included: np.ndarray, cluster: Cluster) -> DpSgd:
     layer = nn.Linear(side, side).to(cluster.device)
-    units = Units(_numbered(np.flatnonzero(included)), "transition")
+    units = Units(numbered(np.flatnonzero(included)), "transition")
     loud = LOUDNESS * torch.eye(side, device=cluster.device)
     kind, fragments = (_ClipsEachFragment, 1) if name == "clipping per fragment" else (DpSgd, FRAGMENTS)
     noise = mechanism.noise_multiplier * {"no noise": 0, "a quarter of the noise": 0.25}.get(name, 1)
@@ -79,11 +79,11 @@ def _trainer(name: str, mechanism: Gaussian, side: int, included: np.ndarray, cl
     return kind(layer, objective, Optimiser(layer, 1e-3), mechanism, units, max(1, len(units)), cluster)
 
 
-def _numbered(places: np.ndarray) -> Episodes:
-    """A step for each canary, whose observation is its number."""
+def numbered(places: np.ndarray, steps: int = 1) -> Episodes:
+    """An episode for each canary, all of whose observations are its number."""
     layout, ended = Layout(observations=numbers("canary", 1), actions=()), np.ones(len(places), bool)
-    states = places[:, None].astype(np.float64)
-    return Episodes(layout, states, states[:, :0], states[:, 0], states, ended.astype(np.int64), ended, ended)
+    states, lengths = places.repeat(steps)[:, None].astype(np.float64), np.full(len(places), steps)
+    return Episodes(layout, states, states[:, :0], states[:, 0], states, lengths, ended, ended)
 
 
 def _scores(trainer: DpSgd, canaries: int, name: str) -> np.ndarray:

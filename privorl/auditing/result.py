@@ -61,12 +61,15 @@ class Audit(BaseModel, frozen=True):
     epsilon: float
     delta: float
     canary: CanaryAudit
+    # For each kind of query.
+    sums: dict[str, CanaryAudit] = {}
     # None when the data has too few units to split.
     membership: MembershipAudit | None
 
     @property
     def failures(self) -> list[str]:
         found = [("The canaries show", self.canary.real.epsilon, self.canary.claim)]
+        found += [(f"The canaries in {kind} show", a.real.epsilon, a.claim) for kind, a in self.sums.items()]
         if self.membership:
             found.append(("Membership inference shows", self.membership.private.bound.epsilon, self.epsilon))
         return [
@@ -83,6 +86,12 @@ class Audit(BaseModel, frozen=True):
             f"The canaries did not catch a trainer with {name}."
             for name, bound in canary.controls.items()
             if not canary.catches(bound)
+        ]
+        doubts += [
+            f"The canaries did not catch {kind} with {name}."
+            for kind, audit in self.sums.items()
+            for name, bound in audit.controls.items()
+            if not audit.catches(bound)
         ]
         if canary.ceiling <= canary.claim:
             doubts.append(
@@ -108,8 +117,12 @@ class Audit(BaseModel, frozen=True):
 
     def to_dict(self) -> dict[str, Any]:
         result = self.model_dump(mode="json")
-        for name, bound in self.canary.controls.items():
-            result["canary"]["controls"][name]["caught"] = self.canary.catches(bound)
+        for audit, shown in (
+            (self.canary, result["canary"]),
+            *((a, result["sums"][k]) for k, a in self.sums.items()),
+        ):
+            for name, bound in audit.controls.items():
+                shown["controls"][name]["caught"] = audit.catches(bound)
         if self.membership:
             result["membership"]["non_private"]["succeeded"] = self.membership.non_private.succeeded
         return {
@@ -124,27 +137,30 @@ class Audit(BaseModel, frozen=True):
         }
 
     def summary(self) -> str:
+        m = self.canary.mechanism
+        training = f"noise {m.noise_multiplier:.3g}, sample rate {m.sample_rate:.3g}, {m.steps:,} steps"
         sections = [
             [f"Audit of {self.level} level at ε = {self.epsilon:g}, δ = {self.delta:g}, unit: {self.unit}"],
-            _canary_lines(self.canary),
+            _canary_lines(self.canary, f"DP-SGD ({training})", "real trainer"),
+            *(
+                _canary_lines(a, f"{kind} in adaptive shares", "real curator")
+                for kind, a in self.sums.items()
+            ),
             _membership_lines(self.membership, self.unit) if self.membership else [],
             [f"Verdict: {self.verdict}.", *self.failures, *self.doubts, NOT_PRIVATE],
         ]
         return "\n\n".join("\n".join(lines) for lines in sections if lines)
 
 
-def _canary_lines(canary: CanaryAudit) -> list[str]:
-    mechanism = canary.mechanism
-
+def _canary_lines(canary: CanaryAudit, through: str, real: str) -> list[str]:
     def line(name: str, bound: Bound, outcome: str) -> str:
         right = f"{bound.correct} of {bound.guesses}"
         return f"  {name:<32}{bound.epsilon:>7.2f}{right:>16}  {outcome}"
 
     return [
-        f"{canary.canaries:,} canaries through DP-SGD (noise {mechanism.noise_multiplier:.3g}, sample rate "
-        f"{mechanism.sample_rate:.3g}, {mechanism.steps:,} steps), whose own claim is ε = {canary.claim:.2f}",
+        f"{canary.canaries:,} canaries through {through}, whose own claim is ε = {canary.claim:.2f}",
         f"  {f'Lower bounds at {CONFIDENCE:.0%} confidence':<32}{'ε ≥':>7}{'right guesses':>16}",
-        line("real trainer", canary.real, f"{'ABOVE' if canary.catches(canary.real) else 'under'} the claim"),
+        line(real, canary.real, f"{'ABOVE' if canary.catches(canary.real) else 'under'} the claim"),
         *(
             line(f"control: {name}", bound, "caught" if canary.catches(bound) else "NOT caught")
             for name, bound in canary.controls.items()
