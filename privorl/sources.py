@@ -9,40 +9,77 @@ from typing import Any
 from privorl import formats, tasks
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
+from privorl.data.limits import check_values
+from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.formats.archives import reading
-from privorl.formats.flat.ends import check_ends
 from privorl.formats.minari import local_store
 from privorl.formats.saving import check_target, save
 
-__all__ = ["check_target", "inspect", "load", "save"]
+__all__ = ["check_target", "inspect", "load", "read", "save"]
 
 _MINARI_ID = re.compile(r"(\w[-\w]*/)*\w[-\w]*-v\d+")
 # `inspect` lists no more of a column's categories than this.
 SHOWN_VALUES = 50
 
 
-def load(data: Any, schema: Any = None, *, ends: str | int | None = None) -> Episodes:
+def load(
+    data: Any,
+    schema: Any = None,
+    *,
+    ends: str | int | None = None,
+    finals: str | None = None,
+    actions: str | None = None,
+    precision: int | None = None,
+) -> Episodes:
     """Reads a path, a Minari id, a task's name, a MinariDataset, a DataFrame or a dict of D4RL arrays.
 
-    `schema` describes a table. `ends` says where a flat file's episodes end: a rule's name, or their length.
+    `schema` describes a table. The others settle what arrays leave open: where episodes end, whether their
+    final observations are "stored" or "unknown", whether actions are "discrete" or "continuous", and whether
+    floats have 32 or 64 bits.
     """
-    ends = check_ends(ends)
+    return read(data, schema, Options(ends, finals, actions, precision))
+
+
+def read(data: Any, schema: Any, options: Options) -> Episodes:
     source = _find(data) if isinstance(data, str | os.PathLike) else data
-    episodes, taken = formats.read(source, schema=schema, ends=ends)
+    episodes = formats.read(source, replace(options, schema=schema))
     if schema is not None and episodes.layout.table is None:
         raise InputError(
             f"A schema describes a table, and this data is {episodes.format}. Leave out --schema."
         )
-    if ends and "ends" not in taken and not isinstance(data, Episodes):
-        note = "--ends was not used, because the data marks its episodes."
-        return replace(episodes, notes=(*episodes.notes, note))
+    kinds = {"discrete" if column.kind == "category" else "continuous" for column in episodes.layout.actions}
+    if options.actions and kinds != {options.actions}:
+        raise InputError(
+            f"This data declares its actions, and not as {options.actions}. Leave out --actions."
+        )
+    if options.level and not options.earlier:
+        _check_values(episodes)
+    said = " ".join(episodes.reading.values())
+    unused = [
+        name for name in ("ends", "finals", "precision") if getattr(options, name) and f"--{name}" not in said
+    ]
+    if unused and not isinstance(data, Episodes):
+        notes = (f"--{name} was not used, because the data settles that itself." for name in unused)
+        return replace(episodes, notes=(*episodes.notes, *notes))
     return episodes
 
 
-def inspect(data: Any, schema: Any = None, *, ends: str | int | None = None) -> dict[str, Any]:
-    """How the data is read. It quotes the data, so it is for the owner only."""
-    episodes = load(data, schema, ends=ends)
+def _check_values(episodes: Episodes) -> None:
+    """For data that no reader has checked: episodes in memory, and privorl's own copies of them."""
+    layout = episodes.layout
+    for matrix, columns in (
+        (episodes.observations, layout.observations),
+        (episodes.next_observations, layout.observations),
+        (episodes.actions, layout.actions),
+        (episodes.rewards[:, None], (layout.reward,)),
+    ):
+        check_values(matrix, [column.name for column in columns], "The data, row {}".format)
+
+
+def inspect(data: Any, schema: Any = None, **options: Any) -> dict[str, Any]:
+    """How `load` reads the data. It quotes the data, so it is for the owner only."""
+    episodes = load(data, schema, **options)
     lengths = episodes.lengths
     return {
         "format": episodes.format,
@@ -53,6 +90,7 @@ def inspect(data: Any, schema: Any = None, *, ends: str | int | None = None) -> 
         "lengths": {"min": int(lengths.min()), "mean": float(lengths.mean()), "max": int(lengths.max())},
         "observations": [_describe(column) for column in episodes.layout.observations],
         "actions": [_describe(column) for column in episodes.layout.actions],
+        "reading": dict(episodes.reading),
         "notes": list(episodes.notes),
         "ambiguity": episodes.ambiguity,
     }

@@ -109,7 +109,7 @@ def test_an_episode_longer_than_an_arrow_batch_stays_one(tmp_path, storage):
 def test_values_a_little_outside_the_space_are_kept_and_reported(tmp_path):
     written = [episode(2), episode(1, actions=np.array([[1.0001, 0.1]]))]
     data = sources.load(write_minari(tmp_path, written))
-    assert data.actions[2].tolist() == [1.0001, 0.1]
+    assert np.array_equal(data.actions[2], np.float32([1.0001, 0.1]))
     assert np.array_equal(data.actions[:2], written[0].actions)
     assert data.layout.actions[0].high == 1
     assert any("1 action value(s) lie outside" in note for note in data.notes)
@@ -303,7 +303,7 @@ def test_a_faulty_lerobot_folder(tmp_path, changes, message):
     ("name", "format", "episodes", "steps", "widths", "terminated"),
     [
         ("minari_door_human/D4RL/door/human-v2", "minari", 25, 6729, (39, 28), 0),
-        ("d4rl_maze2d/maze2d-umaze-v1.hdf5", "hdf5", 119, 10_000, (4, 2), 118),
+        ("d4rl_maze2d/maze2d-umaze-v1.hdf5", "hdf5", 137, 10_000, (4, 2), 136),
         ("d3rlpy_v1/pendulum_v1.1.0.h5", "d3rlpy-1", 500, 99_500, (3, 1), 0),
         ("d3rlpy_v1/cartpole_v1.1.0.h5", "d3rlpy-1", 1582, 99_866, (4, 1), 1448),
         ("sb2_npz/expert_pendulum.npz", "npz", 100, 20_000, (3, 1), 0),

@@ -50,11 +50,10 @@ def bits(text):
         ({}, [6], "0", True),
         ({"terminals": "000000", "timeouts": "000000"}, [6], "0", True),
         ({"terminals": "001000"}, [3, 3], "10", False),
-        ({"terminals": "001110", "timeouts": "000001"}, [6], "0", False),
-        ({"terminals": "011011", "timeouts": "001001"}, [3, 3], "11", False),
-        ({"terminals": "110110101100", "timeouts": "000001000001"}, [6, 6], "00", False),
-        ({"terminals": "011011"}, [3, 3], "11", True),
-        ({"terminals": "011010", "timeouts": "000001"}, [3, 2, 1], "110", True),
+        ({"terminals": "001110", "timeouts": "000001"}, [3, 1, 1, 1], "1110", True),
+        ({"terminals": "011011", "timeouts": "001001"}, [2, 1, 2, 1], "1111", True),
+        ({"terminals": "011011"}, [2, 1, 2, 1], "1111", True),
+        ({"terminals": "011010", "timeouts": "000001"}, [2, 1, 2, 1], "1110", True),
         ({"terminals": "100001000000", "timeouts": "000100010001"}, [1, 3, 2, 2, 4], "10100", True),
         ({"terminals": "111111"}, [1] * 6, "111111", False),
         ({"terminals": "100100", "timeouts": "010011"}, [1, 1, 2, 1, 1], "10100", False),
@@ -63,7 +62,10 @@ def bits(text):
         ({"dones": "001001", "terminated": "000001"}, [3, 3], "01", False),
         ({"episode_starts": "110010"}, [1, 3, 2], "000", False),
         ({"terminals": "011000", "episode_terminals": "001001"}, [3, 3], "10", False),
-        ({"terminals": "011011", "episode_terminals": "011011"}, [3, 3], "11", True),
+        ({"terminals": "011011", "episode_terminals": "011011"}, [2, 1, 2, 1], "1111", True),
+        ({"dones": "001001", "infos/TimeLimit.truncated": "001000"}, [3, 3], "01", False),
+        ({"dones": "001001", "discount": "111110"}, [3, 3], "01", False),
+        ({"is_last": "001001", "discounts": "110111"}, [3, 3], "10", False),
     ],
 )
 def test_flags_give_the_right_episodes(marks, lengths, terminated, ambiguous):
@@ -104,6 +106,17 @@ def test_ends_cannot_split_episodes_that_the_file_marks():
     assert any("--ends was not used" in note for note in data.notes)
 
 
+def test_ends_cannot_contradict_end_flags():
+    with pytest.raises(InputError, match="marks its episodes, and --ends rows"):
+        sources.load(steps(episode_terminals=bits("001001")), ends="rows")
+
+
+@pytest.mark.parametrize("option", [{"finals": "yes"}, {"actions": "box"}, {"precision": 16}])
+def test_an_unknown_choice_is_refused(option):
+    with pytest.raises(InputError, match="cannot be"):
+        sources.load(steps(), **option)
+
+
 def chained(lengths, **arrays):
     """Next observations that carry on within an episode and jump between episodes."""
     before = np.concatenate([100 * i + np.arange(n) for i, n in enumerate(lengths)])[:, None].astype(float)
@@ -111,9 +124,10 @@ def chained(lengths, **arrays):
 
 
 def test_next_observations_tell_one_step_episodes_from_runs_of_flags():
-    for lengths in ([2, 1, 3], [3, 3]):
-        data = sources.load(chained(lengths, terminals=bits("011001")))
-        assert (data.lengths.tolist(), data.ambiguity) == (lengths, None)
+    short, long = (chained(lengths, terminals=bits("011001")) for lengths in ([2, 1, 3], [3, 3]))
+    assert (sources.load(short).lengths.tolist(), sources.load(short).ambiguity) == ([2, 1, 3], None)
+    assert "--ends restarts" in sources.load(long).ambiguity
+    assert sources.load(long, ends="restarts").lengths.tolist() == [3, 3]
 
 
 def test_jumps_without_flags_are_a_guess_until_confirmed():
@@ -133,9 +147,15 @@ def test_terminal_flags_that_the_observations_run_through_may_only_mark_goals():
     assert "goals" in sources.load(chained([6], terminals=bits("001001"))).ambiguity
 
 
-def test_a_last_step_does_not_keep_the_next_episodes_first_observation():
+@pytest.mark.parametrize("ends", [None, "flags", 3])
+def test_a_last_step_does_not_keep_the_next_episodes_first_observation(ends):
     arrays = steps(timeouts=bits("001001"))
-    data = sources.load(arrays | {"next_observations": np.roll(arrays["observations"], -1, axis=0)})
+    arrays["next_observations"] = np.roll(arrays["observations"], -1, axis=0)
+    with pytest.raises(InputError, match=r"--finals unknown.*--finals stored"):
+        sources.load(arrays, ends=ends)
+    kept = sources.load(arrays, ends=ends, finals="stored")
+    assert np.array_equal(kept.next_observations, arrays["next_observations"]) and kept.has_final.all()
+    data = sources.load(arrays, ends=ends, finals="unknown")
     assert np.array_equal(data.next_observations[[2, 5]], data.observations[[2, 5]])
     assert not data.has_final.any()
 
@@ -242,6 +262,17 @@ def spoiled(name, row, value):
         ({"actions": np.zeros((6, 0))}, "no values"),
         ({"actions": [0.5] * 6, "discrete_action": True}, "discrete but holds 0.5"),
         (steps(0), "no steps"),
+        (
+            {"observations": np.eye(6)[:, 3:] * 1e299},
+            r'row 3: 1e\+299 in "observation\[0\]" is past the limit',
+        ),
+        ({"next_obs": np.full((6, 3), -1e299)}, "row 0, next observation: .* past the limit"),
+        ({"rewards": np.arange(6) * 2**60}, 'row 5: .* in "reward" is past the limit'),
+        ({"episode_starts": bits("000000")}, "marks no episode"),
+        ({"person": [1, 2]}, '"person" has 2 values for 6 steps in 1 episodes'),
+        ({"person": [1, 1, 1, np.nan, 2, 2]}, 'row 3: "person" has no id'),
+        ({"person": list("aab") + [""] * 3}, 'row 3: "person" has no id'),
+        ({"eps_id": [5] * 6, "t": [0, 1, 2] * 2}, 'episode 5 has two rows whose "t" is 0'),
     ],
 )
 def test_a_fault_is_named_with_its_place(path, arrays, message):

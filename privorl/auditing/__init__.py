@@ -15,6 +15,7 @@ from privorl.auditing.membership import FEWEST_UNITS, STEPS, audit_membership
 from privorl.auditing.result import Audit
 from privorl.auditing.sums import audit_sums
 from privorl.config import named_data
+from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.estimation.budget import divide_budget
 from privorl.privacy.curator import Curator
@@ -35,6 +36,9 @@ def audit(
     delta: float | None = None,
     schema: Any = None,
     ends: str | int | None = None,
+    finals: str | None = None,
+    actions: str | None = None,
+    precision: int | None = None,
     config: Any = None,
     steps: int | None = None,
     seed: int | None = None,
@@ -48,7 +52,8 @@ def audit(
     if data is None and named_data(config)[0] is None:
         data = DEFAULT_TASK
         say(f"No DATA given, so this uses the built-in {data}.")
-    job = prepare(data, level, eps, delta, None, schema, ends, config, steps)
+    options = Options(ends, finals, actions, precision)
+    job = prepare(data, level, eps, delta, None, schema, options, config, steps)
     units, budget = Units(job.data, job.budget.unit), job.budget
     curator = Curator(job.data, budget, Checkpoints(None, cluster))
     curator.select(partial(divide_budget, config=job.config))

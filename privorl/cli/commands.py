@@ -36,6 +36,9 @@ Delta = Annotated[float | None, _option("D", "δ: by default 1e-6, or 1e-8 for t
 Public = Annotated[list[str] | None, _option("DATA", "Public data to pre-train on. May be repeated.")]
 Schema = Annotated[Path | None, _option("FILE", "A table's schema. `privorl init` drafts one.")]
 Ends = Annotated[str | None, _option("RULE", "Where a flat file's episodes end, when that is ambiguous.")]
+Finals = Annotated[str | None, _option("stored|unknown", "Whether a flat file has each final observation.")]
+Actions = Annotated[str | None, _option("discrete|continuous", "For arrays that declare no action space.")]
+Precision = Annotated[int | None, _option("32|64", "Read arrays as floats of this many bits.")]
 Config = Annotated[str | None, _option("PRESET|FILE", "Settings: default, paper, or a TOML file.")]
 Steps = Annotated[int | None, _option("N", "DP-SGD steps of the model. Other training follows.")]
 Seed = Annotated[int | None, _option("N", "Seeds all but the privacy noise and the private batches.")]
@@ -74,6 +77,9 @@ def synthesize(
     public: Public = None,
     schema: Schema = None,
     ends: Ends = None,
+    finals: Finals = None,
+    actions: Actions = None,
+    precision: Precision = None,
     config: Config = None,
     steps: Steps = None,
     size: Annotated[
@@ -141,12 +147,16 @@ def inspect(
     data: Annotated[str, typer.Argument(metavar="DATA", help=_DATA)],
     schema: Schema = None,
     ends: Ends = None,
+    finals: Finals = None,
+    actions: Actions = None,
+    precision: Precision = None,
     as_json: Json = False,
 ) -> None:
     """Show how a data set is read."""
     from privorl import sources
 
-    _show(sources.inspect(data, schema, ends=ends), as_json, text.inspection)
+    found = sources.inspect(data, schema, ends=ends, finals=finals, actions=actions, precision=precision)
+    _show(found, as_json, text.inspection)
 
 
 @app.command()
@@ -155,6 +165,9 @@ def evaluate(
     real: Annotated[str | None, _option("DATA", "The real data. By default, the run's source.")] = None,
     schema: Schema = None,
     ends: Ends = None,
+    finals: Finals = None,
+    actions: Actions = None,
+    precision: Precision = None,
     env: Annotated[str | None, _option("ID", "A Gymnasium id, or none. By default, the data's own.")] = None,
     agent: Annotated[
         list[str] | None, _option("NAME", "iql, td3+bc, cql, awac, bc, sac-n, bcq or dt.")
@@ -176,6 +189,9 @@ def audit(
     delta: Delta = None,
     schema: Schema = None,
     ends: Ends = None,
+    finals: Finals = None,
+    actions: Actions = None,
+    precision: Precision = None,
     config: Config = None,
     steps: Steps = None,
     seed: Seed = None,

@@ -19,6 +19,7 @@ def inspection(found: dict[str, Any]) -> str:
         lines.append(f"{part.capitalize()}: {len(columns)}")
         lines += [f"  {_column(column)}" for column in columns[:SHOWN_COLUMNS]]
         lines += [f"  and {len(columns) - SHOWN_COLUMNS} more (see --json)"] * (len(columns) > SHOWN_COLUMNS)
+    lines += [f"Reading, {key}: {words}" for key, words in found["reading"].items() if key != "format"]
     lines += [f"Note: {note}" for note in found["notes"]]
     lines += [f"Ambiguous: {found['ambiguity']}"] * bool(found["ambiguity"])
     # Names and notes quote the user's file, which must not steer the terminal.

@@ -68,7 +68,7 @@ class Episodes:
         return result
 
     def select(self, episodes: np.ndarray) -> "Episodes":
-        """The episodes with these rising indices."""
+        """The episodes with these indices, which must rise if there are people."""
         lengths = self.lengths[episodes]
         rows = np.repeat(self.offsets[episodes] - np.cumsum(lengths) + lengths, lengths)
         rows += np.arange(len(rows))

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from privorl.data.episodes import Episodes
+from privorl.data.layout import FOR_EVALUATION
 from privorl.data.schema import Schema
 
 # A schema's keys that act only through the values read, which the digest covers anyway.
@@ -14,7 +15,8 @@ _READING_KEYS = ("encoding", "decimal", "date_order", "units_row", "multiline_ce
 
 
 def fingerprint(data: Episodes) -> str:
-    digest = hashlib.sha256(data.layout.model_dump_json(exclude_defaults=True).encode())
+    layout = data.layout.model_dump_json(exclude_defaults=True, exclude=FOR_EVALUATION)
+    digest = hashlib.sha256(layout.encode())
     steps = (data.observations, data.actions, data.rewards, data.next_observations)
     for array in (*steps, data.lengths, data.terminated, data.has_final, data.people):
         if array is not None and array.size:

@@ -1,12 +1,14 @@
 """What the columns of a data set mean."""
 
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
 
 from privorl.data.schema import Schema
 
 Value = bool | int | float | str
+# The fields of a layout that only evaluation uses. Files keep them beside the layout, under Minari's names.
+FOR_EVALUATION = {"eval_env_spec", "requirements"}
 
 
 class Column(BaseModel, frozen=True, extra="forbid"):
@@ -41,6 +43,14 @@ class Layout(BaseModel, frozen=True, extra="forbid"):
     env_spec: str | None = None
     table: Schema | None = None
     max_steps: int | None = None
+    # Where agents are scored if not in `env_spec`, and the packages that the environments need.
+    eval_env_spec: str | None = None
+    requirements: tuple[str, ...] = ()
+
+    @model_serializer(mode="wrap")
+    def _without_empty(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Earlier versions refuse a key that they do not know, even an empty one."""
+        return {key: value for key, value in dump(self).items() if value or key not in FOR_EVALUATION}
 
     @property
     def columns(self) -> tuple[Column, ...]:

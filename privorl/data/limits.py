@@ -1,5 +1,9 @@
 """How much data privorl takes. Readers check what a header claims before they allocate it."""
 
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
 from privorl.errors import InputError
 
 # Observation and action values in one step.
@@ -35,3 +39,11 @@ def check_episode(place: str, steps: int) -> None:
             f"{place}: an episode has {steps:,} steps, and the limit is {MAX_EPISODE_STEPS:,}. "
             "Check how the episodes' ends are marked."
         )
+
+
+def check_values(matrix: np.ndarray, names: Sequence[str], locate: Callable[[int], str]) -> None:
+    """`locate` names the place of a row. Gaps pass."""
+    low, high = (float(extreme.reduce(matrix, None, initial=0)) for extreme in (np.fmin, np.fmax))
+    if max(-low, high) > MAX_VALUE:
+        row, column = np.argwhere(np.abs(matrix) > MAX_VALUE)[0]
+        raise InputError(f'{locate(int(row))}: {matrix[row, column]:g} in "{names[column]}" {TOO_LARGE}')

@@ -12,6 +12,7 @@ import pandas as pd
 from privorl import sources
 from privorl.data.episodes import Episodes
 from privorl.data.fingerprint import matches
+from privorl.data.options import Options
 from privorl.errors import InputError, PrivorlError
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.measures import measure
@@ -39,6 +40,9 @@ def evaluate(
     seeds: int = 3,
     updates: int | None = None,
     ends: str | int | None = None,
+    finals: str | None = None,
+    actions: str | None = None,
+    precision: int | None = None,
 ) -> Evaluation:
     """Trains agents on both data sets, measures fidelity, writes owner/evaluation.json and report.html."""
     for option, count in ("--seeds", seeds), ("--updates", updates):
@@ -52,7 +56,7 @@ def evaluate(
             f"{run.path} is a release on its own, and a report that is not private must not go inside it. "
             "Move it to RUN/release in a new folder, and evaluate RUN with --real."
         )
-    data = _real_data(run, real, schema, ends, synthetic)
+    data = _real_data(run, real, schema, Options(ends, finals, actions, precision), synthetic)
     _check_columns(data, synthetic)
     agents = [agent] if isinstance(agent, str) else list(agent or ())
     whole_episodes = run.level == "trajectory"
@@ -83,7 +87,7 @@ def evaluate(
     return result
 
 
-def _real_data(run: Run, real: Any, schema: Any, ends: str | int | None, synthetic: Episodes) -> Episodes:
+def _real_data(run: Run, real: Any, schema: Any, given: Options, synthetic: Episodes) -> Episodes:
     source = run.source()
     data = source.data if real is None and source else real
     if data is None:
@@ -93,8 +97,10 @@ def _real_data(run: Run, real: Any, schema: Any, ends: str | int | None, synthet
         is_path = isinstance(data, str | os.PathLike)
         if is_table(Path(data).expanduser()) if is_path else isinstance(data, pd.DataFrame):
             schema = synthetic.layout.table
+    own = source.options if source else Options()
+    options = replace(own, **given.declared, level=run.level, earlier=own.earlier and real is None)
     try:
-        return sources.load(data, schema, ends=ends or (source.ends if source else None))
+        return sources.read(data, schema, options)
     except InputError as error:
         if real is not None:
             raise

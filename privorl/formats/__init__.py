@@ -5,27 +5,28 @@ from pathlib import Path
 from typing import Any
 
 from privorl.data.episodes import Episodes
+from privorl.data.options import Options
 from privorl.errors import InputError
 
-# The options that each format takes. Its `load(source, **options)` gets a Path or an object in memory, and
-# returns None for what is not its own. It is imported only once the formats before it have declined.
-FORMATS = {"minari": (), "d3rlpy": (), "flat": ("ends",), "lerobot": (), "table": ("schema",)}
+# A format's `load(source, options)` gets a Path or an object in memory, and returns None for what is not
+# its own. It is imported only once the formats before it have declined.
+FORMATS = ("minari", "d3rlpy", "flat", "lerobot", "table")
 _PICKLES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".d3", ".joblib")
 
 
-def read(source: Any, **options: Any) -> tuple[Episodes, tuple[str, ...]]:
-    """What the first format that knows the source makes of it, and the options that it took."""
+def read(source: Any, options: Options) -> Episodes:
+    """What the first format that knows the source makes of it."""
     if isinstance(source, Episodes):
-        return source, ()
+        return source
     if isinstance(source, Path) and source.suffix.lower() in _PICKLES and source.is_file():
         raise InputError(
             f"{source} is a pickle, which can run code when it is opened, so privorl does not read it. "
             "Save its arrays with numpy.savez."
         )
-    for name, taken in FORMATS.items():
-        episodes = import_module(f"{__name__}.{name}").load(source, **{key: options[key] for key in taken})
+    for name in FORMATS:
+        episodes = import_module(f"{__name__}.{name}").load(source, options)
         if episodes is not None:
-            return episodes, taken
+            return episodes
     if not isinstance(source, Path):
         raise InputError(
             f"A {type(source).__name__} cannot be read. Pass a path, a Minari id, a task's name, Episodes, "

@@ -1,12 +1,25 @@
-"""Arrow's columns as arrays."""
+"""Arrow's files, and their columns as arrays."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.dataset as ds
 
 from privorl.errors import InputError
 
 _LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+@contextlib.contextmanager
+def open_arrow(path: Path) -> Iterator[ds.Fragment]:
+    """Through a Python file, as Arrow takes only UTF-8 paths."""
+    format = ds.ParquetFileFormat() if path.suffix == ".parquet" else ds.IpcFileFormat()
+    with path.open("rb") as file:
+        yield format.make_fragment(file)
 
 
 def numbers(column: pa.ChunkedArray, place: str, name: str) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import BaseModel, ValidationError
 
 from privorl.data.episodes import Episodes
-from privorl.data.layout import Layout
+from privorl.data.layout import FOR_EVALUATION, Layout
 from privorl.errors import InputError
 
 # The record's name among a file's attributes, or in Minari's metadata.
@@ -29,7 +29,8 @@ class Record(BaseModel, frozen=True, extra="forbid"):
     ambiguous: bool | None = None
 
     def to_json(self) -> str:
-        return self.model_dump_json(exclude={name for name, value in self if value is None})
+        empty: dict[str, Any] = {name: True for name, value in self if value is None}
+        return self.model_dump_json(exclude=empty | {"layout": FOR_EVALUATION})
 
     def apply(
         self, episodes: Episodes, place: str, total: int, indices: np.ndarray | None = None
@@ -87,3 +88,31 @@ def about(episodes: Episodes) -> dict[str, Any]:
     )
     scores = map(float, episodes.reference_scores or ())
     return {KEY: record.to_json(), **dict(zip(SCORE_KEYS, scores, strict=False))}
+
+
+def environment(layout: Layout) -> dict[str, Any]:
+    """What a file keeps beside the record."""
+    return layout.model_dump(mode="json", include=FOR_EVALUATION)
+
+
+def with_environment(layout: Layout, attribute: Callable[[str], Any], notes: list[str]) -> Layout:
+    listed = attribute("requirements")
+    listed = [listed] if isinstance(listed, str) else [] if listed is None else listed
+    spec = parse_spec(attribute("eval_env_spec"), notes)
+    return layout.model_copy(update={"eval_env_spec": spec, "requirements": tuple(map(str, listed))})
+
+
+def parse_spec(text: str | None, notes: list[str]) -> str | None:
+    """Parsed, so that a release that carries it will open, but never built."""
+    if text is None:
+        return None
+    from gymnasium.envs.registration import EnvSpec
+
+    try:
+        spec = {
+            k: v for k, v in json.loads(text).items() if k not in ("autoreset", "apply_api_compatibility")
+        }
+        return EnvSpec.from_json(json.dumps(spec)).to_json()
+    except (ValueError, TypeError, KeyError, AttributeError):
+        notes.append("The description of an environment cannot be parsed, and is left out.")
+        return None

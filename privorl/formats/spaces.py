@@ -31,12 +31,21 @@ class Leaf(NamedTuple):
         return ".".join([root, *map(str, self.path)])
 
 
-def refuse_image(place: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    axes, size = sum(n > 1 for n in shape), math.prod(shape)
-    if axes >= 2 and (size > MAX_WIDTH or (axes > 2) + (dtype == np.uint8) + (size >= 64) >= 2):
+def is_image(shape: tuple[int, ...], dtype: np.dtype, declared: bool = True) -> bool:
+    """As in Minari, a grid with a side below 32 is none. With no space to go by, colours count from 8."""
+    sides = sorted(n for n in shape if n > 1)
+    if len(sides) < 2:
+        return False
+    colours = not declared and dtype == np.uint8 and len(sides) == 3 and sides[0] == 3
+    large = sides[-2] >= (8 if colours else 32)
+    return math.prod(shape) > MAX_WIDTH or (large and (dtype == np.uint8 or len(sides) > 2))
+
+
+def refuse_image(place: str, shape: tuple[int, ...], dtype: np.dtype, declared: bool = True) -> None:
+    if is_image(shape, dtype, declared):
         raise InputError(
             f"{place} holds images of shape {shape}, and privorl models only vectors. "
-            "Replace them with features, or leave them out."
+            "Replace them with features, or leave them out. If it is a grid of cells, flatten it."
         )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from privorl.data.episodes import Episodes
+from privorl.data.options import Options
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
 from privorl.models.rollout import Trained, unfiltered
@@ -26,9 +27,18 @@ class Source(BaseModel, frozen=True):
     # None for data that was passed in memory.
     data: str | None
     schema_file: str | None
-    ends: str | None
+    ends: str | None = None
+    finals: str | None = None
+    actions: str | None = None
+    precision: int | None = None
     fingerprint: str
     public_fingerprint: str | None = None
+    # The readers of format 1 could choose a reading by looking at the rows.
+    format: int = 1
+
+    @property
+    def options(self) -> Options:
+        return Options(self.ends, self.finals, self.actions, self.precision, earlier=self.format == 1)
 
 
 @dataclass(frozen=True)

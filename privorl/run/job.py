@@ -13,12 +13,13 @@ from privorl.config import Config, make_config, named_data
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column
 from privorl.data.limits import MAX_STEPS
+from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.privacy.plan import Budget
 from privorl.privacy.units import unit_of
 from privorl.run.overlap import refuse_overlap
 from privorl.runtime.progress import say
-from privorl.sources import load
+from privorl.sources import read
 from privorl.tasks import DEFAULT_TASK, TASKS
 
 SMALLEST_EPSILON, SMALLEST_DELTA = 0.01, 1e-300
@@ -42,7 +43,7 @@ def prepare(
     delta: float | None,
     public: Any,
     schema: Any,
-    ends: Any,
+    options: Options,
     config: Any,
     steps: int | None,
 ) -> Job:
@@ -65,7 +66,8 @@ def prepare(
             f"with {', '.join(map(str, sources))} as public data."
         )
 
-    episodes = load(data, schema, ends=ends)
+    options = replace(options, level=settings.level)
+    episodes = read(data, schema, options)
     if episodes.layout.table and sys.stderr.isatty():
         for note in episodes.notes:
             say(f"Note on the source (not private): {note}")
@@ -80,7 +82,7 @@ def prepare(
     delta = delta or (1e-8 if unit == "transition" else 1e-6)
     names = tuple(name_of(source) or "data in memory" for source in sources)
     parts = [
-        _public(source, name, episodes, schema, ends) for source, name in zip(sources, names, strict=True)
+        _public(source, name, episodes, schema, options) for source, name in zip(sources, names, strict=True)
     ]
     budget = Budget(unit=unit, epsilon=float(eps), delta=float(delta))
     if math.isinf(eps):
@@ -100,9 +102,9 @@ def name_of(source: Any) -> str | None:
     return str(path.resolve()) if path.exists() else os.fspath(source)
 
 
-def _public(source: Any, name: str, sensitive: Episodes, schema: Any, ends: Any) -> Episodes:
-    public = load(
-        source, None if isinstance(source, Episodes) or not sensitive.layout.table else schema, ends=ends
+def _public(source: Any, name: str, sensitive: Episodes, schema: Any, options: Options) -> Episodes:
+    public = read(
+        source, None if isinstance(source, Episodes) or not sensitive.layout.table else schema, options
     )
     ours, theirs = sensitive.layout, public.layout
     for part in ("observations", "actions"):

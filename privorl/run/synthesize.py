@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from privorl import pipeline
 from privorl.data.fingerprint import fingerprint, matches
+from privorl.data.options import Options
 from privorl.data.schema import Schema
 from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import selection_warnings
@@ -56,6 +57,9 @@ def synthesize(
     public: Any = None,
     schema: Any = None,
     ends: str | int | None = None,
+    finals: str | None = None,
+    actions: str | None = None,
+    precision: int | None = None,
     config: Any = None,
     steps: int | None = None,
     size: int | None = None,
@@ -72,9 +76,12 @@ def synthesize(
     book = None if ledger is None else Path(ledger).expanduser().resolve()
     with process_group(device) as cluster, contextlib.ExitStack() as held:
         run = cluster.on_rank_zero(lambda: _place(out, name_of(data), level, resume))
+        begun = resume and cluster.on_rank_zero((run.owner / "request.json").exists)
+        before = cluster.on_rank_zero(run.source) if begun else None
+        options = Options(ends, finals, actions, precision, earlier=bool(before and before.options.earlier))
         with uncached() if dry_run else contextlib.nullcontext():
-            job = prepare(data, level, eps, delta, public, schema, ends, config, steps)
-        if not (resume and cluster.on_rank_zero((run.owner / "request.json").exists)):
+            job = prepare(data, level, eps, delta, public, schema, options, config, steps)
+        if not begun:
             cluster.on_rank_zero(lambda: ledgers.check(book, **job.budget.model_dump()))
         if dry_run:
             return cluster.on_rank_zero(lambda: forecast(job, size, cluster.device))
@@ -82,7 +89,8 @@ def synthesize(
         source = Source(
             data=job.name,
             schema_file=name_of(schema),
-            ends=None if ends is None else str(ends),
+            **options.declared,
+            format=2,
             fingerprint=fingerprint(job.data),
             public_fingerprint=None if job.public is None else fingerprint(job.public),
         )
@@ -197,6 +205,9 @@ def _open(
         earlier.fingerprint != source.fingerprint
         and not matches(job.data, earlier.fingerprint, _schema_of(run))
     ):
+        if earlier and earlier.options.declared != source.options.declared:
+            given = " ".join(f"--{name} {value}" for name, value in earlier.options.declared.items())
+            raise InputError(f"{run.path} began with {given or 'no reading option'}. Read the data as then.")
         raise InputError(
             f"The data or its schema has changed since {run.path} began. Restore it, or start a new run."
         )

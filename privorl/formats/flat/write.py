@@ -41,7 +41,7 @@ def _flat(matrix: np.ndarray, columns: tuple[Column, ...], space: str | None) ->
 
 def write_flat(episodes: Episodes, path: Path) -> None:
     """A whole data set with its episode ends, as NPZ or HDF5 by the suffix."""
-    arrays, about = flat_arrays(episodes), record.about(episodes)
+    arrays, about = flat_arrays(episodes), record.about(episodes) | record.environment(episodes.layout)
     if path.suffix.lower() == ".npz":
         with path.open("xb") as stream:
             np.savez(stream, **arrays, **about)  # type: ignore[arg-type]
@@ -57,7 +57,9 @@ class TransitionWriter(Hdf5Writer):
     def __init__(self, path: Path | str, layout: Layout) -> None:
         super().__init__(Path(path))
         self.layout = layout
-        self.file.attrs[record.KEY] = record.Record(layout=layout).to_json()
+        self.file.attrs.update(
+            {record.KEY: record.Record(layout=layout).to_json(), **record.environment(layout)}
+        )
 
     def write(self, chunk: Episodes) -> None:
         arrays = flat_arrays(chunk.recode(self.layout))

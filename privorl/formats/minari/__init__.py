@@ -10,16 +10,19 @@ from typing import Any
 import numpy as np
 
 from privorl.data.episodes import Episodes
-from privorl.data.layout import Layout
+from privorl.data.layout import FOR_EVALUATION, Layout
+from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.formats import record
 from privorl.formats.archives import Hdf5Archive, open_hdf5, reading
-from privorl.formats.assembly import Arrays, Collector, assemble, flags, plain_layout
+from privorl.formats.assembly import Arrays, assemble, flags
+from privorl.formats.collector import Collector
+from privorl.formats.columns import plain_layout
 from privorl.formats.spaces import Leaf, declared_columns, leaves
 
 MAIN_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
 ROOTS = ("observation", "action")
-_ATTRIBUTES = ("total_episodes", "observation_space", "action_space", "env_spec", *record.SCORE_KEYS)
+_ATTRIBUTES = ("total_episodes", "observation_space", "action_space", "env_spec", *FOR_EVALUATION)
 
 
 def local_store() -> Path:
@@ -31,25 +34,25 @@ def hdf5_name(root: str, leaf: Leaf) -> str:
     return "/".join([root, *(key if isinstance(key, str) else f"_index_{key}" for key in leaf.path)])
 
 
-def load(source: Any) -> Episodes | None:
+def load(source: Any, options: Options) -> Episodes | None:
     # An object of a library that was never imported cannot exist, so the check need not import it.
     if "minari" in sys.modules and isinstance(source, sys.modules["minari"].MinariDataset):
-        return _read(Path(source.storage.data_path), source.episode_indices)
+        return _read(Path(source.storage.data_path), options, source.episode_indices)
     if not isinstance(source, Path):
         return None
     with reading(source):
         if source.name == MAIN_FILE and source.is_file():
             with open_hdf5(source) as archive:
-                return _read(source.parent) if archive.has("episode_0") else None
+                return _read(source.parent, options) if archive.has("episode_0") else None
         top = source.parent if source.name == METADATA_FILE else source
         for folder in (top, top / "data", top / "release", top / "release" / "data"):
             is_arrow = (folder / METADATA_FILE).is_file() and (folder / "0").is_dir()
             if is_arrow or (folder / MAIN_FILE).is_file():
-                return _read(folder)
+                return _read(folder, options)
     return None
 
 
-def _read(folder: Path, indices: Sequence[int] | np.ndarray | None = None) -> Episodes:
+def _read(folder: Path, options: Options, indices: Sequence[int] | np.ndarray | None = None) -> Episodes:
     """`folder` is the data set's `data` folder."""
     place = str(folder)
     with reading(folder):
@@ -80,18 +83,27 @@ def _read(folder: Path, indices: Sequence[int] | np.ndarray | None = None) -> Ep
             raise InputError(f'{place} uses the storage "{storage}". Save it as hdf5, arrow or parquet.')
 
         raw = collector.finish()
-        scores = record.read_scores(metadata.get)
-        if stored:
-            return stored.apply(
-                assemble(raw, stored.layout, "minari", scores), place, total, np.array(raw.ids)
-            )
         if layout is None:
             raw.notes.append(
                 "The data set does not declare its spaces, so the columns follow from its arrays."
             )
-            layout = plain_layout(raw)
-        layout = layout.model_copy(update={"env_spec": _env_spec(metadata.get("env_spec"), raw.notes)})
-        return assemble(raw, layout, "minari", scores)
+            layout = plain_layout(raw, options)
+        else:
+            raw.reading["columns"] = "by the declared spaces"
+            raw.floats = {f"{root}s": _floats(found) for root, found in spaces.items()}
+        if not stored:
+            spec = record.parse_spec(metadata.get("env_spec"), raw.notes)
+            layout = layout.model_copy(update={"env_spec": spec})
+        layout = record.with_environment(layout, metadata.get, raw.notes)
+        # The reference returns belong to the environment for evaluation.
+        if layout.eval_env_spec or not metadata.get("eval_env_spec"):
+            raw.scores = record.read_scores(metadata.get)
+        episodes = assemble(raw, layout, "minari", options, ours=bool(stored))
+        return stored.apply(episodes, place, total, np.array(raw.ids)) if stored else episodes
+
+
+def _floats(found: list[Leaf]) -> np.dtype:
+    return np.result_type(np.float32, *(leaf.dtype for leaf in found if leaf.space["type"] == "Box"))
 
 
 def _read_metadata(folder: Path) -> dict[str, Any]:
@@ -102,7 +114,7 @@ def _read_metadata(folder: Path) -> dict[str, Any]:
     with open_hdf5(folder / MAIN_FILE) as archive:
         if archive.attribute("total_episodes") is None:
             raise InputError(f"{folder} has no {METADATA_FILE}. Copy the data set's whole folder.")
-        return {name: archive.attribute(name) for name in _ATTRIBUTES}
+        return {name: archive.attribute(name) for name in (*_ATTRIBUTES, *record.SCORE_KEYS)}
 
 
 def _declared_layout(spaces: dict[str, list[Leaf]], texts: list[Any], place: str) -> Layout | None:
@@ -139,19 +151,3 @@ def _collect_hdf5(
                 f"{place} has {len(ended)} terminations for {len(rewards)} rewards. They must agree."
             )
         collector.add(id, observations, actions, rewards, bool(ended[-1:].any()))
-
-
-def _env_spec(text: str | None, notes: list[str]) -> str | None:
-    """Parsed, so that a release that carries it will open, but never built."""
-    if text is None:
-        return None
-    from gymnasium.envs.registration import EnvSpec
-
-    try:
-        spec = {
-            k: v for k, v in json.loads(text).items() if k not in ("autoreset", "apply_api_compatibility")
-        }
-        return EnvSpec.from_json(json.dumps(spec)).to_json()
-    except (ValueError, TypeError, KeyError, AttributeError):
-        notes.append("The description of the environment cannot be parsed, and is left out.")
-        return None

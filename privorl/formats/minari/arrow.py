@@ -6,24 +6,29 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.dataset as ds
 
 from privorl.data.limits import check_episode, check_size
-from privorl.formats.arrow import numbers
-from privorl.formats.assembly import Collector, flags
+from privorl.formats.arrow import numbers, open_arrow
+from privorl.formats.assembly import flags
+from privorl.formats.collector import Collector
 from privorl.formats.spaces import Leaf
+
+_COLUMNS = ["observations", "actions", "rewards", "terminations"]
 
 
 def collect(folder: Path, id: int, storage: str, spaces: dict[str, list[Leaf]], collector: Collector) -> None:
     place = f"{collector.place}, episode {id}"
     files = sorted(folder.glob(f"part-*.{storage}"), key=lambda path: (len(path.name), path.name))
-    dataset = ds.dataset([str(path) for path in files], format=storage)
-    rows = dataset.count_rows()
-    check_episode(place, rows - 1)
     width = sum(leaf.width for found in spaces.values() for leaf in found)
-    check_size(collector.place, collector.rewards.rows + rows, width)
-    # The whole table: Minari takes each batch of 32,768 rows for an episode.
-    table = dataset.to_table(["observations", "actions", "rewards", "terminations"], use_threads=False)
+    # Whole tables: Minari takes each batch of 32,768 rows for an episode.
+    tables, rows = [], 0
+    for path in files:
+        with open_arrow(path) as part:
+            rows += part.count_rows()
+            check_episode(place, rows - 1)
+            check_size(collector.place, collector.rewards.rows + rows, width)
+            tables.append(part.to_table(columns=_COLUMNS, use_threads=False))
+    table = pa.concat_tables(tables)
     # Beside the final observation, the other columns have a row of padding.
     about = folder / "metadata.json"
     steps = json.loads(about.read_bytes()).get("total_steps", rows - 1) if about.exists() else rows - 1

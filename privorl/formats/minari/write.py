@@ -47,6 +47,7 @@ class MinariWriter(Hdf5Writer):
             "jpeg_encoding": False,
             "minari_version": version("minari"),
             record.KEY: record.Record(layout=layout).to_json(),
+            **record.environment(layout),
         }
         if layout.env_spec:
             self.metadata["env_spec"] = layout.env_spec

@@ -6,6 +6,7 @@ from typing import Any
 import pandas as pd
 
 from privorl.data.episodes import Episodes
+from privorl.data.options import Options
 from privorl.data.schema import read_schema
 from privorl.formats.table.draft import draft_schema
 from privorl.formats.table.files import is_table
@@ -15,7 +16,8 @@ from privorl.formats.table.write import TableWriter, to_frame
 __all__ = ["TableWriter", "draft_schema", "is_table", "read_table", "to_frame"]
 
 
-def load(source: Any, schema: Any) -> Episodes | None:
+def load(source: Any, options: Options) -> Episodes | None:
     if not (is_table(source) if isinstance(source, Path) else isinstance(source, pd.DataFrame)):
         return None
-    return read_table(source, None if schema is None else read_schema(schema))
+    schema = None if options.schema is None else read_schema(options.schema)
+    return read_table(source, schema, options.earlier)

@@ -1,0 +1,49 @@
+"""What the owner declares about how DATA is read, where the file itself does not say."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from privorl.errors import InputError
+
+ENDS = {
+    "flags": "every terminal or timeout flag ends an episode",
+    "runs": "a run of terminal flags ends one episode, as does a timeout",
+    "restarts": "a terminal flag ends an episode unless the next row carries on from it, and a timeout does",
+    "timeouts": "only timeouts end episodes",
+    "jumps": "an episode ends wherever the next observation is not the next row's observation",
+    "rows": "every row is an episode of its own",
+    "single": "the whole file is one episode",
+}
+_CHOICES = {"finals": ("stored", "unknown"), "actions": ("discrete", "continuous"), "precision": (32, 64)}
+
+
+@dataclass(frozen=True)
+class Options:
+    # One of ENDS, or the steps in every episode.
+    ends: str | int | None = None
+    # Whether the next observation in an episode's last row is its final observation.
+    finals: str | None = None
+    actions: str | None = None
+    # The bits of a float.
+    precision: int | None = None
+    # That of the run which the data is read for.
+    level: str | None = None
+    # For a run that began with source format 1, whose data has to come out as it did then.
+    earlier: bool = False
+    # A table's, in any form that `read_schema` takes.
+    schema: Any = None
+
+    @property
+    def declared(self) -> dict[str, Any]:
+        """The options that the owner gave."""
+        return {name: value for name in ("ends", *_CHOICES) if (value := getattr(self, name)) is not None}
+
+    def __post_init__(self) -> None:
+        if self.ends is not None:
+            text, rules = str(self.ends), ", ".join(ENDS)
+            if text not in ENDS and not (text.isdecimal() and len(text) < 12 and int(text) > 0):
+                raise InputError(f'--ends cannot be "{text}". Use {rules} or the steps in every episode.')
+            object.__setattr__(self, "ends", text)
+        for name, (one, other) in _CHOICES.items():
+            if (value := getattr(self, name)) not in (None, one, other):
+                raise InputError(f'--{name} cannot be "{value}". Use {one} or {other}.')

@@ -1,0 +1,137 @@
+"""Signs that a flat file's flags are not the ends of its episodes.
+
+An episode that is cut in two counts twice, and so has a weaker guarantee. These checks look across rows, so
+they only ever refuse and name an option. Only a run that version 0.1.0 began takes its rule from `likeliest`.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from privorl.formats.assembly import Arrays
+from privorl.formats.flat.ends import Signals, apply_rule, meaning
+
+# The rows and columns that are searched for leaps.
+SAMPLE = 20_000, 64
+# This many rows of zeros at a file's end are a buffer's unfilled part.
+BLANK_ROWS = 16
+# Where this share of episodes ends in the next one's first observation, that is no accident.
+SHIFTED = 0.9
+
+
+class Doubt(NamedTuple):
+    cause: str
+    rules: tuple[str, ...]
+
+    def message(self, place: str) -> str:
+        choices = "; ".join(f"--ends {rule} if {meaning(rule)}" for rule in self.rules)
+        return f"{place}: {self.cause} Pass {choices}."
+
+
+def likeliest(signals: Signals) -> tuple[str, Doubt | None]:
+    """The rule that the flags point to, and why even that is unsure."""
+    terminals, timeouts, follows = signals
+    flagged = terminals | timeouts
+    if flagged.all():
+        return "flags", None
+    if not flagged.any():
+        rules = (*["jumps"] * (follows is not None), "N", "rows", "single")
+        return "single" if follows is None else "jumps", Doubt("no flag marks the end of an episode.", rules)
+    rule, doubt = _by_flags(signals)
+    if follows is not None and (jumps := np.count_nonzero(~follows[:-1] & ~flagged[:-1])):
+        cause = (
+            f"{jumps:,} row(s) have no end flag, yet the next row does not carry on from their next "
+            "observation. Flags are missing, or the rows are shuffled and can only be protected as "
+            "transitions."
+        )
+        doubt = Doubt(cause, ("jumps", "flags"))
+    return rule, doubt
+
+
+def _by_flags(signals: Signals) -> tuple[str, Doubt | None]:
+    terminals, timeouts, follows = signals
+    repeated = signals.repeated
+    inner = (terminals & ~timeouts)[:-1]
+    runs_on = follows is not None and inner.any() and follows[:-1][inner].all()
+    cuts = np.flatnonzero(timeouts)
+    goals = "timeouts" if len(cuts) else "single"
+    # A time limit that comes at fixed intervals was not restarted by the terminal flags in between.
+    regular = len(cuts) > 1 and np.ptp(np.diff(cuts)) == 0 and abs(cuts[0] + 1 - (cuts[1] - cuts[0])) <= 1
+
+    if not repeated.any():
+        if runs_on and not len(cuts):
+            cause = (
+                "the next observations run on through every terminal flag, so the flags may only mark goals."
+            )
+            return "flags", Doubt(cause, ("flags", goals))
+        rows = np.flatnonzero(apply_rule("flags", signals, ""))
+        if regular and len(cuts) > 2 and np.ptp(np.diff(rows, prepend=-1)[timeouts[rows]]) > 1:
+            cause = (
+                "timeouts come at fixed intervals whatever the terminal flags, so those may only mark goals."
+            )
+            return "flags", Doubt(cause, ("flags", goals))
+        return "flags", None
+
+    if follows is not None and not runs_on and (follows | terminals | timeouts)[:-1].all():
+        return "restarts", None
+    # Where a timeout closes each run's episode, the terminal flags mark a state and end nothing.
+    stretches = np.searchsorted(cuts, np.flatnonzero(terminals & ~repeated))
+    one_run_each = stretches[-1] < len(cuts) and (np.diff(stretches) > 0).all()
+    if one_run_each or (regular and (len(cuts) > 2 or timeouts[-1])):
+        return "timeouts", None
+    return "runs", _repeats(signals, "flags", "runs", goals)
+
+
+def _repeats(signals: Signals, *rules: str) -> Doubt:
+    cause = (
+        f"{np.count_nonzero(signals.repeated):,} of {np.count_nonzero(signals.terminals):,} terminal flags "
+        "come right after another. They may be one-step episodes, repeat one ending, or only mark goals."
+    )
+    return Doubt(cause, rules)
+
+
+def doubt_flags(signals: Signals, last: np.ndarray, observations: Arrays) -> Doubt | None:
+    """Why `last`, which the file's names gave, may be wrong."""
+    rule, doubt = likeliest(signals)
+    if doubt:
+        return doubt
+    if not np.array_equal(last, apply_rule(rule, signals, "")):
+        return _repeats(signals, rule, "flags")
+    if signals.follows is None and (leaps := _leaps(observations, last)):
+        cause = f"the observations jump {leaps:,} times where no flag is, so the flags may be out of step."
+        return Doubt(cause, ("N", "flags"))
+    return None
+
+
+def _leaps(observations: Arrays, last: np.ndarray) -> int:
+    """How often smooth observations start afresh inside an episode, if that is too often for chance."""
+    rows, columns = SAMPLE
+    floats = [a[:rows].reshape(len(a[:rows]), -1) for a in observations.values() if a.dtype.kind == "f"]
+    if not floats or len(last) < 4 or any(len(array) != len(last) for array in observations.values()):
+        return 0
+    with np.errstate(all="ignore"):
+        x = np.hstack([array[:, :columns] for array in floats])[:, :columns].astype(float)
+        spread = x.std(0)
+        moves = np.abs(np.diff(x[:, spread > 0], axis=0)) / spread[spread > 0]
+    if not moves.size:
+        return 0
+    # In standard deviations. A restart moves most columns far, where an angle's wrap or a new goal moves few.
+    overall, most = moves.mean(1), np.quantile(moves, 0.5, axis=1, method="lower")
+    inside = ~last[: len(moves)]
+    around = np.where(inside, overall, 0)
+    leaps = (inside & (overall > 0.4))[1:-1] & (most[1:-1] > 2 * np.maximum(around[:-2], around[2:]))
+    smooth = inside.any() and 0 < np.median(overall[inside]) < 0.3
+    count = int(leaps.sum())
+    return count if smooth and count >= max(3, np.count_nonzero(~inside) / 5) else 0
+
+
+def is_shifted(follows: np.ndarray, last: np.ndarray, share: float = SHIFTED) -> bool:
+    """Files made by shifting the observations give each last step the next episode's first one."""
+    ends = np.flatnonzero(last)
+    return 1 < len(ends) < len(last) and bool(follows[ends[:-1]].mean() >= share)
+
+
+def is_unfilled(arrays: Iterable[np.ndarray], steps: int) -> bool:
+    tails = (array[-BLANK_ROWS:] for array in arrays if array.dtype.kind in "biuf")
+    return steps > BLANK_ROWS and not any(tail.any() for tail in tails)

@@ -1,0 +1,46 @@
+"""Brings together the rows that share an id."""
+
+import numpy as np
+
+from privorl.errors import InputError
+
+
+def check_ids(ids: np.ndarray, place: str, name: str) -> np.ndarray:
+    """Numbers or words."""
+    ids = ids.astype(bytes) if ids.dtype == object and isinstance(ids[0], bytes) else ids
+    blank = ~np.isfinite(ids) if ids.dtype.kind in "biuf" else np.isin(ids, np.array([""], ids.dtype))
+    if ids.dtype == object:
+        blank |= [not isinstance(id, str) for id in ids]
+    if blank.any():
+        raise InputError(f'{place}, row {blank.argmax()}: "{name}" has no id. Give every row one.')
+    return ids
+
+
+def changes(*ids: np.ndarray) -> np.ndarray:
+    """True where any id differs in the next row, and on the last."""
+    return np.append(np.any([each[1:] != each[:-1] for each in ids], 0), True)
+
+
+def group(ids: list[np.ndarray], time: np.ndarray | None = None) -> np.ndarray | None:
+    """The order by each of the ids in turn and then by time, or None if the rows are grouped already."""
+    for depth in range(1, len(ids) + 1):
+        last = changes(*ids[:depth])
+        if len(np.unique(np.rec.fromarrays([_codes(each[last]) for each in ids[:depth]]))) < last.sum():
+            break
+    else:
+        if time is None or (last[:-1] | (time[1:] >= time[:-1])).all():
+            return None
+    return np.lexsort([*([] if time is None else [time]), *map(_codes, reversed(ids))])
+
+
+def _codes(ids: np.ndarray) -> np.ndarray:
+    return np.unique(ids, return_inverse=True)[1]
+
+
+def refuse_repeats(ids: np.ndarray, time: np.ndarray, last: np.ndarray, place: str, name: str) -> None:
+    """For rows in order."""
+    if (twice := np.flatnonzero(~last[:-1] & (time[1:] == time[:-1]))).size:
+        raise InputError(
+            f'{place}: episode {ids[twice[0]]} has two rows whose "{name}" is {time[twice[0]]}, so a '
+            "recording was copied, or two share an id. Remove the copy, or give each episode its own id."
+        )

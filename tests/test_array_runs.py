@@ -1,0 +1,123 @@
+"""What is declared about arrays reaches every command and the release, and earlier runs still finish."""
+
+import contextlib
+import json
+import sqlite3
+import tarfile
+from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
+
+import gymnasium as gym
+import minari
+import numpy as np
+import pytest
+import toy
+from test_episode_files import edit_metadata, episode, write_minari
+from test_flat_files import steps, write
+from typer.testing import CliRunner
+
+import privorl
+from privorl import sources
+from privorl.cli.commands import app
+from privorl.data.fingerprint import fingerprint
+from privorl.data.options import Options
+from privorl.errors import InputError
+
+QUICK = {"eps": 10, "config": toy.TINY, "steps": 2, "size": 8}
+
+
+def counted(**arrays):
+    plain = {"obs": np.arange(6.0)[:, None], "act": np.arange(6.0), "rew": np.arange(6.0)}
+    return plain | {name: np.array(array) for name, array in arrays.items()}
+
+
+# Arrays that are now read otherwise or refused, and how the fingerprint that version 0.1.0 gave them starts.
+CASES = {
+    "runs": ({"terminals": [0, 1, 1, 0, 1, 1]}, "be5d9822b27cc969"),
+    "timeouts": ({"terminals": [0, 0, 1, 1, 1, 0], "timeouts": [0, 0, 0, 0, 0, 1]}, "9a4c12dff8205a96"),
+    "restarts": ({"terminals": [0, 1, 1, 0, 0, 1], "next_obs": [1.0, 2, 9, 4, 5, 9]}, "e7718e6199de5b88"),
+    "shifted": ({"timeouts": [0, 0, 1, 0, 0, 1], "next_obs": [1.0, 2, 3, 4, 5, 0]}, "1df1cf6afd715d35"),
+    "no starts": ({"terminals": [0, 0, 1, 0, 0, 1], "episode_starts": [0] * 6}, "be5d9822b27cc969"),
+    "unread": ({"dones": [0, 0, 1, 0, 0, 1], "eps_id": [1, 2] * 3, "person": [1] * 6}, "be5d9822b27cc969"),
+    "huge": ({"dones": [0, 0, 1, 0, 0, 1], "rew": [1e299] * 6}, "47c3c05173fb3ac3"),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_an_earlier_run_recognises_its_arrays(name):
+    arrays, digest = CASES[name]
+    data = sources.read(counted(**arrays), None, Options(level="transition", earlier=True))
+    assert fingerprint(data).startswith(digest) and "caveat" in data.reading
+
+
+def test_a_stopped_run_finishes_with_the_reading_that_it_began_with(tmp_path, monkeypatch):
+    with tarfile.open(Path(__file__).parent / "released" / "format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRIVORL_HOME", str(folder := tmp_path / "stopped" / "transition-model"))
+    # Version 0.1.0 left this array unread. The ledger is made to name the file that holds it.
+    np.savez("walks.npz", **dict(np.load("walks.npz")), person=np.arange(2000) // 10)
+    with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite")) as ledger, ledger:
+        ledger.execute("UPDATE runs SET source = ?", [sha256(Path("walks.npz").read_bytes()).hexdigest()])
+    options = json.loads(Path("runs.json").read_text())["transition"]
+    run = privorl.synthesize(**options, out=folder, resume=True)
+    assert run.label.unit == "transition" and privorl.verify(run).ok
+    assert "caveat" in run.label.reading and privorl.budget(None).spent.runs == 1
+
+
+def test_declared_actions_reach_every_command(tmp_path, seeded_noise, monkeypatch):
+    rows = np.arange(600)
+    path = write(tmp_path / "a.npz", steps(600, actions=rows % 2.0, timeouts=rows % 3 == 2))
+    shown = CliRunner().invoke(app, ["inspect", str(path), "--actions", "discrete"]).output
+    assert "action: category, 2 values" in shown and "discrete, by --actions" in shown
+
+    options = QUICK | {"level": "trajectory", "out": tmp_path / "run"}
+    run = privorl.synthesize(path, actions="discrete", **options)
+    assert run.synthetic().layout.actions[0].values == (0, 1)
+    assert run.label.reading["actions"] == "discrete, by --actions"
+    with pytest.raises(InputError, match="began with --actions discrete"):
+        privorl.synthesize(path, resume=True, **options)
+    assert privorl.synthesize(path, actions="discrete", resume=True, **options) == run
+    assert not privorl.evaluate(run, seeds=1, updates=2).notes
+    with pytest.raises(InputError, match="of type number"):
+        privorl.evaluate(run, actions="continuous")
+    with pytest.raises(InputError, match="discrete but holds"):
+        privorl.audit(steps(), level="transition", eps=1, actions="discrete")
+
+
+@pytest.mark.parametrize("level", ["transition", "trajectory"])
+def test_a_person_array_is_the_releases_unit(tmp_path, level):
+    arrays = steps(600, person=np.arange(600) % 100, terminals=np.arange(600) % 7 == 0)
+    run = privorl.synthesize(arrays, level=level, out=tmp_path / "run", **QUICK)
+    assert run.label.unit == "person" and privorl.verify(run).ok
+
+
+def test_huge_values_in_memory_are_refused_before_a_run(tmp_path):
+    data = toy.walks(9)
+    data = replace(data, rewards=np.full(data.steps, 1e299))
+    with pytest.raises(InputError, match=r'row 0: 1e\+299 in "reward" is past the limit'):
+        privorl.synthesize(data, level="transition", out=tmp_path / "run", **QUICK)
+
+
+@pytest.mark.parametrize("level", ["transition", "trajectory"])
+def test_releases_keep_the_environment_for_evaluation(tmp_path, level, seeded_noise):
+    short, long = (gym.make("Pendulum-v1", max_episode_steps=n) for n in (2, 40))
+    sides = short.observation_space, short.action_space
+    for side in sides:
+        side.seed(0)
+    folder = write_minari(tmp_path / "in", [episode(2, *sides) for _ in range(20)], *sides)
+    edit_metadata(folder, env_spec=short.spec.to_json())
+    before = fingerprint(privorl.load(folder))
+    edit_metadata(folder, eval_env_spec=long.spec.to_json(), requirements=["gymnasium>=1.0"])
+    assert fingerprint(privorl.load(folder)) == before
+
+    run = privorl.synthesize(folder, level=level, out=tmp_path / "run", **QUICK)
+    more = privorl.sample(run, size=3, out=tmp_path / "more")
+    assert privorl.verify(run).ok and privorl.verify(more).ok
+    copy = sources.load(sources.save(more.synthetic(), tmp_path / "copy.npz"))
+    assert (copy.layout.eval_env_spec, copy.layout.requirements) == (long.spec.to_json(), ("gymnasium>=1.0",))
+    if level == "trajectory":
+        dataset = minari.MinariDataset(more.release / "data")
+        assert dataset.recover_environment(eval_env=True).spec.max_episode_steps == 40
+        assert dataset.storage.metadata["requirements"] == ["gymnasium>=1.0"]
