@@ -133,6 +133,25 @@ def test_people_may_be_hdf5_strings_and_need_no_flags(tmp_path):
     assert (data.people.tolist(), data.rewards.tolist(), data.ambiguity) == ([0, 1], [1, 3, 5, 0, 2, 4], None)
 
 
+def test_a_robomimic_file(tmp_path):
+    with h5py.File(tmp_path / "a.hdf5", "w") as file:
+        file["mask/train"] = [b"demo_2"]
+        for id, n in (10, 2), (2, 3):
+            states = id + np.arange(n + 1.0)[:, None]
+            parts = {"actions": np.zeros((n, 1)), "rewards": np.ones(n), "dones": np.full(n, id == 2, int)}
+            for group, rows in ("obs", states[:-1]), ("next_obs", states[1:]):
+                parts |= {f"{group}/eef": rows, f"{group}/camera": np.zeros((n, 32, 32, 3), np.uint8)}
+            file.create_group(f"data/demo_{id}").update(parts | {"states": np.zeros((n, 9))})
+    data = sources.load(tmp_path / "a.hdf5")
+    assert (data.format, data.lengths.tolist(), data.terminated.tolist()) == (
+        "robomimic",
+        [3, 2],
+        [True, False],
+    )
+    assert data.next_observations.tolist() == [[3], [4], [5], [11], [12]]
+    assert "Not read: observation.camera." in data.notes
+
+
 def with_features(folder, *added, **renamed):
     info = json.loads((folder / "meta" / "info.json").read_text())
     info["features"] |= {name: {"dtype": "bool", "shape": [1]} for name in added}

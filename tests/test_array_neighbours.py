@@ -144,6 +144,15 @@ def as_d3rlpy_2(episodes, folder, rng):
     return folder / "a.h5"
 
 
+def as_robomimic(episodes, folder, rng):
+    with h5py.File(folder / "a.hdf5", "w") as file:
+        for i, e in enumerate(episodes):
+            parts = {"obs/x": e.states[:-1], "actions": e.actions, "rewards": e.rewards, "dones": e.terminals}
+            parts |= {"next_obs/x": e.states[1:]} if e.tag % 2 else {}
+            file.create_group(f"data/demo_{i}").update(parts)
+    return folder / "a.hdf5"
+
+
 def as_minari(episodes, folder, rng):
     storage = rng.choice(["hdf5", "hdf5", "arrow", "parquet"])
     # Arrow's storage takes only the spaces' own type.
@@ -186,6 +195,7 @@ FORMATS = {
     "lists": (as_lists, 150),
     "d3rlpy-1": (as_d3rlpy_1, 60),
     "d3rlpy-2": (as_d3rlpy_2, 80),
+    "robomimic": (as_robomimic, 40),
     "minari": (as_minari, 50),
     "lerobot": (as_lerobot, 40),
 }

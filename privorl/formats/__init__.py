@@ -10,7 +10,7 @@ from privorl.errors import InputError
 
 # A format's `load(source, options)` gets a Path or an object in memory, and returns None for what is not
 # its own. It is imported only once the formats before it have declined.
-FORMATS = ("minari", "d3rlpy", "flat", "lerobot", "table")
+FORMATS = ("minari", "d3rlpy", "robomimic", "flat", "lerobot", "table")
 _PICKLES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".d3", ".joblib")
 
 
