@@ -101,7 +101,7 @@ def test_huge_values_in_memory_are_refused_before_a_run(tmp_path):
 
 
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
-def test_releases_keep_the_environment_for_evaluation(tmp_path, level, seeded_noise):
+def test_agents_play_in_the_environment_for_evaluation_and_releases_keep_it(tmp_path, level, seeded_noise):
     short, long = (gym.make("Pendulum-v1", max_episode_steps=n) for n in (2, 40))
     sides = short.observation_space, short.action_space
     for side in sides:
@@ -121,3 +121,6 @@ def test_releases_keep_the_environment_for_evaluation(tmp_path, level, seeded_no
         dataset = minari.MinariDataset(more.release / "data")
         assert dataset.recover_environment(eval_env=True).spec.max_episode_steps == 40
         assert dataset.storage.metadata["requirements"] == ["gymnasium>=1.0"]
+        # A step costs at most 16.3, so this return takes more than two.
+        (result,) = privorl.evaluate(run, agent="bc", seeds=1, updates=2).utility.agents
+        assert result.real.mean < -33

@@ -53,6 +53,10 @@ class Layout(BaseModel, frozen=True, extra="forbid"):
         return {key: value for key, value in dump(self).items() if value or key not in FOR_EVALUATION}
 
     @property
+    def scoring_spec(self) -> str | None:
+        return self.eval_env_spec or self.env_spec
+
+    @property
     def columns(self) -> tuple[Column, ...]:
         return (*self.observations, *self.actions, self.reward)
 

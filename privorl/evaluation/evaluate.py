@@ -70,7 +70,8 @@ def evaluate(
         utility = by_fqe(data, synthetic, whole_episodes=whole_episodes, **settings)
     else:
         # Reference returns hold only in the environment that they were measured in.
-        if env and data.layout.env_spec and json.loads(data.layout.env_spec).get("id") != simulator.name:
+        own = data.layout.scoring_spec
+        if env and own and json.loads(own).get("id") != simulator.name:
             data = replace(data, reference_scores=None)
         with simulator:
             utility = in_simulator(data, synthetic, simulator, whole_episodes=whole_episodes, **settings)
@@ -128,10 +129,10 @@ def _simulator(env: str | None, real: Episodes) -> tuple[Simulator | None, tuple
     """An EnvSpec names code to import, so one found in a release is never used."""
     if env is not None:
         return (None if env.lower() == NO_ENV else Simulator(env, real.layout)), ()
-    if real.layout.env_spec is None:
+    if real.layout.scoring_spec is None:
         return None, ()
     try:
-        return Simulator(real.layout.env_spec, real.layout), ()
+        return Simulator(real.layout.scoring_spec, real.layout), ()
     except InputError as error:
         note = f"Using fitted Q evaluation in place of the data's own environment. {error}"
         say(note)
