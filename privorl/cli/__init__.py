@@ -1,5 +1,6 @@
 """Parse, call, print. Commands import what they need when they run, so that --help is instant."""
 
+import io
 import sys
 
 from privorl.cli.commands import app
@@ -7,6 +8,10 @@ from privorl.errors import PrivorlError
 
 
 def main() -> None:
+    # Windows gives redirected output a code page that has no ε, and a file's name need not be text.
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     try:
         app(prog_name="privorl")
     except PrivorlError as error:

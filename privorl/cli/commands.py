@@ -126,17 +126,12 @@ def init(
 ) -> None:
     """Draft a table's schema, for you to review."""
     from privorl.formats.table import draft_schema
+    from privorl.runtime.files import creating
 
     out = out or Path(table.stem + ".toml")
     draft = draft_schema(table, encoding)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with out.open("x", encoding="utf-8") as file:
-            file.write(draft)
-    except FileExistsError:
-        raise InputError(
-            f"{out} already exists, and privorl never overwrites. Choose another --out."
-        ) from None
+    with creating(out) as path:
+        path.write_text(draft, encoding="utf-8")
     _show(
         {"schema": str(out)}, as_json, lambda _: f"Wrote {out}. Review it: all that it says counts as public."
     )

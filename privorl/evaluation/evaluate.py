@@ -22,7 +22,7 @@ from privorl.evaluation.utility import by_fqe, in_simulator
 from privorl.formats.table import is_table
 from privorl.release.verify import require_verified
 from privorl.run.folder import Run
-from privorl.runtime.files import write_whole
+from privorl.runtime.files import expanded, write_whole
 from privorl.runtime.progress import say
 
 # As --env, asks for FQE even where the data names an environment.
@@ -96,7 +96,7 @@ def _real_data(run: Run, real: Any, schema: Any, given: Options, synthetic: Epis
     # The release holds the schema that its table was read by, even if the file has since been edited.
     if schema is None and synthetic.layout.table is not None:
         is_path = isinstance(data, str | os.PathLike)
-        if is_table(Path(data).expanduser()) if is_path else isinstance(data, pd.DataFrame):
+        if is_table(expanded(data)) if is_path else isinstance(data, pd.DataFrame):
             schema = synthetic.layout.table
     own = source.options if source else Options()
     options = replace(own, **given.declared, level=run.level, earlier=own.earlier and real is None)

@@ -17,6 +17,7 @@ from privorl.errors import InputError
 from privorl.privacy.plan import Mechanism, Plan, Unit
 from privorl.release import guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, AttackBound, GroupBound, Renyi
+from privorl.runtime.files import as_text
 
 FORMAT = 2
 LABEL, CARD, TABLE = "privacy.json", "README.md", "synthetic.csv"
@@ -201,8 +202,9 @@ def portable(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [portable(item) for item in value]
     if isinstance(value, PurePath):
-        return value.name
+        return as_text(value.name)
     if isinstance(value, str):
+        value = as_text(value)
         if re.match(r"(~|\.\.?|[A-Za-z]:)?[/\\]", value):
             return PureWindowsPath(value).name  # splits at either kind of slash
         return _FOLDERS.sub("", value)

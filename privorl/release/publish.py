@@ -16,7 +16,7 @@ from privorl.release.label import LABEL, Label, write_json
 from privorl.release.verify import verify
 from privorl.release.wording import NOUNS
 from privorl.release.write import refuse_inside_release
-from privorl.runtime.files import new_folder, refuse_existing, sha256
+from privorl.runtime.files import expanded, new_folder, refuse_existing, sha256
 from privorl.runtime.progress import say
 
 
@@ -117,7 +117,7 @@ def _target(to: Path | str, label: Label) -> Target:
     # One letter before a colon is a Windows drive.
     if to == "" or re.match(r"[A-Za-z][A-Za-z0-9+.-]+:/|hf:", text):
         raise InputError("--to is not a place that privorl knows. Give FOLDER, minari:ID or hf://OWNER/NAME.")
-    return Folder(Path(to).expanduser())
+    return Folder(expanded(to))
 
 
 def _minari_store(dataset_id: str, label: Label) -> Folder:

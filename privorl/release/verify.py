@@ -26,7 +26,7 @@ from privorl.release.label import (
     parse_label,
 )
 from privorl.release.model import ModelFacts, open_model
-from privorl.runtime.files import sha256
+from privorl.runtime.files import expanded, sha256
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Verification:
 
 
 def find_release(path: Path | str) -> Path:
-    path = Path(path)
+    path = expanded(path)
     if not os.path.lexists(path / LABEL) and (path / "release").is_dir():
         return path / "release"
     # A release that has lost its label is damaged, which is a failed check and not a wrong path.

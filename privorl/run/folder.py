@@ -17,6 +17,7 @@ from privorl.release.label import MODEL, Label, read_label
 from privorl.release.model import ModelCard, load_model
 from privorl.release.wording import NOUNS
 from privorl.runtime.checkpoints import load_record, load_tensors
+from privorl.runtime.files import expanded
 from privorl.sources import load
 
 
@@ -48,7 +49,7 @@ class Run(os.PathLike):
     path: Path
 
     def __post_init__(self) -> None:
-        path = Path(self.path).expanduser()
+        path = expanded(self.path)
         inside = path.name == "release" and (path.parent / "owner").is_dir()
         object.__setattr__(self, "path", path.parent if inside else path)
 

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 from privorl.config import Config, make_config, named_data
@@ -18,6 +17,7 @@ from privorl.errors import InputError
 from privorl.privacy.plan import Budget
 from privorl.privacy.units import unit_of
 from privorl.run.overlap import refuse_overlap
+from privorl.runtime.files import expanded, resolved
 from privorl.runtime.progress import say
 from privorl.sources import read
 from privorl.tasks import DEFAULT_TASK, TASKS
@@ -98,8 +98,7 @@ def check_whole(option: str, value: Any, least: int, most: float = MAX_STEPS) ->
 def name_of(source: Any) -> str | None:
     if not isinstance(source, str | os.PathLike):
         return None
-    path = Path(source).expanduser()
-    return str(path.resolve()) if path.exists() else os.fspath(source)
+    return str(resolved(source)) if expanded(source).exists() else os.fspath(source)
 
 
 def _public(source: Any, name: str, sensitive: Episodes, schema: Any, options: Options) -> Episodes:

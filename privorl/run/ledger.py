@@ -19,6 +19,7 @@ import platformdirs
 
 from privorl.errors import InputError, PrivorlError
 from privorl.privacy.plan import Unit
+from privorl.runtime.files import expanded, resolved
 
 FORMAT = 1
 APPLICATION_ID = int.from_bytes(b"PvRL")
@@ -254,7 +255,7 @@ def _now() -> str:
 
 
 def _is_default(ledger: Path | str | None) -> bool:
-    return ledger is None or Path(ledger).resolve() == default_ledger().resolve()
+    return ledger is None or resolved(ledger) == resolved(default_ledger())
 
 
 def _read(database: sqlite3.Connection, path: Path) -> Account:
@@ -274,7 +275,7 @@ def _read(database: sqlite3.Connection, path: Path) -> Account:
 @contextlib.contextmanager
 def _open(ledger: Path | str | None, create: bool = False) -> Iterator[tuple[sqlite3.Connection, Account]]:
     """One transaction. It takes the write lock before reading, so two runs cannot both see room."""
-    path = default_ledger() if ledger is None else Path(ledger)
+    path = default_ledger() if ledger is None else expanded(ledger)
     foreign = InputError(f"{path} is not a privorl ledger. Check the path, or name a new file.")
     if path.is_dir():
         raise foreign
@@ -286,7 +287,7 @@ def _open(ledger: Path | str | None, create: bool = False) -> Iterator[tuple[sql
             path.parent.mkdir(parents=True, exist_ok=True)
             if _is_default(ledger):
                 path.touch(mode=0o600)  # it holds fingerprints of sensitive data
-        address = f"{path.resolve().as_uri()}?mode={'rwc' if create else 'rw'}"
+        address = f"{resolved(path).as_uri()}?mode={'rwc' if create else 'rw'}"
         connection = sqlite3.connect(address, SECONDS_TO_WAIT, uri=True, isolation_level=None)
         with contextlib.closing(connection) as database:
             database.execute("BEGIN IMMEDIATE")

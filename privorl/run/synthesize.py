@@ -33,7 +33,7 @@ from privorl.run.sample import MOST_SEED, default_size, release_samples
 from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.checkpoints import FORMAT, Checkpoints, load_record, save_record
 from privorl.runtime.cluster import Cluster, process_group
-from privorl.runtime.files import sha256
+from privorl.runtime.files import as_text, resolved, sha256
 from privorl.runtime.progress import say
 from privorl.tasks import uncached
 
@@ -73,7 +73,7 @@ def synthesize(
     """Trains a private model on `data` and writes a release to `out`, as `privorl synthesize` does."""
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
-    book = None if ledger is None else Path(ledger).expanduser().resolve()
+    book = None if ledger is None else resolved(ledger)
     with process_group(device) as cluster, contextlib.ExitStack() as held:
         run = cluster.on_rank_zero(lambda: _place(out, name_of(data), level, resume))
         begun = resume and cluster.on_rank_zero((run.owner / "request.json").exists)
@@ -229,7 +229,7 @@ def _open(
             ledger,
             run_id=request.run_id,
             source=identity,
-            description=str(run.path.resolve()),
+            description=as_text(resolved(run.path)),
             **job.budget.model_dump(),
         )
     except PrivorlError:

@@ -19,6 +19,21 @@ from privorl.errors import InputError
 _AT_FDCWD, _RENAME_NOREPLACE = -100, 1
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """As in a shell, the ~ of an unknown user stays as it is. Path.expanduser would raise."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def resolved(path: str | os.PathLike[str]) -> Path:
+    """Path.resolve would raise on a loop of links."""
+    return Path(os.path.realpath(expanded(path)))
+
+
+def as_text(name: str | os.PathLike[str]) -> str:
+    """A file's name for a record or a page, with a ? for each byte that is not UTF-8."""
+    return os.fspath(name).encode(errors="replace").decode()
+
+
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
