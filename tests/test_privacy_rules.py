@@ -10,14 +10,17 @@ import math
 import random
 import re
 import shutil
+import sys
 import types
 import uuid
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 import toy
+from release_parts import LAYOUT, chunk, edit_label, make_release
 from scipy import stats
 
 import privorl
@@ -28,8 +31,11 @@ from privorl.privacy import selection
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import GRADIENT, DpSgd
 from privorl.privacy.noise import SecureStream
-from privorl.privacy.plan import Gaussian, total_epsilon
+from privorl.privacy.plan import Allocation, Budget, Gaussian, total_epsilon
+from privorl.privacy.sums import Histogram, Histograms
 from privorl.privacy.units import Units, unit_of
+from privorl.runtime.checkpoints import Checkpoints
+from privorl.runtime.cluster import Cluster
 from privorl.runtime.files import sha256
 
 CHANCE = 1e-7
@@ -322,3 +328,68 @@ def test_rule_9_sampling_works_after_the_sensitive_file_is_deleted(twins, tmp_pa
         more = privorl.sample(run, size=7, out=tmp_path / f"more{n}", device="cpu")
         assert len(more.synthetic()) == 7 and more.label.plan == twins[0].run.label.plan
     assert privorl.verify(more).ok and not privorl.budget(None).charges
+
+
+# Rule 10 is tested over generated files of each format, in test_*_neighbours.py.
+
+
+def test_rule_11_the_plan_follows_the_noisy_count_and_no_later_result(monkeypatch):
+    monkeypatch.setattr(selection, "_noisy_count", lambda *_: NOISY_COUNT)
+    data, curators = toy.walks(400), []
+    actions = (data.layout.actions[0], data.layout.actions[1].model_copy(update={"declared": False}))
+    data = replace(data, layout=data.layout.model_copy(update={"actions": actions}))
+
+    def divide(count, layout, _):
+        classes = sum(len(column.values) for column in layout.columns)
+        return [Allocation(name="a", share=count / 1000), Allocation(name="b", share=classes / 100)]
+
+    for chosen in [0], [0, 1]:
+        monkeypatch.setattr(selection, "_frequent", lambda *_, chosen=chosen: chosen)
+        budget = Budget(unit="trajectory", epsilon=1, delta=1e-6)
+        curators.append(Curator(data, budget, Checkpoints(None, Cluster())))
+        curators[-1].select(divide)
+    assert curators[0].layout != curators[1].layout and curators[0].plan == curators[1].plan
+    # So the count may not be composed with the rest by its privacy loss distribution.
+    count, *rest = curators[0].plan.mechanisms
+    assert count.name == "count"
+    assert curators[0].plan.epsilon == pytest.approx(count.epsilon + total_epsilon(rest, 1e-6))
+
+
+def test_rule_11_shares_chosen_from_earlier_answers_stay_within_the_planned_mechanism():
+    holder, share, precision = toy.curator(toy.walks(10), "trajectory", noise=2), 0.05, 0.0
+    query = Histograms(1, lambda chunk, _: [Histogram(9, np.zeros(chunk.steps, np.int64))])
+    with pytest.raises(ValueError, match="is left"):
+        for n in range(30):
+            noisy = holder.sum("ranges", query, share, key=f"part-{n}")
+            precision += noisy.deviation**-2
+            share = 0.05 + 0.01 * noisy.sums[0].argmin()
+    assert 0.85 < precision * 2**2 <= 1 + 1e-9
+
+
+def test_rule_12_only_a_release_that_verifies_is_built_on(tmp_path):
+    release = make_release(tmp_path / "run")
+    more = privorl.sample(release, size=3, out=tmp_path / "honest")
+    assert more.label.reading == privorl.verify(release).label.reading != {}
+    edit_label(release, lambda label: label.update(unit="person"))
+    for build in (
+        lambda: privorl.sample(release, size=3, out=tmp_path / "new"),
+        lambda: privorl.evaluate(tmp_path / "run", real=chunk()),
+        lambda: privorl.publish(release, tmp_path / "new", yes=True),
+    ):
+        with pytest.raises(privorl.PrivorlError, match="does not verify"):
+            build()
+        assert not (tmp_path / "new").exists() and not (tmp_path / "run/owner").exists()
+
+
+def test_rule_12_code_that_a_release_names_is_never_run(tmp_path, monkeypatch):
+    from gymnasium.envs.registration import EnvSpec
+
+    (tmp_path / "named_by_release.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    spec = EnvSpec("E-v0", "named_by_release:Env").to_json()
+    release = make_release(tmp_path / "run", layout=LAYOUT.model_copy(update={"env_spec": spec}))
+    assert privorl.sample(release, size=3, out=tmp_path / "more").synthetic().layout.env_spec
+    privorl.publish(release, "minari:clinic/walks-v0", yes=True)
+    real = concatenate([chunk(seed=seed) for seed in range(9)])
+    privorl.evaluate(tmp_path / "run", real=real, agent="bc", seeds=1, updates=1)
+    assert "named_by_release" not in sys.modules

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file, save_file
 
 import privorl
 from privorl.errors import PrivorlError
-from privorl.privacy.plan import Gaussian, Plan, total_epsilon
+from privorl.privacy.plan import Fixed, Gaussian, Plan, total_epsilon
 from privorl.release import claims
 from privorl.release.card import render_card
 from privorl.release.label import read_label
@@ -70,6 +70,7 @@ def test_both_formats_verify_unedited(release):
         ("README.md", r"\Z", "Nobody can be identified.", "card: "),
         ("model.json", r"(?s).+", "{}", "model: "),
         ("model.json", r"\A\{", '{"rows": [1],', "model: "),
+        ("model.json", r"\A\{", '{"origin": "",', "other fields"),
         ("model.json", r'"mean": [\d.]+', '"mean": NaN', "NaN is not JSON"),
         ("model.json", r'"mean": [\d.]+', '"mean": 1e999', "model: "),
         ("model.json", r'"width": 16', '"width": 24', "another shape"),
@@ -159,6 +160,29 @@ def test_the_mechanisms_must_cover_the_work_that_the_model_shows(original, name,
     kept += [m.model_copy(update=change) for m in label.mechanisms if m.name == name and change]
     with pytest.raises(ValueError, match=problem):
         claims.check_model(label.model_copy(update={"mechanisms": tuple(kept)}), open_model(original))
+
+
+@pytest.mark.parametrize(
+    ("vote", "threshold", "problem"),
+    [
+        ({"name": "other"}, {}, "no mechanism for categories"),
+        ({"sample_rate": 0.1}, {}, "on all the data"),
+        ({}, {"delta": 0}, "a δ of its own"),
+        ({}, {"name": "other"}, "an ε of its own"),
+    ],
+)
+def test_a_gaussian_vote_on_categories_needs_both_of_its_parts(tmp_path, vote, threshold, problem):
+    label, model = read_label(release := make_release(tmp_path)), open_model(release)
+
+    def check(vote, threshold):
+        vote = Gaussian(**{"name": "categories", "noise_multiplier": 9} | vote)
+        threshold = Fixed(**{"name": "category-threshold", "epsilon": 2e-7, "delta": 1e-7} | threshold)
+        mechanisms = (*label.mechanisms, vote, threshold)
+        return claims.check_model(label.model_copy(update={"mechanisms": mechanisms}), model)
+
+    assert check({}, {})
+    with pytest.raises(ValueError, match=problem):
+        check(vote, threshold)
 
 
 def test_steps_that_went_from_the_discriminator_to_the_model_are_covered(tmp_path):
