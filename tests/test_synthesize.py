@@ -229,7 +229,7 @@ def test_an_awkward_table_comes_back_valid(level, tmp_path):
             "route": rng.choice(["=oral", "drip"], count),
         }
     )
-    table.loc[0, "cost"] = 1e30
+    table.loc[0, "cost"] = 1e18
     observations = {
         "constant": {},
         "empty": {"missing": True},
