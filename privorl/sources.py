@@ -15,6 +15,7 @@ from privorl.errors import InputError
 from privorl.formats.archives import reading
 from privorl.formats.minari import local_store
 from privorl.formats.saving import check_target, save
+from privorl.runtime.files import expanded
 
 __all__ = ["check_target", "inspect", "load", "read", "save"]
 
@@ -107,7 +108,7 @@ def _find(data: str | os.PathLike[str]) -> Path | Episodes:
     if not (name := os.fspath(data)):
         raise InputError("The name of the data is empty. Give a path, a Minari id or a task's name.")
     with reading(name):
-        if (path := Path(name).expanduser()).is_dir() or path.is_file():
+        if (path := expanded(name)).is_dir() or path.is_file():
             return path
     if name in tasks.TASKS:
         return tasks.collect(name)

@@ -25,6 +25,7 @@ from scipy import stats
 
 import privorl
 from privorl.data.episodes import concatenate
+from privorl.data.options import Options
 from privorl.models.discriminator import Discriminator
 from privorl.models.generator import Generator
 from privorl.privacy import selection
@@ -34,6 +35,7 @@ from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Allocation, Budget, Gaussian, total_epsilon
 from privorl.privacy.sums import Histogram, Histograms
 from privorl.privacy.units import Units, unit_of
+from privorl.run.job import prepare
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.files import sha256
@@ -188,6 +190,38 @@ def test_rule_1_neighbours_differ_by_one_transition_episode_or_person(level, uni
         marked = larger.rewards[drawn] == 777
         assert marked.any(1).sum() == marked.all(1).sum() == 1
         assert len(np.unique(drawn[marked])) == rows
+
+
+STAYS = pd.DataFrame({"stay": np.arange(600) // 60, "hour": np.arange(600), "ward": "east", "dose": 1})
+STATIC = {"observations": {"ward": {"type": "category", "static": True, "missing": True}}}
+
+
+@pytest.mark.parametrize(
+    ("keys", "earlier", "unit"),
+    [
+        ({}, False, "transition"),
+        ({"time": "hour"}, False, "trajectory"),
+        (STATIC, False, "trajectory"),
+        (STATIC | {"time": "hour", "max_steps": 1}, False, "transition"),
+        (STATIC, True, "transition"),
+    ],
+)
+def test_rule_1_a_row_that_reaches_a_whole_episode_makes_that_the_unit(keys, earlier, unit):
+    schema = {"episode": "stay", "actions": {"dose": {}}} | keys
+    job = prepare(STAYS, "transition", 1, None, None, schema, Options(earlier=earlier), None, None)
+    assert job.budget.unit == unit
+
+
+def test_rule_1_one_row_of_a_static_column_releases_no_category(tmp_path):
+    # As 500 transitions, its copies would pass the threshold.
+    table = pd.DataFrame({"stay": np.maximum(np.arange(900) - 499, 0), "ward": "east", "dose": 1})
+    table.loc[:499, "ward"] = ["secret", *[None] * 499]
+    schema = {"episode": "stay", "actions": {"dose": {}}} | STATIC
+    options = {"config": toy.TINY, "steps": 2, "size": 20, "out": tmp_path / "run"}
+    run = privorl.synthesize(table, schema=schema, level="transition", eps=10, **options)
+    assert run.synthetic().layout.observations[0].values == ("east",)
+    assert (run.label.unit, run.label.level) == ("trajectory", "transition") and privorl.verify(run).ok
+    assert run.label.reading["episodes"] == "the rows that share their ids"
 
 
 def test_rule_2_only_public_things_and_accounted_mechanisms_shape_a_release(twins):

@@ -10,7 +10,7 @@ from typing import Any
 
 from privorl.config import Config, make_config, named_data
 from privorl.data.episodes import Episodes, concatenate
-from privorl.data.layout import Column
+from privorl.data.layout import Column, Layout
 from privorl.data.limits import MAX_STEPS
 from privorl.data.options import Options
 from privorl.errors import InputError
@@ -77,6 +77,13 @@ def prepare(
     for warning in episodes.warnings:
         say(f"Warning: {warning}")
     unit = unit_of(episodes, settings.level)
+    # A run that was charged for transitions finishes as it began.
+    if unit == "transition" and _copies_rows(episodes.layout) and not options.earlier:
+        unit = "trajectory"
+        say(
+            "Note: the unit is the episode, since its first time and its static values are part of all its "
+            "transitions. To protect single transitions, take time and static out of the schema."
+        )
     if episodes.ambiguity and unit != "transition":
         raise InputError(episodes.ambiguity)
     delta = delta or (1e-8 if unit == "transition" else 1e-6)
@@ -88,6 +95,11 @@ def prepare(
     if math.isinf(eps):
         say("--eps inf trains without privacy. The result is for comparisons only, and cannot be published.")
     return Job(episodes, name_of(data), concatenate(parts) if parts else None, names, budget, settings)
+
+
+def _copies_rows(layout: Layout) -> bool:
+    """Whether one row of a table can reach every transition of its episode."""
+    return layout.table is not None and layout.max_steps != 1 and any(c.static for c in layout.columns)
 
 
 def check_whole(option: str, value: Any, least: int, most: float = MAX_STEPS) -> None:
