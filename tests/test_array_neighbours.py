@@ -16,6 +16,8 @@ from test_flat_files import bits, chained, steps, write
 from privorl import sources
 from privorl.data.options import ENDS, Options
 from privorl.errors import InputError
+from privorl.formats.assembly import Raw
+from privorl.formats.columns import plain_layout
 
 
 @dataclass
@@ -333,6 +335,39 @@ def test_one_float_in_a_list_does_not_change_the_others_order_or_ids(name):
     arrays = steps(3) | {"episode_id": [0, 0, 1], name: [2**60 + 1, 2**60, 0.5]}
     with pytest.raises(InputError, match=f'"{name}" is stored in more than one way'):
         sources.load(arrays)
+
+
+@pytest.mark.parametrize("wide", ["obs", "next_obs"])
+def test_one_wider_episode_in_a_list_does_not_move_the_others_jumps(wide):
+    """The array that is not `wide` has 64 bits throughout, so the two agree only after rounding."""
+    states, found = 100.1 + np.arange(5)[:, None], []
+    for more in ([], [np.array([0.3])]):
+        arrays = {"obs": states[:-1], "next_obs": states[1:]}
+        arrays = {name: [*(a.astype("f4") if name == wide else a), *more] for name, a in arrays.items()}
+        data = sources.load(arrays | {"act": np.zeros(4 + len(more))}, ends="jumps", precision=32)
+        found.append(data.lengths.tolist())
+    assert found == [[4], [4, 1]]
+
+
+def test_one_file_of_float_ids_does_not_join_the_others_episodes(tmp_path):
+    rng = np.random.default_rng(0)
+    style = draw_style(rng)
+    as_lerobot([draw_episode(rng, tag, style) for tag in range(3)], tmp_path, rng)
+    for i, id in enumerate([2**60, 2**60 + 1, 7.0]):
+        table = pq.read_table(path := tmp_path / "data" / f"{i}.parquet").drop_columns("episode_index")
+        pq.write_table(table.append_column("episode_index", [[id] * len(table)]), path)
+    with pytest.raises(InputError, match='"episode_index" is stored in more than one way'):
+        sources.load(tmp_path)
+    path.unlink()
+    assert len(sources.load(tmp_path)) == 2
+
+
+def test_more_labels_than_float32_can_number_are_refused():
+    """Their codes would be rounded, so that one new label would give other rows their neighbours' labels."""
+    labels = np.arange(2**24 + 1, dtype=np.int32)
+    raw = Raw("The file", {}, {"action": labels}, *[labels] * 4)
+    with pytest.raises(InputError, match="16,777,217 different values"):
+        plain_layout(raw, Options())
 
 
 def test_a_row_keeps_its_terminal_flag_only_where_it_is_the_unit():

@@ -148,6 +148,12 @@ def _floats(raw: Raw, role: str, columns: Sequence[Column], arrays: Arrays, opti
     return None
 
 
+def refuse_mixed_ids(name: str, variants: Variants) -> None:
+    """One float or word would change the type of every id or time, and so could join or reorder them."""
+    if len({dtype.kind for dtype, _ in variants}) > 1:
+        raise unlike(name, variants, RESAVE)
+
+
 def unlike(name: str, variants: Variants, remedy: str) -> InputError:
     kinds = [f"{dtype} in rows of shape {shape} ({place})" for (dtype, shape), place in variants.items()]
     return InputError(f'"{name}" is stored in more than one way: {" and ".join(kinds[:4])}. {remedy}')

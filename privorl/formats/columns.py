@@ -8,7 +8,7 @@ from privorl.data.layout import Column, Layout
 from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.formats.assembly import RESAVE, Raw, unlike
-from privorl.formats.coding import EXACT_64, check_finite
+from privorl.formats.coding import EXACT_32, EXACT_64, check_finite
 from privorl.formats.spaces import column_names
 
 
@@ -61,6 +61,12 @@ def _columns(raw: Raw, name: str, arrays: list[np.ndarray], discrete: bool) -> l
     columns = []
     for i, each in enumerate(names):
         labels = np.unique(np.concatenate([np.unique(a.reshape(len(a), -1)[:, i]) for a in arrays]))
+        # Past this, codes would be rounded, and one new label would change the labels of other rows.
+        if len(labels) > EXACT_32:
+            raise InputError(
+                f'{raw.place}: "{each}" is discrete but has {len(labels):,} different values, and the limit '
+                f"is {EXACT_32:,}. Save it as floats if it holds amounts."
+            )
         if (wrong := labels[(labels % 1 != 0) | (np.abs(labels.astype(float)) >= EXACT_64)]).size:
             raise InputError(
                 f'{raw.place}: "{each}" is discrete but holds {wrong[0]}. Use whole numbers below 2^53.'

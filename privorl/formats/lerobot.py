@@ -16,7 +16,7 @@ from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.formats.archives import reading
 from privorl.formats.arrow import numbers, open_arrow
-from privorl.formats.assembly import Raw, assemble, flags, one_each
+from privorl.formats.assembly import Raw, assemble, flags, one_each, refuse_mixed_ids
 from privorl.formats.collector import Stack
 from privorl.formats.columns import plain_layout
 from privorl.formats.grouping import changes, check_ids, refuse_repeats
@@ -142,7 +142,10 @@ def _arrange(
     columns, notes = stack.take(), []
     columns |= {name: one_each(columns[name], place, name) for name in keys.values()}
     check_ids(columns[keys["ids"]], place, keys["ids"])
-    order = np.lexsort([columns[keys[role]] for role in ("frames", "ids") if role in keys])
+    indices = [keys[role] for role in ("frames", "ids") if role in keys]
+    for name in () if earlier else indices:
+        refuse_mixed_ids(name, stack.variants[name])
+    order = np.lexsort([columns[name] for name in indices])
     if listed is not None:
         order = order[np.isin(columns[keys["ids"]], listed)[order]]
     if not len(order):

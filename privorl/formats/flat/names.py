@@ -6,7 +6,7 @@ import re
 from privorl.data.limits import check_size
 from privorl.errors import InputError
 from privorl.formats.archives import Archive
-from privorl.formats.assembly import RESAVE, count_values, unlike
+from privorl.formats.assembly import count_values, refuse_mixed_ids
 
 # The usual names of each role. The first that a file has is used.
 KEYS = {
@@ -75,10 +75,8 @@ def _more_keys(archive: Archive, spelled: dict[str, str], keys: dict[str, str]) 
     if people:
         more["person"] = people[0]
     for role, name in (more | keys).items():
-        # In a Python list, one float or word would change the type of every id or time.
-        variants = archive.variants(name) if role in ("ids", "person", "time") else {}
-        if len({dtype.kind for dtype, _ in variants}) > 1:
-            raise unlike(name, variants, RESAVE)
+        if role in ("ids", "person", "time"):
+            refuse_mixed_ids(name, archive.variants(name))
     if "time" in more and archive.header(more["time"])[1].kind not in "iu":
         del more["time"]
     # The imitation library lists where its episodes are split, and gives each a final observation.

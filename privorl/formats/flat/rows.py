@@ -99,7 +99,7 @@ class Rows:
     def _follows(self) -> np.ndarray | None:
         if self.following is None or self.ours:
             return None
-        return find_follows(self.observations, self.following, self.steps)
+        return find_follows(self.observations, self.following, self.steps, self.options.earlier)
 
     def _group(self) -> np.ndarray | None:
         ids = [self.marks[role] for role in ("person", "ids") if role in self.marks]
