@@ -14,7 +14,7 @@ import h5py
 import numpy as np
 
 from privorl.data.episodes import Episodes
-from privorl.data.layout import Column, Layout
+from privorl.data.layout import FOR_EVALUATION, Column, Layout
 from privorl.data.schema import Schema
 from privorl.formats import record
 from privorl.formats.coding import Coding
@@ -24,8 +24,6 @@ from privorl.formats.table import TableWriter
 from privorl.release.label import MINARI, MODEL, TABLE, TRANSITIONS, Label, strict_json
 
 METADATA, EPISODES = f"{MINARI}/metadata.json", f"{MINARI}/main_data.hdf5"
-# The fields of a layout that files keep beside their record, under Minari's names.
-FROM_LAYOUT = ("eval_env_spec", "requirements")
 # Minari's metadata that is free, or has a check of its own.
 OWN = ("dataset_id", "dataset_size", "observation_space", "action_space", record.KEY)
 ROWS_AT_ONCE = 16_384
@@ -58,7 +56,7 @@ def open_data(release: Path, label: Label, layout: Layout) -> str:
 
 
 def _transitions(release: Path, label: Label, layout: Layout) -> Iterator[Episodes]:
-    beside = _fields(layout, FROM_LAYOUT)
+    beside = _fields(layout, FOR_EVALUATION)
     with _open(release / TRANSITIONS, {record.KEY, *beside}) as file:
         if not all(np.array_equal(file.attrs[key], value) for key, value in beside.items()):
             raise ValueError(f"{TRANSITIONS} and {MODEL} disagree on the environment")
@@ -133,7 +131,7 @@ def _metadata(release: Path, label: Label, layout: Layout) -> dict[str, Any]:
         "data_format": "hdf5",
         "jpeg_encoding": False,
         "minari_version": label.versions.get("minari"),
-        **_fields(layout, ("env_spec", *FROM_LAYOUT)),
+        **_fields(layout, {"env_spec", *FOR_EVALUATION}),
     }
     for key in sorted({*expected, *metadata} - {*OWN}):
         if metadata.get(key, ...) != expected.get(key):
@@ -147,8 +145,8 @@ def _metadata(release: Path, label: Label, layout: Layout) -> dict[str, Any]:
     return metadata
 
 
-def _fields(layout: Layout, names: tuple[str, ...]) -> dict[str, Any]:
-    return {key: value for key, value in layout.model_dump(mode="json", include=set(names)).items() if value}
+def _fields(layout: Layout, names: set[str]) -> dict[str, Any]:
+    return {key: value for key, value in layout.model_dump(mode="json", include=names).items() if value}
 
 
 def _check_record(text: str | None, layout: Layout, place: str) -> None:
