@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,9 +12,11 @@ import privorl
 from privorl.config import Config
 from privorl.data.layout import Column
 from privorl.estimation.budget import divide_budget, size_warnings
+from privorl.estimation.planning import Allocation, calibrate
 from privorl.privacy import selection
 from privorl.privacy.accountant import composed_epsilon
-from privorl.privacy.plan import SMALLEST_NOISE, Allocation, Budget, Fixed, Gaussian, calibrate, total_epsilon
+from privorl.privacy.plan import SMALLEST_NOISE, Budget, Fixed, Gaussian, total_epsilon
+from privorl.privacy.units import Units
 from privorl.release.guarantee import renyi_curve
 
 UNDECLARED = toy.LAYOUT.model_copy(
@@ -58,6 +61,23 @@ def test_real_plans_spend_nearly_all_of_epsilon_and_no_more(epsilon, unit, count
     # Both are upper bounds, each a little above the truth.
     assert plan.epsilon == pytest.approx(oracle(plan.mechanisms, delta, epsilon), rel=0.003)
     assert any(m.name == "categories" for m in plan.mechanisms) == (layout is UNDECLARED)
+
+
+@pytest.mark.parametrize(
+    ("proposed", "message"),
+    [
+        # Alone, this costs 0.99. The count takes it past the budget.
+        ([Gaussian(name="model", noise_multiplier=4.26)], "the budget is 1"),
+        ([Gaussian(name="model", noise_multiplier=0)], "the budget is 1"),
+        ([Gaussian(name="model", noise_multiplier=99)] * 2, "name of its own"),
+        ([Gaussian(name="categories", noise_multiplier=5, sample_rate=0.01)], "all the data"),
+    ],
+)
+def test_the_curator_does_not_trust_the_mechanisms_that_it_is_offered(proposed, message):
+    data = toy.walks(5)
+    units = Units(replace(data, layout=UNDECLARED, actions=data.actions[:, 1:]), "trajectory")
+    with pytest.raises(ValueError, match=message):
+        selection.select(units, Budget(unit="trajectory", epsilon=1, delta=1e-6), lambda *_: proposed)
 
 
 def test_fixed_steps_add_up_and_leave_less_delta():

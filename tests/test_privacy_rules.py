@@ -26,13 +26,14 @@ from scipy import stats
 import privorl
 from privorl.data.episodes import concatenate
 from privorl.data.options import Options
+from privorl.estimation import planning
 from privorl.models.discriminator import Discriminator
 from privorl.models.generator import Generator
 from privorl.privacy import selection
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import GRADIENT, DpSgd
 from privorl.privacy.noise import SecureStream
-from privorl.privacy.plan import Allocation, Budget, Gaussian, total_epsilon
+from privorl.privacy.plan import Budget, Gaussian, total_epsilon
 from privorl.privacy.sums import Histogram, Histograms
 from privorl.privacy.units import Units, unit_of
 from privorl.run.job import prepare
@@ -139,8 +140,8 @@ def twins(request, tmp_path_factory):
         patch.setattr(selection, "_frequent", same_categories)
         patch.setattr(Curator, "sum", named_sum)
         patch.setattr(DpSgd, "sample", named_sample)
-        calibrate = functools.cache(selection.calibrate)
-        patch.setattr(selection, "calibrate", lambda b, fixed, asked: calibrate(b, (*fixed,), (*asked,)))
+        calibrate = functools.cache(planning.calibrate)
+        patch.setattr(planning, "calibrate", lambda b, fixed, asked: calibrate(b, (*fixed,), (*asked,)))
         for n in (0, 1):
             patch.setenv("PRIVORL_HOME", str(folder / f"home{n}"))
             source, noises, log = folder / f"source{n}{public.suffix}", [], io.StringIO()
@@ -373,9 +374,12 @@ def test_rule_11_the_plan_follows_the_noisy_count_and_no_later_result(monkeypatc
     actions = (data.layout.actions[0], data.layout.actions[1].model_copy(update={"declared": False}))
     data = replace(data, layout=data.layout.model_copy(update={"actions": actions}))
 
-    def divide(count, layout, _):
+    def divide(count, layout, budget):
         classes = sum(len(column.values) for column in layout.columns)
-        return [Allocation(name="a", share=count / 1000), Allocation(name="b", share=classes / 100)]
+        shares = {"a": count / 1000, "b": classes / 100}
+        return planning.calibrated(
+            layout, budget, [planning.Allocation(name=n, share=s) for n, s in shares.items()]
+        )
 
     for chosen in [0], [0, 1]:
         monkeypatch.setattr(selection, "_frequent", lambda *_, chosen=chosen: chosen)

@@ -10,6 +10,7 @@ from scipy import stats
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.estimation.budget import selection_warnings
+from privorl.estimation.planning import calibrated
 from privorl.models.discriminator import Discriminator
 from privorl.privacy import selection
 from privorl.privacy.curator import Curator
@@ -44,7 +45,7 @@ def test_no_row_changes_another_rows_discriminator_bin():
 
 
 def test_the_count_has_the_laplace_noise_of_its_epsilon():
-    step = selection._count_step(Budget(unit="person", epsilon=1, delta=1e-6))
+    step = selection.fixed_steps(toy.LAYOUT, Budget(unit="person", epsilon=1, delta=1e-6))[0]
     noise = np.array([selection._noisy_count(500, step) - 500 for _ in range(1000)])
     # Six standard errors.
     assert abs(noise).mean() == pytest.approx(1 / math.sinh(step.epsilon), rel=0.2)
@@ -62,7 +63,7 @@ def test_the_votes_of_all_columns_get_the_noise_and_the_risk_that_the_plan_lists
     monkeypatch.setattr(selection, "_frequent", lambda *given: asked.append(given) or [1])
     budget = Budget(unit="trajectory", epsilon=1, delta=1e-6)
     curator = Curator(replace(data, layout=layout), budget, Checkpoints(None, Cluster()))
-    curator.select(lambda count, layout, _: offered.append(layout) or [])
+    curator.select(lambda _, layout, budget: offered.append(layout) or calibrated(layout, budget, []))
 
     assert [len(votes) for votes, _, _ in asked] == [50, 50]
     noise, threshold = curator.plan.gaussian("categories").noise_multiplier, curator.plan.mechanisms[1]
@@ -85,7 +86,7 @@ def chosen_rooms(values, codes, people=None):
     data = replace(data, layout=layout, people=people)
     budget = Budget(unit=unit_of(data, "transition"), epsilon=10, delta=1e-8)
     curator = Curator(data, budget, Checkpoints(None, Cluster()))
-    curator.select(lambda *_: [])
+    curator.select(lambda _, layout, budget: calibrated(layout, budget, []))
     return curator.layout.observations[2].values, selection_warnings(curator)
 
 

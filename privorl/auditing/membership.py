@@ -14,6 +14,7 @@ from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.data.windows import episode_of
 from privorl.estimation.encoding import estimate_encoding
+from privorl.estimation.planning import Allocation, calibrate
 from privorl.estimation.training import model_objective
 from privorl.models.fragments import FragmentDataset
 from privorl.models.generator import Featurizer, Generator
@@ -21,7 +22,7 @@ from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.noise import SecureStream
-from privorl.privacy.plan import Allocation, Unit, calibrate
+from privorl.privacy.plan import Unit
 from privorl.privacy.selection import Selection
 from privorl.privacy.units import Units
 

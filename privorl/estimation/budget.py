@@ -5,8 +5,9 @@ import math
 from privorl.config import Config
 from privorl.data.layout import Layout
 from privorl.errors import InputError
+from privorl.estimation.planning import Allocation, calibrated, gaussian_mu
 from privorl.privacy.curator import Curator
-from privorl.privacy.plan import Allocation, Budget, gaussian_mu
+from privorl.privacy.plan import Budget, Gaussian
 from privorl.runtime.progress import say
 
 # Statistics get the budget that brings their noise down to this share of the units, within limits.
@@ -19,7 +20,7 @@ DISCRIMINATOR_ROWS = 3072
 ENOUGH_SIGNAL = 1000
 
 
-def divide_budget(count: int, layout: Layout, budget: Budget, config: Config) -> list[Allocation]:
+def divide_budget(count: int, layout: Layout, budget: Budget, config: Config) -> list[Gaussian]:
     mu = gaussian_mu(budget.epsilon, budget.delta)
     numbers = sum(column.kind != "category" for column in layout.columns)
     # Each statistic's rough number of histograms, and the most that it may take.
@@ -54,7 +55,7 @@ def divide_budget(count: int, layout: Layout, budget: Budget, config: Config) ->
     allocations.append(training("model", rest - share, config.steps, fragments, config.batch))
     if filtered:
         allocations.append(training("critic", share, config.steps_for(config.critic), DISCRIMINATOR_ROWS))
-    return allocations
+    return calibrated(layout, budget, allocations)
 
 
 def check_selection(curator: Curator) -> None:

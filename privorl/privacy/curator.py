@@ -66,12 +66,10 @@ class Curator:
         Queries and shares may follow from earlier answers. While the shares add up to at most 1, they are
         together as private as the one planned mechanism (Smith and Thakurta 2022).
         """
-        mechanism = self.plan.gaussian(name)
-        if (mechanism.sample_rate, mechanism.steps) != (1, 1):
-            raise ValueError(f'"{name}" is planned for training, so it cannot sum over all the data.')
+        multiplier = self.plan.noise_on_all(name)
 
         def draw() -> Tensors:
-            noisy = noisy_sums(self._units, query, mechanism.noise_multiplier / math.sqrt(share))
+            noisy = noisy_sums(self._units, query, multiplier / math.sqrt(share))
             sums = {str(n): torch.from_numpy(array) for n, array in enumerate(noisy.sums)}
             return sums | {"deviation": torch.tensor(noisy.deviation, dtype=torch.float64)}
 

@@ -1,12 +1,10 @@
 """The frozen list of mechanisms: the one source for what runs and for what the label says."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Annotated, Literal, assert_never
 
 from pydantic import BaseModel, Field
-from scipy.optimize import brentq
 
 from privorl.privacy.accountant import composed_epsilon, gaussian_epsilon
 
@@ -62,23 +60,12 @@ class Plan(BaseModel, frozen=True, extra="forbid"):
         (found,) = (m for m in self.mechanisms if isinstance(m, Gaussian) and m.name == name)
         return found
 
-
-class Allocation(BaseModel, frozen=True):
-    """A Gaussian mechanism that is yet to be calibrated, with its rough share of the Gaussian-DP μ²."""
-
-    name: str
-    share: float
-    sample_rate: float = 1.0
-    steps: int = 1
-
-    def at(self, mu: float) -> Gaussian:
-        # The Gaussian-DP limit (Bu et al. 2020) only divides the budget. The accountant checks the total.
-        ratio = self.share * mu**2 / (self.sample_rate**2 * self.steps)
-        noise = (ratio if self.sample_rate == 1 else math.log1p(ratio)) ** -0.5
-        noise = float(f"{max(noise, SMALLEST_NOISE):.5g}") if math.isfinite(mu) else 0.0
-        return Gaussian(
-            name=self.name, noise_multiplier=noise, sample_rate=self.sample_rate, steps=self.steps
-        )
+    def noise_on_all(self, name: str) -> float:
+        """The multiplier of a mechanism that meets all the data once."""
+        mechanism = self.gaussian(name)
+        if (mechanism.sample_rate, mechanism.steps) != (1, 1):
+            raise ValueError(f'"{name}" is planned for training, so it cannot sum over all the data.')
+        return mechanism.noise_multiplier
 
 
 def by_kind(mechanisms: Sequence[Mechanism]) -> tuple[list[Fixed], list[Gaussian]]:
@@ -111,35 +98,11 @@ def total_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
     return epsilon + gaussian_epsilon(mu, delta)
 
 
-def calibrate(budget: Budget, fixed: Sequence[Fixed], allocations: Sequence[Allocation]) -> Plan:
-    """The least noise, to within 0.2% of ε, at which everything together stays inside (ε, δ)."""
-    unit, epsilon, delta = budget.unit, budget.epsilon, budget.delta
-    if len({*(m.name for m in fixed), *(a.name for a in allocations)}) < len(fixed) + len(allocations):
+def freeze(budget: Budget, mechanisms: Sequence[Mechanism]) -> Plan:
+    """Accounts for the mechanisms, whoever proposed them, and refuses more than the budget."""
+    if len({m.name for m in mechanisms}) < len(mechanisms):
         raise ValueError("Each mechanism of a plan needs a name of its own.")
-    if math.isinf(epsilon):
-        return Plan(
-            unit=unit, epsilon=None, delta=delta, mechanisms=tuple(a.at(math.inf) for a in allocations)
-        )
-
-    @functools.cache
-    def at(log_mu: float) -> Plan:
-        mechanisms: tuple[Mechanism, ...] = (*fixed, *(a.at(math.exp(log_mu)) for a in allocations))
-        return Plan(unit=unit, epsilon=total_epsilon(mechanisms, delta), delta=delta, mechanisms=mechanisms)
-
-    def excess(log_mu: float) -> float:
-        return math.log(((at(log_mu).epsilon or 0) + 1e-9) / (0.999 * epsilon))
-
-    low = high = math.log(gaussian_mu(epsilon, delta))
-    while excess(low) > 0:
-        low -= 0.3
-    # Under a huge budget, every multiplier can reach its floor first.
-    while excess(high) < 0 and at(high) != at(high + 0.3):
-        high += 0.3
-    plan = at(high if excess(high) <= 0 else brentq(excess, low, high, xtol=1e-4))
-    return plan if (plan.epsilon or 0) <= epsilon else at(low)
-
-
-def gaussian_mu(epsilon: float, delta: float) -> float:
-    """Roughly one over the multiplier at which a single Gaussian mechanism spends (ε, δ)."""
-    log = math.log(1 / delta)
-    return 1.15 * math.sqrt(2) * (math.sqrt(log + epsilon) - math.sqrt(log))
+    epsilon = None if math.isinf(budget.epsilon) else total_epsilon(mechanisms, budget.delta)
+    if epsilon is not None and not epsilon <= budget.epsilon:
+        raise ValueError(f"These mechanisms cost ε = {epsilon:g}, and the budget is {budget.epsilon:g}.")
+    return Plan(unit=budget.unit, epsilon=epsilon, delta=budget.delta, mechanisms=tuple(mechanisms))

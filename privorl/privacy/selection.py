@@ -10,11 +10,11 @@ from scipy.special import ndtri
 
 from privorl.data.layout import Column, Layout
 from privorl.privacy.noise import GRID, SecureStream
-from privorl.privacy.plan import Allocation, Budget, Fixed, Plan, calibrate
+from privorl.privacy.plan import Budget, Fixed, Gaussian, Plan, freeze
 from privorl.privacy.units import Units
 
 # Divides the budget, given the noisy count and a layout whose undeclared categories have no values yet.
-Divide = Callable[[int, Layout, Budget], Sequence[Allocation]]
+Divide = Callable[[int, Layout, Budget], Sequence[Gaussian]]
 # The share of δ for the chance that a value which one unit alone holds is chosen.
 THRESHOLD_SHARE = 0.1
 
@@ -28,8 +28,8 @@ class Selection(BaseModel, frozen=True):
 
 def select(units: Units, budget: Budget, divide: Divide) -> Selection:
     layout, private = units.data.layout, math.isfinite(budget.epsilon)
-    count = max(1, _noisy_count(len(units), _count_step(budget)) if private else len(units))
-    plan, undeclared = make_plan(count, layout, budget, divide), _undeclared(layout)
+    count = max(1, _noisy_count(len(units), fixed_steps(layout, budget)[0]) if private else len(units))
+    plan, undeclared = make_plan(count, layout, budget, divide), undeclared_columns(layout)
     # One vote a unit and column, so that nobody can lift a category over the threshold alone.
     rows = units.draw_rows(np.arange(len(units) if undeclared else 0), 1, SecureStream())[:, 0]
     votes = np.hstack([units.data.observations[rows], units.data.actions[rows]])
@@ -37,7 +37,7 @@ def select(units: Units, budget: Budget, divide: Divide) -> Selection:
     def chosen(index: int, column: Column) -> dict:
         kept = list(column.values)
         if private:
-            deviation = plan.gaussian("categories").noise_multiplier * math.sqrt(undeclared)
+            deviation = plan.noise_on_all("categories") * math.sqrt(undeclared)
             risk = THRESHOLD_SHARE * budget.delta / undeclared
             kept = [kept[code] for code in _frequent(votes[:, index], deviation, risk)]
         # The reader's order could betray who came first, and so could its choice between 0 and -0.0.
@@ -49,17 +49,22 @@ def select(units: Units, budget: Budget, divide: Divide) -> Selection:
 
 def make_plan(count: int, layout: Layout, budget: Budget, divide: Divide) -> Plan:
     """The plan follows from the count, whose ε is therefore added on, and never from the categories."""
-    fixed = [_count_step(budget)]
-    allocations = list(divide(count, _updated(layout, lambda *_: {"values": ()}), budget))
-    if (undeclared := _undeclared(layout)) and math.isfinite(budget.epsilon):
-        # But for that chance, the choice is post-processing of noisy counts of the other units' values.
-        risk = THRESHOLD_SHARE * budget.delta
-        fixed.append(Fixed(name="category-threshold", epsilon=-math.log1p(-risk), delta=risk))
-        allocations.insert(0, Allocation(name="categories", share=min(0.01 * undeclared, 0.04)))
-    return calibrate(budget, fixed, allocations)
+    gaussians = divide(count, _updated(layout, lambda *_: {"values": ()}), budget)
+    return freeze(budget, [*fixed_steps(layout, budget), *gaussians])
 
 
-def _undeclared(layout: Layout) -> int:
+def fixed_steps(layout: Layout, budget: Budget) -> list[Fixed]:
+    """The count comes first."""
+    if math.isinf(budget.epsilon):
+        return []
+    count = Fixed(name="count", epsilon=min(0.1, 0.04 * budget.epsilon))
+    # But for this chance, the choice of categories is post-processing of noisy counts of the others' values.
+    risk = THRESHOLD_SHARE * budget.delta
+    threshold = Fixed(name="category-threshold", epsilon=-math.log1p(-risk), delta=risk)
+    return [count, threshold] if undeclared_columns(layout) else [count]
+
+
+def undeclared_columns(layout: Layout) -> int:
     return sum(not column.declared for column in layout.columns)
 
 
@@ -67,10 +72,6 @@ def _updated(layout: Layout, update: Callable[[int, Column], dict]) -> Layout:
     columns = [c if c.declared else c.model_copy(update=update(i, c)) for i, c in enumerate(layout.columns)]
     split = len(layout.observations)
     return layout.model_copy(update={"observations": (*columns[:split],), "actions": (*columns[split:-1],)})
-
-
-def _count_step(budget: Budget) -> Fixed:
-    return Fixed(name="count", epsilon=min(0.1, 0.04 * budget.epsilon))
 
 
 def _noisy_count(count: int, step: Fixed) -> int:
