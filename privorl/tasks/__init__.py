@@ -44,6 +44,9 @@ TASKS = {
     "maze-medium": _maze("medium", 5000, 3),
     "maze-large": _maze("large", 5000, 4),
     "sepsis": Task("sepsis", 17_000, 5),
+    "mountain-car": Task("control", 600, 8, ("mountain-car",)),
+    "acrobot": Task("control", 1000, 9, ("acrobot",)),
+    "hopper": Task("control", 1500, 10, ("hopper",)),
     "halfcheetah": Task("halfcheetah", 200, 6, public=("halfcheetah-public",)),
     "halfcheetah-public": Task("halfcheetah", 50, 7),
 }

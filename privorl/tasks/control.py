@@ -1,0 +1,127 @@
+"""Small logs of noisy controllers in Gymnasium: a sparse reward, noisy dynamics, and contacts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.classic_control import AcrobotEnv
+from gymnasium.envs.registration import EnvSpec
+
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Column, Layout, numbers
+from privorl.runtime.progress import track
+from privorl.runtime.quiet import silenced
+
+Controller = Callable[[np.ndarray], np.ndarray | int]
+REFERENCE_EPISODES = 50
+GENERATIONS, POPULATION, ELITE = 30, 24, 6
+
+
+class NoisyAcrobot(AcrobotEnv):
+    """Each torque is off by up to as much again."""
+
+    torque_noise_max = 1.0
+
+
+def _pump_the_car(_: gym.Env, __: np.random.Generator) -> Controller:
+    return lambda state: np.where(state[1:] > 0, 0.7, -0.7)
+
+
+def _pump_the_acrobot(_: gym.Env, __: np.random.Generator) -> Controller:
+    return lambda state: 2 * int(state[5] > 0)
+
+
+def _search_for_a_hop(env: gym.Env, rng: np.random.Generator) -> Controller:
+    """A linear policy, by the cross-entropy method."""
+    sizes = np.array([0.2, 0.1, 0.2, 0.2, 0.5, 1, 1, 1, 2, 2, 4])
+
+    def linear(gains: np.ndarray) -> Controller:
+        return lambda state: np.tanh(gains @ ((state - np.eye(11)[0] * 1.25) / sizes))
+
+    mean, spread = np.zeros((3, 11)), np.full((3, 11), 0.4)
+    for _ in range(GENERATIONS):
+        tried = rng.normal(mean, spread, (POPULATION, 3, 11))
+        returns = [_play(env, linear(gains), 0.2, rng)[2].sum() for gains in tried]
+        elite = tried[np.argsort(returns)[-ELITE:]]
+        mean, spread = elite.mean(0), elite.std(0) + 0.05
+    return linear(mean)
+
+
+@dataclass(frozen=True)
+class Log:
+    env: str | EnvSpec
+    limit: int
+    controller: Callable[[gym.Env, np.random.Generator], Controller]
+    # An episode draws its noise from this range: the chance of a random choice, or the deviation of a number.
+    noise: tuple[float, float]
+
+
+LOGS = {
+    "mountain-car": Log("MountainCarContinuous-v0", 300, _pump_the_car, (0.3, 1.2)),
+    "acrobot": Log(
+        EnvSpec("privorl/acrobot-v0", f"{__name__}:NoisyAcrobot"), 250, _pump_the_acrobot, (0.1, 0.6)
+    ),
+    "hopper": Log("Hopper-v4", 250, _search_for_a_hop, (0.1, 0.4)),
+}
+
+
+def _play(
+    env: gym.Env, controller: Controller, noise: float, rng: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, bool]:
+    states, actions, rewards = [env.reset(seed=int(rng.integers(2**31)))[0]], [], []
+    terminated = truncated = False
+    while not (terminated or truncated):
+        action = controller(states[-1])
+        if isinstance(env.action_space, gym.spaces.Discrete):
+            action = int(rng.integers(env.action_space.n)) if rng.random() < noise else action
+        else:
+            action = np.clip(rng.normal(action, noise), -1, 1).astype(np.float32)
+        state, reward, terminated, truncated, _ = env.step(action)
+        states.append(state)
+        actions.append(np.atleast_1d(action))
+        rewards.append(reward)
+    return (
+        np.array(states, np.float32),
+        np.array(actions, np.float32),
+        np.array(rewards, np.float32),
+        terminated,
+    )
+
+
+def collect(name: str, episodes: int, seed: int) -> Episodes:
+    """No bound is declared but the actions', as in most logs."""
+    log, rng = LOGS[name], np.random.default_rng(seed)
+    with silenced():
+        env = gym.make(log.env, max_episode_steps=log.limit, disable_env_checker=True)
+    controller = log.controller(env, rng)
+    played = [
+        _play(env, controller, rng.uniform(*log.noise), rng)
+        for _ in track(range(episodes), f"Collecting {name}")
+    ]
+    states, actions, rewards, terminated = zip(*played, strict=True)
+    env.action_space.seed(seed)
+    low, high = (
+        float(np.mean([_play(env, policy, 0, rng)[2].sum() for _ in range(REFERENCE_EPISODES)]))
+        for policy in (lambda _: env.action_space.sample(), controller)
+    )
+
+    choices = numbers("action", actions[0].shape[1], -1, 1)
+    if isinstance(env.action_space, gym.spaces.Discrete):
+        choices = (Column(name="action", kind="category", values=tuple(range(env.action_space.n))),)
+    assert env.spec is not None
+    return Episodes(
+        Layout(
+            observations=numbers("observation", states[0].shape[1]),
+            actions=choices,
+            env_spec=env.spec.to_json(),
+        ),
+        np.concatenate([path[:-1] for path in states]),
+        np.concatenate(actions),
+        np.concatenate(rewards),
+        np.concatenate([path[1:] for path in states]),
+        lengths=np.array([len(part) for part in rewards]),
+        terminated=np.array(terminated, bool),
+        has_final=np.ones(episodes, bool),
+        reference_scores=(low, high),
+    )
