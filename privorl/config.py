@@ -40,6 +40,7 @@ class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     micro_rows: int = Field(8192, ge=1)
 
     pretraining: float = Field(0.7, ge=0)
+    warm_start: float = Field(1.0, ge=0)
     public_rewards: bool = False
     curiosity: float = Field(0.0, ge=0, lt=1)
     finetuning_curiosity: float = Field(0.0, ge=0, lt=1)
@@ -66,6 +67,9 @@ _PAPER = {
     "relative": False,
     "history": False,
     "staged": False,
+    "warm_start": 0,
+    "width": 64,
+    "depth": 2,
     "curiosity": 0.3,
     "public_rewards": True,
     "frequencies": 0,
@@ -75,12 +79,12 @@ _PAPER = {
 }
 PRESETS: dict[str, dict[Level, dict[str, Any]]] = {
     "default": {
-        "transition": {"rows": 2048, "steps": 2500, "clip_quantile": 0.97, "critic": 0.4},
+        "transition": {"rows": 2048, "steps": 2500, "clip_quantile": 0.97, "critic": 0.4, "warm_start": 0.5},
         "trajectory": {},
     },
     "paper": {
         "transition": _PAPER,
-        "trajectory": {**_PAPER, "denoiser": "transformer", "horizon": 32, "width": 64},
+        "trajectory": {**_PAPER, "denoiser": "transformer", "horizon": 32},
     },
 }
 
@@ -104,7 +108,7 @@ def make_config(
     if steps is not None:
         given["steps"] = steps
     try:
-        return Config(**{**PRESETS["default"][level], **PRESETS[preset][level], **given})  # type: ignore[index]
+        config = Config(**{**PRESETS["default"][level], **PRESETS[preset][level], **given})  # type: ignore[index]
     except ValidationError as error:
         problems = "; ".join(
             f"{'.'.join(map(str, e['loc'])) or 'settings'}: {e['msg']}" for e in error.errors()
@@ -112,6 +116,9 @@ def make_config(
         raise InputError(
             f"Bad settings ({problems}). The settings are: {', '.join(Config.model_fields)}."
         ) from None
+    # Sizes that nobody chose will follow the data.
+    chosen = given.keys() | (PRESETS[preset][level].keys() if preset != "default" else set())  # type: ignore[index]
+    return Config.model_construct(chosen, **dict(config))
 
 
 def named_data(source: str | os.PathLike | Mapping | None) -> tuple[str | None, list[str]]:

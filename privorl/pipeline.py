@@ -4,11 +4,13 @@ from functools import partial
 
 from privorl.config import Config
 from privorl.data.episodes import Episodes
-from privorl.estimation.budget import check_selection, divide_budget
+from privorl.estimation.budget import check_selection, divide_budget, settle_sizes
 from privorl.estimation.encoding import estimate_encoding
-from privorl.estimation.marginals import match_marginals
-from privorl.estimation.rejection import train_discriminator
-from privorl.estimation.training import finetune, pretrain
+from privorl.estimation.marginals import match_marginals, measure_marginals
+from privorl.estimation.pretraining import pretrain
+from privorl.estimation.rejection import spare_steps, train_discriminator
+from privorl.estimation.training import finetune
+from privorl.estimation.warm_start import world_rollouts
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Random
 from privorl.models.rollout import Trained
@@ -16,17 +18,24 @@ from privorl.privacy.curator import Curator
 
 
 def train(curator: Curator, config: Config, public: Episodes | None, random: Random) -> Trained:
-    curator.select(partial(divide_budget, config=config))
+    public = public if config.pretraining else None
+    public_steps = public.steps if public else 0
+    curator.select(partial(divide_budget, config=config, public=public_steps))
     check_selection(curator)
-    featurizer = Featurizer(estimate_encoding(curator), config, curator.device)
-    model = Generator(featurizer)
+    config = settle_sizes(curator, config, public_steps)
+    encoding = estimate_encoding(curator)
+    model = Generator(Featurizer(encoding, config, curator.device))
 
-    pretrained = public is not None and config.pretraining > 0
-    if public is not None and pretrained:
-        pretrain(model, public, random, curator.checkpoints)
-    finetune(model, curator, pretrained, random)
-    synthetic_states = match_marginals(model, curator, random)
+    rollouts = world_rollouts(curator, encoding, config)
+    teacher = pretrain(model, public, rollouts, random, curator.checkpoints)
+    finetune(model, curator, teacher, random)
+    marginals = measure_marginals(model, curator)
+    synthetic_states = match_marginals(model, marginals, random, curator.checkpoints, "corrected")
 
     if not curator.plan.has("critic"):
         return Trained(model)
-    return Trained(model, train_discriminator(curator, featurizer, synthetic_states))
+    discriminator = train_discriminator(curator, model.featurizer, synthetic_states)
+    if discriminator is None and (steps := spare_steps(curator)):
+        finetune(model, curator, teacher, random, "critic", steps)
+        match_marginals(model, marginals, random, curator.checkpoints, "corrected-again")
+    return Trained(model, discriminator)

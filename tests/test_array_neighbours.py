@@ -17,6 +17,7 @@ from privorl import sources
 from privorl.data.options import ENDS, Options
 from privorl.errors import InputError
 from privorl.formats.assembly import Raw
+from privorl.formats.coding import EXACT_32
 from privorl.formats.columns import plain_layout
 
 
@@ -362,11 +363,13 @@ def test_one_file_of_float_ids_does_not_join_the_others_episodes(tmp_path):
     assert len(sources.load(tmp_path)) == 2
 
 
-def test_more_labels_than_float32_can_number_are_refused():
+def test_more_labels_than_float32_can_number_are_refused(monkeypatch):
     """Their codes would be rounded, so that one new label would give other rows their neighbours' labels."""
-    labels = np.arange(2**24 + 1, dtype=np.int32)
+    assert np.float32(EXACT_32 - 1) < np.float32(EXACT_32) == np.float32(EXACT_32 + 1)
+    monkeypatch.setattr("privorl.formats.columns.EXACT_32", 1000)
+    labels = np.arange(1001, dtype=np.int32)
     raw = Raw("The file", {}, {"action": labels}, *[labels] * 4)
-    with pytest.raises(InputError, match="16,777,217 different values"):
+    with pytest.raises(InputError, match="1,001 different values"):
         plain_layout(raw, Options())
 
 

@@ -4,13 +4,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from privorl.data.episodes import Episodes
-from privorl.data.layout import Column, Layout
-from privorl.estimation.lengths import estimate_lengths
-from privorl.estimation.scales import estimate_scales
+from privorl.data.layout import Column
 from privorl.models.encoding import LARGEST_SCORE, Codec, Scale
-from privorl.privacy.sums import Noisy
-from privorl.privacy.units import Units
 
 COLUMNS = (
     Column(name="plain"),
@@ -64,63 +59,6 @@ def test_any_draw_decodes_to_a_valid_row(numbers):
     assert -10 <= row[0] <= 10 and 0 <= row[1] <= 1000 and row[2] in range(51) and row[3] == 1
 
 
-def measured(values, column=None, lengths=None, terminated=None, rng=None, noise=None):
-    """With seeded noise, by default about that of ε = 10."""
-    lengths = np.ones(len(values), np.int64) if lengths is None else lengths
-    layout = Layout(observations=(), actions=(column or Column(name="x"),))
-    none, no = np.zeros((len(values), 0)), np.zeros(len(lengths), bool)
-    ended = no if terminated is None else terminated
-    units = Units(Episodes(layout, none, values[:, None], 0 * values, none, lengths, ended, no), "trajectory")
-    rng = rng or np.random.default_rng(0)
-
-    def measure(_, query):
-        deviation = noise or 3 * query.sensitivity
-        return Noisy([rng.normal(exact, deviation) for exact in query.exact(units)], deviation)
-
-    return layout, measure
-
-
-def scale_of(values, column=None):
-    layout, measure = measured(values, column)
-    return estimate_scales(layout, len(values), measure)[1][0]
-
-
-@pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (37, 0.5), (-3e6, 1e5), (2e-4, 1e-4)])
-def test_private_scales_are_near_the_true_ones(mean, deviation):
-    scale = scale_of(np.random.default_rng(0).normal(mean, deviation, 50_000))
-    assert scale.low < mean - 2 * deviation and scale.high > mean + 2 * deviation
-    assert scale.knee is None
-    assert abs(scale.mean - mean) < 0.2 * deviation and 0.6 < scale.deviation / deviation < 1.7
-
-
-@pytest.mark.parametrize("sign", [1, -1])
-def test_noise_in_the_empty_octaves_does_not_stretch_a_range(sign):
-    rng = np.random.default_rng(0)
-    days = sign * rng.uniform(19_000, 20_000, 3000)
-    layout, measure = measured(days, rng=rng, noise=8)
-    for _ in range(400):
-        scale = estimate_scales(layout, len(days), measure)[1][0]
-        assert scale.low <= days.min() and days.max() <= scale.high and scale.high - scale.low < 1e6
-
-
-def test_a_rare_large_penalty_stays_in_range():
-    layout, measure = measured(np.repeat([1.0, -1000.0], [3000, 80]), noise=8)
-    assert estimate_scales(layout, 3080, measure)[1][0].low <= -1000
-
-
-def test_recurring_values_become_classes():
-    rng = np.random.default_rng(0)
-    assert scale_of(np.full(50_000, 7.3)).atoms == (7.3,)
-    assert {0, 1} <= set(scale_of(1.0 * (rng.random(50_000) < 0.01)).atoms)
-    often_zero = scale_of(rng.lognormal(3, 1.5, 50_000) * (rng.random(50_000) < 0.3))
-    assert often_zero.atoms == (0,) and often_zero.continuous and often_zero.knee
-    few = scale_of(rng.integers(1, 5, 5000).astype(float), Column(name="x", kind="integer", low=1, high=4))
-    assert few.atoms == (1, 2, 3, 4) and not few.continuous
-
-
-def test_private_lengths_find_a_time_limit_and_the_terminations_before_it():
-    lengths = np.random.default_rng(0).geometric(0.02, 20_000).clip(max=77)
-    _, measure = measured(np.zeros(lengths.sum()), lengths=lengths, terminated=lengths < 77)
-    chances = np.array(estimate_lengths("trajectory", 200, measure)["lengths"])
-    assert chances[76, 1] == pytest.approx(np.mean(lengths == 77), abs=0.01)
-    assert chances.sum(1) @ np.arange(1, len(chances) + 1) == pytest.approx(lengths.mean(), rel=0.03)
+def test_a_narrow_column_far_from_zero_scores_alike_in_either_precision():
+    codec = Codec([Column(name="x")], [Scale(low=0, high=2, mean=1.0000005, deviation=2.5e-7)], "cpu")
+    assert codec.scores(torch.ones(1, 1)) == codec.scores(torch.ones(1, 1).double()) == pytest.approx(-2)

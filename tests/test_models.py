@@ -4,13 +4,13 @@ import torch
 import toy
 from scipy import stats
 
-from privorl.estimation.training import pretrain
+from privorl.estimation.pretraining import pretrain
 from privorl.models import curiosity, edm, fragments, rollout
 from privorl.models.discriminator import Discriminator
 from privorl.models.fragments import FragmentDataset
 from privorl.models.generator import Generator
 from privorl.models.random import Seeded
-from privorl.models.rollout import sample
+from privorl.models.rollout import _without_strays, sample
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
@@ -112,7 +112,7 @@ def test_curiosity_samples_enter_every_batch_at_the_configured_rate(level, rate,
     model.register_forward_pre_hook(
         lambda _, given: shares.append(float((given[0].steps.values[:, 0, 0, 0] != 0.123).float().mean()))
     )
-    pretrain(model, marked, Seeded(0), Checkpoints(None, Cluster()))
+    pretrain(model, marked, None, Seeded(0), Checkpoints(None, Cluster()))
     assert shares == [rate] * 3
 
 
@@ -121,3 +121,11 @@ def test_curiosity_finds_unfamiliar_samples_novel():
     familiar = Seeded(1).normal(1000, 4)
     explorer._learn(familiar)
     assert explorer.novelty(familiar + 4).median() > explorer.novelty(familiar).quantile(0.95)
+
+
+def test_stray_states_are_dropped_and_a_tail_beyond_the_span_stays():
+    states = torch.zeros(1000, 3)
+    states[:2, 0], states[100:200, 1] = 5, -5
+    scale = toy.ENCODING.scales[1].model_copy(update={"span": (-1, 1)})
+    kept = _without_strays(states, toy.ENCODING.model_copy(update={"scales": (scale,) * 6}))
+    assert torch.equal(kept, states[2:])

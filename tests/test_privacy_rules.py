@@ -27,6 +27,7 @@ import privorl
 from privorl.data.episodes import concatenate
 from privorl.data.options import Options
 from privorl.estimation import planning
+from privorl.estimation.rejection import TRIAL
 from privorl.models.discriminator import Discriminator
 from privorl.models.generator import Generator
 from privorl.privacy import selection
@@ -257,7 +258,9 @@ def test_rule_3_the_noisy_count_sets_one_plan_and_that_plan_is_what_runs(twins):
         if mechanism.name in ("model", "critic"):
             assert deviations == [mechanism.noise_multiplier] * mechanism.steps
         else:
-            assert twins[0].precisions[mechanism.name, 0] == pytest.approx(mechanism.noise_multiplier**-2)
+            taken = twins[0].precisions[mechanism.name, 0] * mechanism.noise_multiplier**2
+            # A discriminator that fails its trial is not calibrated again.
+            assert round(taken, 6) in (1, TRIAL if mechanism.name == "critic-calibration" else 1)
 
 
 @pytest.mark.parametrize("kind", [Generator, Discriminator])

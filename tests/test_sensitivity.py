@@ -4,6 +4,8 @@ The curator is intercepted in a real run, so a new query or loss is covered with
 """
 
 import math
+import traceback
+from collections import Counter
 from dataclasses import replace
 
 import numpy as np
@@ -15,25 +17,34 @@ from hypothesis import strategies as st
 
 from privorl import pipeline
 from privorl.config import DENOISERS, Config
+from privorl.data.layout import numbers
+from privorl.estimation import warm_start
 from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
 from privorl.privacy import units
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import DpSgd, Objective
 from privorl.privacy.plan import Budget, Gaussian, by_kind
-from privorl.privacy.sums import Histogram, Histograms
+from privorl.privacy.sums import Histogram, Histograms, Products
 from privorl.privacy.units import Units
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EXTREMES = [None, math.nan, math.inf, -math.inf, 1e30, -3e38, 1e-40, 0.0]
+WITHOUT_GAPS = toy.LAYOUT.model_copy(update={"observations": (*numbers("x", 2), toy.LAYOUT.observations[2])})
 
 
-def check_neighbours(unit, total, sensitivity, tolerance):
+def callers():
+    """The lines of the package that led here."""
+    frames = (frame for frame, _ in traceback.walk_stack(None) if "estimation" in frame.f_code.co_filename)
+    return tuple((frame.f_code.co_name, frame.f_lineno) for frame in frames)
+
+
+def check_neighbours(unit, total, sensitivity, tolerance, examples=14):
     """`total` gives a vector for some units. One more must add its own vector, and change nobody else's."""
 
-    @settings(max_examples=14, derandomize=True, deadline=None, database=None)
+    @settings(max_examples=examples, derandomize=True, deadline=None, database=None)
     @given(
         value=st.sampled_from(EXTREMES) | st.floats(width=32),
         length=st.integers(1, 300),
@@ -63,11 +74,11 @@ def check_neighbours(unit, total, sensitivity, tolerance):
     check()
 
 
-def check_query(query, unit):
+def check_query(query, unit, examples=14):
     def total(some):
         return np.concatenate([[0], *map(np.ravel, query.exact(some))])
 
-    check_neighbours(unit, total, query.sensitivity, 1e-4)
+    check_neighbours(unit, total, query.sensitivity, 1e-4, examples)
 
 
 def check_loss(module, objective, optimiser, unit):
@@ -88,13 +99,19 @@ def check_loss(module, objective, optimiser, unit):
         *(("trajectory", "trajectory", {"denoiser": name, "horizon": 3}) for name in DENOISERS),
     ],
 )
-def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(level, unit, options):
-    seen = set()
+def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(
+    level, unit, options, monkeypatch
+):
+    monkeypatch.setattr(warm_start, "STEPS_A_ROUND", 4)
+    seen, asked = set(), Counter()
 
     class Checked(Curator):
         def sum(self, name, query, *rest, **named):
+            # A pool asks the same kind of question many times over, with other weights.
+            if asked[kind := (name, type(query), callers())] < 2:
+                check_query(query, unit, 1 if name in seen else 14)
+            asked[kind] += 1
             seen.add(name)
-            check_query(query, unit)
             return super().sum(name, query, *rest, **named)
 
         def train(self, name, module, objective, optimiser, *rest, **named):
@@ -103,9 +120,16 @@ def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(lev
             # Afterwards, since output layers start at zero and then hide the gradients of the others.
             check_loss(module, objective, optimiser, unit)
 
-    data = replace(toy.walks(2000), people=np.arange(2000) // 2 if unit == "person" else None)
+    data = toy.walks(2000, lengths=np.random.default_rng(0).integers(8, 17, 2000))
+    # Two columns with no gaps may have a law.
+    data = replace(data, layout=WITHOUT_GAPS, people=np.arange(2000) // 2 if unit == "person" else None)
     curator = Checked(data, Budget(unit=unit, epsilon=10, delta=1e-6), Checkpoints(None, Cluster()))
-    pipeline.train(curator, Config(level=level, steps=3, **toy.TINY | options), None, Seeded(0))
+    pipeline.train(
+        curator,
+        Config(level=level, steps=3, **toy.TINY | {"warm_start": 0 if options else 3} | options),
+        None,
+        Seeded(0),
+    )
     assert seen == {mechanism.name for mechanism in by_kind(curator.plan.mechanisms)[1]}
 
 
@@ -137,3 +161,23 @@ def test_the_property_fails_for_a_loss_that_mixes_units():
 
     with pytest.raises((AssertionError, ExceptionGroup)):
         check_loss(layer, Objective("any", centred, 5, 0.5), Optimiser(layer, 1e-3), "trajectory")
+
+
+@settings(max_examples=30, derandomize=True, deadline=None, database=None)
+@given(st.integers(0, 10**6), st.floats(0.01, 100))
+def test_products_are_the_sum_of_each_units_clipped_matrix(seed, clip):
+    rng, data = np.random.default_rng(seed), toy.walks(9, seed)
+    rows = np.flatnonzero(rng.random(data.steps) < 0.7)
+    left, right = rng.normal(size=(len(rows), 3)), rng.normal(size=(len(rows), 2))
+    of = np.repeat(np.arange(9), data.lengths)[rows]
+    each = [left[of == unit].T @ right[of == unit] for unit in range(9)]
+    expected = sum(matrix / max(1, np.linalg.norm(matrix) / clip) for matrix in each)
+    (found,) = Products(lambda *_: (rows, left, right), clip).exact(Units(data, "trajectory"))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+def test_a_unit_whose_huge_rows_cancel_leaves_the_others_sum_alone():
+    data, left = toy.walks(201, lengths=2), np.full((402, 1), 0.5)
+    left[100:102, 0] = 1e19, -1e19
+    query = Products(lambda *_: (np.arange(402), left, np.ones((402, 1))), 1.0)
+    assert query.exact(Units(data, "trajectory"))[0].item() == pytest.approx(200)

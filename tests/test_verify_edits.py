@@ -109,7 +109,6 @@ def test_an_edited_text_fails(release, name, pattern, replacement, problem):
         (lambda x: x["not_covered"].pop(), '"not_covered"'),
         (lambda x: x["treated_as_public"].pop(), '"treated_as_public"'),
         (lambda x: x["descriptions"].update(model="Encrypted."), '"descriptions"'),
-        (lambda x: x.update(format=3 - x["format"]), "is not what label format"),
         (lambda x: x["settings"].update(steps=2), "disagree on the settings steps"),
         (lambda x: x["settings"].update(epsilon=0.1), "disagree on the settings epsilon"),
         (lambda x: x.update(episodes_per_unit=9.0), '"episodes_per_unit"'),
@@ -134,6 +133,12 @@ def test_an_edited_label_fails_even_with_a_card_to_match(release, change, proble
 def test_a_label_has_no_room_for_markup_or_other_claims(release, change):
     edit_label(release, change)
     assert "not a valid label" in only_problem(release)
+
+
+def test_a_label_that_claims_another_format_fails(release):
+    edit_label(release, lambda x: x.update(format=3 - x["format"]))
+    redraw_card(release)
+    assert any("is not what label format" in problem for problem in verify(release).problems)
 
 
 def test_a_cheaper_plan_fails_even_with_every_figure_worked_out_again(tmp_path):

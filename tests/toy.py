@@ -24,6 +24,7 @@ from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
 TINY = {"width": 16, "depth": 1, "rows": 256, "sampler_steps": 2, "effort": 1, "pretraining": 1, "critic": 1}
+TINY |= {"warm_start": 0}
 LAYOUT = Layout(
     observations=(
         Column(name="x"),
@@ -85,7 +86,8 @@ def neighbours(unit, extra, place=5, count=12):
 
 def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):
     """`count` stands for the noisy count."""
-    names = ("ranges", "histograms", "moments", "points", "lengths", "shares", "critic-calibration")
+    names = ("ranges", "lengths", "laws", "world-model", "shares", "critic-calibration")
+    names += ("histograms", "moments", "points")  # of format 1
     mechanisms = [Gaussian(name=name, noise_multiplier=noise) for name in names]
     mechanisms += [
         Gaussian(name=name, noise_multiplier=noise, sample_rate=rate, steps=1000)

@@ -12,7 +12,7 @@ from privorl.data.episodes import Episodes
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Gaussian, Plan, total_epsilon
 from privorl.privacy.selection import Selection
-from privorl.privacy.sums import Histogram, Histograms, Query
+from privorl.privacy.sums import Histogram, Histograms, Products, Query
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
@@ -29,8 +29,16 @@ def _histograms(places: Places) -> Query:
     return Histograms(1, lambda chunk, _: [Histogram(CANARIES, places(chunk))])
 
 
+def _products(places: Places) -> Query:
+    def factors(chunk: Episodes, _: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        row, column = np.divmod(places(chunk), SIDE)
+        return np.arange(chunk.steps), np.eye(SIDE)[row], np.eye(SIDE)[column]
+
+    return Products(factors, 1.0)
+
+
 # For each kind of query, one with CANARIES elements in which a single row takes up the whole sensitivity.
-QUERIES: dict[type[Query], Callable[[Places], Query]] = {Histograms: _histograms}
+QUERIES: dict[type[Query], Callable[[Places], Query]] = {Histograms: _histograms, Products: _products}
 
 
 @dataclass(frozen=True)

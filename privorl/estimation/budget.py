@@ -1,61 +1,142 @@
-"""How the budget is divided, and whether it is enough. Both follow from noisy and public things."""
+"""How the budget is divided, and whether it is enough. Both follow from noisy and public things.
+
+The signal is the noisy count times the budget's Gaussian-DP μ. A mean of unit vectors that took all of the
+budget would have noise of one over that.
+"""
 
 import math
+from functools import partial
+
+import numpy as np
 
 from privorl.config import Config
 from privorl.data.layout import Layout
 from privorl.errors import InputError
+from privorl.estimation.laws import MOST_COLUMNS
 from privorl.estimation.planning import Allocation, calibrated, gaussian_mu
 from privorl.privacy.curator import Curator
-from privorl.privacy.plan import Budget, Gaussian
+from privorl.privacy.plan import Budget, Gaussian, Plan
 from privorl.runtime.progress import say
 
-# Statistics get the budget that brings their noise down to this share of the units, within limits.
-WANTED_NOISE, LEAST_SHARE = 0.002, 0.003
+LEAST_SHARE, LEAST_TRAINING = 0.003, 0.04
+# With less signal than this for itself, a discriminator learns nothing.
+JUDGING_SIGNAL = 300
 # The noise multiplier above which a larger batch no longer buys anything.
 ENOUGH_NOISE = 1.6
 FEWEST_UNITS = 128
 DISCRIMINATOR_ROWS = 3072
-# Units times the budget's Gaussian-DP μ. Below this, noise decides most of what the model learns.
-ENOUGH_SIGNAL = 1000
+# Below this signal, noise decides most of what the model learns.
+ENOUGH_SIGNAL = 700
+# From this signal on, DP-SGD learns about as fast as training without noise.
+CLEAR_SIGNAL = 5000
+# The world model's time grows with the square of its inputs.
+WIDEST_WORLD = 256
+# Public data of this many steps teaches the dynamics better than a world model does.
+AMPLE_PUBLIC = 20_000
 
 
-def divide_budget(count: int, layout: Layout, budget: Budget, config: Config) -> list[Gaussian]:
-    mu = gaussian_mu(budget.epsilon, budget.delta)
+def has_first_method(plan: Plan) -> bool:
+    """A run that began with format 1 keeps its plan, which has no world model and no laws."""
+    return plan.has("histograms")
+
+
+def width_of(layout: Layout) -> int:
+    return sum(len(column.values) or 1 for column in layout.columns)
+
+
+def _signal(count: int, budget: Budget) -> float:
+    return count * gaussian_mu(budget.epsilon, budget.delta) if math.isfinite(budget.epsilon) else math.inf
+
+
+def _statistics(signal: float, layout: Layout, unit: str, config: Config, public: int) -> dict[str, float]:
+    """Each one's share of μ². It falls as the signal grows, but more slowly than its noise does."""
+
+    def share(need: float, most: float) -> float:
+        return min(max(need / signal, LEAST_SHARE), most)
+
     numbers = sum(column.kind != "category" for column in layout.columns)
-    # Each statistic's rough number of histograms, and the most that it may take.
-    statistics = {
-        "ranges": (numbers, 0.1),
-        "histograms": (numbers, 0.03),
-        "moments": (4 * numbers, 0.07),
-        "points": (numbers, 0.04),
-        "shares": (400, 0.05),
+    classes = layout.table or any(column.kind != "number" for column in layout.observations)
+    shares = {
+        "ranges": share(80 * numbers**0.5, min(0.075 * numbers**0.5, 0.4)),
+        "shares": share(1000, 0.05 if classes else 0.015),
     }
-    if budget.unit != "transition":
-        statistics["lengths"] = (60, 0.06)
-    filtered = bool(config.critic and layout.observations)
-    if filtered:
-        statistics["critic-calibration"] = (4, 0.02)
-    allocations = [
-        Allocation(name=name, share=min(max(size / (WANTED_NOISE * count * mu) ** 2, LEAST_SHARE), most))
-        for name, (size, most) in statistics.items()
-    ]
-    rest = 1 - sum(allocation.share for allocation in allocations)
+    if unit != "transition":
+        shares["lengths"] = share(50, 0.07)
+    if config.warm_start and width_of(layout) <= WIDEST_WORLD:
+        if 2 <= (real := sum(c.kind == "number" for c in layout.observations)) <= MOST_COLUMNS:
+            shares["laws"] = share(28 * real**0.5, 0.12)
+        # Regression needs far less signal than DP-SGD, and has no use for much more.
+        wanted = max((800 / signal) ** 2 * len(layout.columns), 0.03)
+        most = 0.1 if public >= AMPLE_PUBLIC else 1 - LEAST_TRAINING - sum(shares.values())
+        if public < AMPLE_PUBLIC or signal < CLEAR_SIGNAL:
+            shares["world-model"] = min(wanted, most)
+    judged = signal * ((1 - sum(shares.values())) * config.critic_share) ** 0.5 >= JUDGING_SIGNAL
+    if config.critic and layout.observations and (judged or "critic" in config.model_fields_set):
+        shares["critic-calibration"] = share(15, 0.015)
+    return shares
+
+
+def sized(count: int, layout: Layout, budget: Budget, config: Config, public: int = 0) -> Config:
+    """Fills in the sizes that the owner left open, from the data's width and the signal left for DP-SGD."""
+    signal = _signal(count, budget)
+    shares = _statistics(signal, layout, budget.unit, config, public)
+    signal *= (1 - sum(shares.values())) ** 0.5
+    growth = float(np.clip(min(len(layout.columns) / 8, (signal / 12_000) ** 0.5), 1, 3))
+    large = growth >= 1.5
+    # Under heavy noise, fine-tuning hardly moves a model that began as the world model, so it is kept short.
+    warm = "world-model" in shares and public < AMPLE_PUBLIC
+    effort = float(np.clip((signal / CLEAR_SIGNAL) ** 0.5, 0.2, 1)) if warm else 1
+    sizes = {
+        "width": 8 * round(config.width * growth / 8),
+        "depth": config.depth + large,
+        "sampler_steps": config.sampler_steps * (1 + large),
+        "learning_rate": round(config.learning_rate / growth**0.5, 6),
+        "steps": round(config.steps * (growth if large else effort)),
+        "rows": round(config.rows * max(effort, 1 / 3)),
+    }
+    sizes = {name: size for name, size in sizes.items() if name not in config.model_fields_set}
+    # Training without noise never gets shorter, nor does the discriminator's, which is quick.
+    ratio = max(1, config.steps / sizes.get("steps", config.steps))
+    free = {name: round(getattr(config, name) * ratio, 3) for name in ("pretraining", "warm_start", "critic")}
+    return config.model_copy(update=sizes | free)
+
+
+def settle_sizes(curator: Curator, config: Config, public: int) -> Config:
+    """Stored, so that a resumed run builds the model that it began."""
+    if has_first_method(curator.plan):
+        return config.model_copy(update={"warm_start": 0.0})
+    sizes = partial(sized, curator.count, curator.layout, curator.budget, config, public)
+    stored = curator.checkpoints.record("settings", Config, sizes)
+    return stored.model_copy(update={"micro_rows": config.micro_rows})
+
+
+def divide_budget(
+    count: int, layout: Layout, budget: Budget, config: Config, public: int = 0
+) -> list[Gaussian]:
+    """`public` is the number of public steps."""
+    return calibrated(layout, budget, allocate(count, layout, budget, config, public))
+
+
+def allocate(count: int, layout: Layout, budget: Budget, config: Config, public: int = 0) -> list[Allocation]:
+    signal = _signal(count, budget)
+    shares = _statistics(signal, layout, budget.unit, config, public)
+    config, rest = sized(count, layout, budget, config, public), 1 - sum(shares.values())
 
     def training(name: str, share: float, steps: int, rows: int, batch: int | None = None) -> Allocation:
         # Averaging more of a unit's rows gives more signal for the same noise, so units are kept few.
-        wanted = ENOUGH_NOISE * mu * math.sqrt(share / steps) * count
+        wanted = ENOUGH_NOISE * math.sqrt(share / steps) * signal
         batch = batch or (
             rows if budget.unit == "transition" else round(min(max(wanted, FEWEST_UNITS), rows))
         )
         return Allocation(name=name, share=share, sample_rate=min(1.0, batch / count), steps=steps)
 
-    share = rest * config.critic_share if filtered else 0
+    allocations = [Allocation(name=name, share=share) for name, share in shares.items()]
+    share = rest * config.critic_share if "critic-calibration" in shares else 0
     fragments = max(1, config.rows // config.horizon)
     allocations.append(training("model", rest - share, config.steps, fragments, config.batch))
-    if filtered:
+    if share:
         allocations.append(training("critic", share, config.steps_for(config.critic), DISCRIMINATOR_ROWS))
-    return calibrated(layout, budget, allocations)
+    return allocations
 
 
 def check_selection(curator: Curator) -> None:

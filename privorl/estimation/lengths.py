@@ -1,85 +1,121 @@
-"""How long episodes are, how they end, and how much data a unit has."""
+"""How long episodes are, how they end, what they earn, and how much data a person has."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from scipy.optimize import isotonic_regression
 
 from privorl.data.episodes import Episodes
 from privorl.data.limits import MAX_EPISODE_STEPS
-from privorl.estimation.scales import Measure
-from privorl.estimation.support import occupied
-from privorl.privacy.plan import Unit
+from privorl.estimation.pool import Pool
+from privorl.estimation.ranges import Range, estimate_ranges
+from privorl.estimation.significance import threshold
 from privorl.privacy.sums import Histogram, Histograms
 
-# The last length of each bin: exact at first, then two fifths longer each time.
-EDGES = np.unique(np.ceil(np.append(np.arange(1, 9), 8 * 1.4 ** np.arange(1, 50)))).astype(np.int64)
+BINS = 8
 # Lengths up to this also have a bin each, to find time limits.
 EXACT = 5000
-# With too few units to see any length, episodes are no longer than this.
-FALLBACK_BINS = 10
+# With too few units to see any length, episodes are about this long.
+BLIND = Range(1, 10, 1, 10)
 
 
-def estimate_lengths(unit: Unit, max_steps: int | None, measure: Measure) -> dict[str, Any]:
+def estimate_lengths(pool: Pool, people: bool, max_steps: int | None) -> dict[str, Any]:
     """Fields of an Encoding."""
     longest = min(max_steps or MAX_EPISODE_STEPS, MAX_EPISODE_STEPS)
-    coarse_bins, exact_bins = int(np.searchsorted(EDGES, longest)) + 1, min(longest, EXACT) + 1
+
+    def sizes(chunk: Episodes, owners: np.ndarray) -> list[np.ndarray]:
+        """For each row: its episode's return and length, and its person's episodes."""
+        each = [np.nan_to_num(chunk.returns), chunk.lengths.clip(max=longest)]
+        if people:
+            of = owners[chunk.offsets[:-1]]
+            each.append(np.bincount(of)[of])
+        return [np.repeat(x, chunk.lengths) for x in each]
+
+    search = pool.part(0.4)
+    earned, *reaches = estimate_ranges(search, sizes, [False, True, True][: 2 + people])
+    pool.give_back(search)
+    edges = [_edges(reach or BLIND, longest if n == 0 else np.inf) for n, reach in enumerate(reaches)]
+    exact = int(min(edges[0][-1], EXACT))
 
     def tabulate(chunk: Episodes, owners: np.ndarray) -> Iterator[Histogram]:
-        rows, lengths, truncated = chunk.offsets[:-1], chunk.lengths.clip(max=longest), ~chunk.terminated
-        yield Histogram(2 * coarse_bins, 2 * np.searchsorted(EDGES, lengths) + truncated, rows)
-        yield Histogram(2 * exact_bins, 2 * (lengths.clip(max=exact_bins) - 1) + truncated, rows)
-        if unit == "person":
-            firsts = np.flatnonzero(np.diff(owners, prepend=-1))
-            yield Histogram(len(EDGES), np.searchsorted(EDGES, np.bincount(owners)), firsts)
-            yield Histogram(len(EDGES), np.searchsorted(EDGES, np.bincount(owners[rows])), firsts)
+        rows, truncated = chunk.offsets[:-1], ~chunk.terminated
+        _, lengths, *episodes = (x[rows] for x in sizes(chunk, owners))
+        yield Histogram(2 * len(edges[0]) - 2, 2 * np.searchsorted(edges[0][1:-1], lengths) + truncated, rows)
+        yield Histogram(2 * exact + 2, 2 * (lengths.clip(max=exact + 1) - 1) + truncated, rows)
+        if people:
+            yield Histogram(len(edges[1]) - 1, np.searchsorted(edges[1][1:-1], episodes[0]), rows)
 
-    noisy = measure("lengths", Histograms(4 if unit == "person" else 2, tabulate))
-    coarse, exact = (table.reshape(-1, 2) for table in noisy.sums[:2])
-    chances = _distribution(coarse, exact[:-1], longest, noisy.deviation)
-    steps, episodes = chances.sum(1), np.ones(1)
-    sizes = np.arange(1, len(steps) + 1)
-    middles = (np.append(0, EDGES[:-1]) + 1 + EDGES) / 2
-    if unit == "person":
-        episodes = _cleaned(noisy.sums[3], noisy.deviation)
-        if episodes[0] < 1:
-            steps, sizes = _cleaned(noisy.sums[2], noisy.deviation), middles
-    return {
+    varies = earned is not None and earned.inner_high > earned.inner_low
+    noisy = pool.sum(Histograms(2 + people, tabulate), pool.left * (0.55 if varies else 1))
+    coarse, fine = (counts.reshape(-1, 2) for counts in noisy.sums[:2])
+    chances = _distribution(edges[0], coarse, fine[:-1], noisy.deviation)
+    steps = np.arange(1, len(chances) + 1)
+    episodes = 1.0
+    if people:
+        shares = _kept(noisy.sums[2], noisy.deviation, always=True)
+        episodes = float(shares @ (edges[1][:-1] + 1 + edges[1][1:]) / 2 / shares.sum())
+    most = steps[min(int(np.searchsorted(chances.sum(1).cumsum(), 0.92)), len(steps) - 1)]
+    fields = {
         "lengths": tuple(map(tuple, chances.tolist())),
-        "steps_per_unit": float(steps @ sizes),
-        "episodes_per_unit": float(episodes @ middles[: len(episodes)]),
-        "most_steps": float(sizes[min(int(np.searchsorted(steps.cumsum(), 0.92)), len(sizes) - 1)]),
+        "steps_per_unit": float(chances.sum(1) @ steps) * episodes,
+        "episodes_per_unit": episodes,
+        "most_steps": float(most) * episodes,
     }
+    return fields | ({"returns": _returns(pool, earned)} if earned and varies else {})
 
 
-def _cleaned(counts: np.ndarray, noise: float) -> np.ndarray:
-    """Shares that are zero wherever the counts look like noise alone."""
-    first, last = occupied(counts, noise) or (0, min(FALLBACK_BINS, len(counts)) - 1)
-    # A stray bin far from the rest would decide the mean.
-    while last > first + 3 and counts[last] < 6 * noise and counts[last - 3 : last].sum() < 3 * noise:
-        last = first + (occupied(counts[first:last], noise) or (0, 0))[1]
-    shares = np.zeros(len(counts))
-    shares[first : last + 1] = counts[first : last + 1].clip(1e-9)
-    return shares / shares.sum()
+def _edges(reach: Range, most: float) -> np.ndarray:
+    """Bins of whole numbers, each open below. The first and the last take what lies outside the range."""
+    low, high = (min(max(1, x), most) for x in (np.ceil(reach.low), np.floor(reach.high)))
+    inner = np.floor(np.geomspace(low, max(low, high), BINS + 1) + 1e-6)
+    return np.unique(np.r_[(low - 1) * 2 // 3, low - 1, inner, min(most, high * 1.4 // 1 + 2)]).astype(
+        np.int64
+    )
 
 
-def _distribution(coarse: np.ndarray, exact: np.ndarray, longest: int, noise: float) -> np.ndarray:
-    bins = np.flatnonzero(_cleaned(coarse.sum(1), noise * math.sqrt(2)))
-    totals = coarse[bins].sum(0)
-    # A way of ending that noise alone could explain does not occur.
-    occurs = (totals > 3.5 * noise * math.sqrt(len(bins))) | (coarse[bins].max(0) > 4.5 * noise)
-    occurs[totals.argmax()] = True
-    chances = np.zeros((min(EDGES[bins[-1]], longest), 2))
-    for way in np.flatnonzero(occurs):
-        first, last = occupied(coarse[bins, way], noise) or (0, len(bins) - 1)
-        for n in bins[first : last + 1]:
-            span = slice(EDGES[n - 1] if n else 0, EDGES[n])
-            within, mass = chances[span, way], max(coarse[n, way], 1e-9)
-            seen = exact[span, way]
-            within[: len(seen)] = np.where(seen > 4.5 * noise, seen, 0)
-            peaks, rest = within > 0, mass - within.sum()
-            if not peaks.all() and (rest > 3 * noise * math.sqrt(1 + peaks.sum()) or not peaks.any()):
-                within[~peaks] = rest / (~peaks).sum()
-            within *= mass / within.sum()
+def _kept(counts: np.ndarray, noise: float, always: bool = False) -> np.ndarray:
+    """The bins from the first to the last that stands out. Data that is spread thinly counts as a whole."""
+    sure = np.flatnonzero(counts > threshold(noise, len(counts)))
+    kept = np.zeros(len(counts), bool)
+    if len(sure):
+        kept[sure[0] : sure[-1] + 1] = True
+    for side in np.split(np.arange(len(counts)), [sure[0], sure[-1] + 1])[::2] if len(sure) else [~kept]:
+        kept[side] = counts[side].sum() > threshold(noise * len(counts[side]) ** 0.5) or (
+            always and not len(sure)
+        )
+    return np.where(kept, counts.clip(1e-9), 0)
+
+
+def _distribution(edges: np.ndarray, coarse: np.ndarray, exact: np.ndarray, noise: float) -> np.ndarray:
+    """For each length from 1, the chances of each ending: peaks, and the rest evenly within its bin."""
+    chances = np.zeros((edges[-1], 2))
+    chances[: len(exact)] = np.where(exact > threshold(noise, exact.size), exact, 0)
+    for way, own in enumerate(chances.T):
+        bins = np.split(own[edges[0] :], edges[1:-1] - edges[0])
+        peaks = np.array([np.count_nonzero(part) for part in bins])
+        # A peak's noise is in the rest of its bin too.
+        spread = np.sqrt(1 + peaks)
+        rest = (coarse[:, way] - [part.sum() for part in bins]) / spread
+        likelier = way == coarse.sum(0).argmax() and not chances.any()
+        for part, mass in zip(bins, _kept(rest, noise, always=likelier) * spread, strict=True):
+            part[part == 0] = mass / max(1, (part == 0).sum())
     return chances[: np.flatnonzero(chances.any(1))[-1] + 1] / chances.sum()
+
+
+def _returns(pool: Pool, reach: Range) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    """An even histogram, and then one whose bins follow it."""
+
+    def below(edges: np.ndarray, share: float) -> np.ndarray:
+        def tabulate(chunk: Episodes, _: np.ndarray) -> list[Histogram]:
+            return [Histogram(len(edges) + 1, np.searchsorted(edges, chunk.returns), chunk.offsets[:-1])]
+
+        counts = pool.sum(Histograms(1, tabulate), share).sums[0]
+        return isotonic_regression(counts.cumsum()[:-1] / max(counts.sum(), 1)).x.clip(0, 1)
+
+    # Off round numbers, where returns pile up and rounding would decide the bin.
+    room = (reach.high - reach.low) / 97
+    even = np.linspace(reach.low - room, reach.high + 1.3 * room, BINS + 1)
+    blend = 0.75 * below(even, 0.3 * pool.left) + np.linspace(0, 0.25, len(even))
+    edges = np.interp(np.linspace(blend[0], blend[-1], 12), blend, even)
+    return tuple(edges.tolist()), tuple(np.diff(below(edges, pool.left), prepend=0, append=1).tolist())

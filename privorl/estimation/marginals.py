@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes, concatenate
+from privorl.estimation.significance import beyond_noise, threshold
 from privorl.models.conditional import CONTINUES, TERMINATES, TRUNCATES
 from privorl.models.encoding import UNKNOWN
 from privorl.models.generator import Featurizer, Generator
@@ -16,11 +17,12 @@ from privorl.models.rollout import unfiltered
 from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Histogram, Histograms, Noisy
 from privorl.privacy.units import Units
-from privorl.runtime.checkpoints import Tensors
+from privorl.runtime.checkpoints import Checkpoints, Tensors
 from privorl.runtime.progress import track
 
 # Pilot samples correct the model in smaller and smaller moves.
 PILOT_STEPS, PILOT_RATES = 40_000, (1.0, 1.0, 0.7, 0.4)
+SETTLED = 0.03
 
 
 class Marginal(NamedTuple):
@@ -30,10 +32,13 @@ class Marginal(NamedTuple):
     repeats: bool = False
 
 
-def match_marginals(model: Generator, curator: Curator, random: Random) -> Tensor:
+def measure_marginals(model: Generator, curator: Curator) -> Noisy:
+    return curator.sum("shares", _query(model.featurizer))
+
+
+def match_marginals(model: Generator, targets: Noisy, random: Random, saved: Checkpoints, key: str) -> Tensor:
     """Returns the states of the pilot samples that it drew on the way."""
     featurizer = model.featurizer
-    targets = curator.sum("shares", _query(featurizer))
     steps = min(PILOT_STEPS, 100 * featurizer.config.steps + 1000)
     count = max(32, round(steps / featurizer.encoding.mean_length)) if featurizer.autoregressive else steps
 
@@ -41,10 +46,11 @@ def match_marginals(model: Generator, curator: Curator, random: Random) -> Tenso
         pilots = []
         for rate in track(PILOT_RATES, "Matching the noisy marginals"):
             pilots.append(unfiltered(model, count, random))
-            correct(model, pilots[-1], targets, rate)
+            if correct(model, pilots[-1], targets, rate) < SETTLED:
+                break
         return {**model.state_dict(), "pilot": torch.from_numpy(concatenate(pilots).observations)}
 
-    corrected = curator.checkpoints.tensors("corrected", match)
+    corrected = saved.tensors(key, match)
     states = corrected.pop("pilot").to(featurizer.device)
     model.load_state_dict(corrected)
     return states
@@ -109,26 +115,30 @@ def _tabulate(featurizer: Featurizer, chunk: Episodes) -> Iterator[Histogram]:
             yield Histogram(featurizer.step_sizes[variable], chosen[rows], rows, cap)
 
 
-def correct(model: Generator, pilot: Episodes, targets: Noisy, rate: float) -> None:
-    """Moves the model's offsets so that its next samples are nearer the noisy marginals. Post-processing."""
-    featurizer, noise = model.featurizer, targets.deviation
+def correct(model: Generator, pilot: Episodes, targets: Noisy, rate: float) -> float:
+    """Moves the model's offsets toward the noisy marginals, and returns the largest move."""
+    featurizer, noise, largest = model.featurizer, targets.deviation, 0.0
     found = _query(featurizer).exact(Units(pilot, featurizer.config.level))
     for (end, variable, repeats), target, seen in zip(
         _marginals(featurizer), targets.sums, found, strict=True
     ):
         part = model.start if end is None else model.step
         offsets = part.offsets[end or 0]
-        if target.sum() < 10 * noise * len(target) ** 0.5 or not seen.any():
+        if target.sum() < threshold(noise * len(target) ** 0.5) or not seen.any():
             continue
         one_draw = target.sum() / seen.sum() * seen[seen > 0].min().clip(max=0.5) / 2
         seen = seen * target.sum() / seen.sum()
+        moved = (seen + beyond_noise(target - seen, noise)).clip(0.1 * noise)
         # A class within the noise is only ever made rarer.
-        wanted = np.where(target > 2.5 * noise, target, np.minimum(seen, target.clip(0.1 * noise)))
+        sure = target > threshold(noise, len(target))
+        wanted = np.where(sure, moved, np.minimum(seen, moved))
         shift = rate * np.log((wanted + one_draw) / (seen + one_draw)).clip(-3, 3)
+        largest = max(largest, np.abs(shift).max())
         if end is not None and variable == 0:
             shift[TRUNCATES] = -100
-            shift[TERMINATES] = shift[TERMINATES] if target[TERMINATES] > 4 * noise else -100
+            shift[TERMINATES] = shift[TERMINATES] if sure[TERMINATES] else -100
         if repeats:
             offsets[sum(part.sizes) + variable] += shift[1] - shift[0]
         else:
             offsets[: sum(part.sizes)].split(part.sizes)[variable].add_(torch.from_numpy(shift).to(offsets))
+    return largest

@@ -5,7 +5,8 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes
-from privorl.estimation.budget import DISCRIMINATOR_ROWS
+from privorl.estimation.budget import DISCRIMINATOR_ROWS, has_first_method
+from privorl.estimation.significance import threshold
 from privorl.estimation.training import draws_per_unit, unit_weights
 from privorl.models.discriminator import BINS, Discriminator
 from privorl.models.generator import Featurizer
@@ -18,26 +19,51 @@ from privorl.privacy.units import Sample
 from privorl.runtime.progress import say
 
 LEARNING_RATE = 0.025
+# The share of the discriminator's budget after which it has to show its use.
+TRIAL = 0.35
+LEAST_LACK = 0.02
+
+
+def spare_steps(curator: Curator) -> int:
+    """The steps that are left after the trial. They go to the model if the discriminator fails it."""
+    return 0 if has_first_method(curator.plan) else int((1 - TRIAL) * curator.plan.gaussian("critic").steps)
 
 
 def train_discriminator(curator: Curator, featurizer: Featurizer, synthetic: Tensor) -> Discriminator | None:
-    """Of real states against these synthetic ones. None if it turns out to be of no use."""
-    discriminator = Discriminator(featurizer)
-    expected_batch = curator.plan.gaussian("critic").sample_rate * curator.count
-    objective = discriminator_objective(discriminator, synthetic, expected_batch)
-    curator.train("critic", discriminator, objective, Optimiser(discriminator, LEARNING_RATE))
-    discriminator.set_edges(synthetic)
+    """Of real states against these synthetic ones. None if a trial shows it to be of no use."""
+    discriminator, mechanism, spare = (
+        Discriminator(featurizer),
+        curator.plan.gaussian("critic"),
+        spare_steps(curator),
+    )
+    objective = discriminator_objective(discriminator, synthetic, mechanism.sample_rate * curator.count)
 
     def tabulate(chunk: Episodes, _: np.ndarray) -> list[Histogram]:
         bins = discriminator.bins(torch.tensor(chunk.observations, device=featurizer.device))
         return [Histogram(BINS, bins.cpu().numpy(), cap=featurizer.encoding.steps_per_unit)]
 
-    real = curator.sum("critic-calibration", Histograms(1, tabulate))
-    seen = np.bincount(discriminator.bins(synthetic).cpu().numpy(), minlength=BINS)
-    if discriminator.calibrate(real.sums[0], real.deviation, seen):
-        return discriminator
-    say("Note: the discriminator tells nearly all samples from real data, so none are rejected by it.")
-    return None
+    def train(steps: int, share: float, suffix: str) -> tuple[np.ndarray, float, np.ndarray]:
+        optimiser = Optimiser(discriminator, LEARNING_RATE)
+        curator.train("critic", discriminator, objective, optimiser, steps, f"critic{suffix}")
+        discriminator.set_edges(synthetic)
+        real = curator.sum(
+            "critic-calibration", Histograms(1, tabulate), share, f"critic-calibration{suffix}"
+        )
+        seen = np.bincount(discriminator.bins(synthetic).cpu().numpy(), minlength=BINS)
+        return real.sums[0], real.deviation, seen
+
+    real, noise, seen = train(mechanism.steps - spare, TRIAL if spare else 1, "")
+    # The units that the lower half of the scores lacks.
+    lack = (real.sum() * seen / seen.sum() - real)[: BINS // 2].sum()
+    if spare and lack < max(threshold(noise * BINS**0.5 / 2), LEAST_LACK * real.sum()):
+        say("Note: the discriminator cannot tell the samples from real data, so none are rejected by it.")
+        return None
+    if not discriminator.calibrate(real, noise, seen):
+        say("Note: the discriminator tells nearly all samples from real data, so none are rejected by it.")
+        return None
+    if spare:
+        discriminator.calibrate(*train(spare, 1 - TRIAL, "-rest"))
+    return discriminator
 
 
 def discriminator_objective(

@@ -1,242 +1,266 @@
-"""Ranges, scales and recurring values of the number columns, in four noisy passes that narrow in."""
+"""How each number column is modelled: from its range, a histogram over it, and counts of recurring values."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.estimation.support import occupied, pooled
-from privorl.models.encoding import Scale
-from privorl.privacy.sums import Histogram, Histograms, Noisy, Query
+from privorl.estimation.pool import Pool
+from privorl.estimation.ranges import Range, estimate_ranges, with_rare_rewards
+from privorl.estimation.significance import threshold
+from privorl.models.encoding import Scale, tolerance
+from privorl.privacy.sums import Histogram, Histograms
 
-LOWEST_POWER, HIGHEST_POWER = -30, 62
-POWERS = 2.0 ** np.arange(LOWEST_POWER, HIGHEST_POWER + 1)
-LINEAR_BINS = 32
-CHANGE_POWERS = 2.0 ** np.arange(-18, 2)
+BINS = 12
+# Bins crowd toward zero, at these shares of the largest size, to show a skew.
+NEAR_ZERO = 4.0 ** np.arange(-6, -1)
+CHANGES = 2.0 ** np.arange(-14, 3)
 # An integer column with no more values than this is modelled by classes alone.
 FEW_INTEGERS = 12
-Measure = Callable[[str, Query], Noisy]
+# The share of a column that a value needs to be a class of its own: at zero or an end, and elsewhere.
+ANCHOR_SHARE, ATOM_SHARE = 0.02, 0.1
+# Seconds in the usual spacings of dates.
+SPACINGS = np.r_[1:60, 60:3600:60, 3600:172_801:1800]
 
 
-def estimate_scales(layout: Layout, count: int, measure: Measure) -> tuple[Layout, tuple[Scale, ...]]:
+def raw_columns(chunk: Episodes) -> list[np.ndarray]:
+    return [*chunk.observations.T, *chunk.actions.T, chunk.rewards]
+
+
+def estimate_scales(pool: Pool, layout: Layout) -> tuple[Layout, tuple[Scale, ...]]:
     """Also marks a table's times and dates as whole numbers where they are."""
-    estimates = {i: _Estimate(layout, i, count) for i, c in enumerate(layout.columns) if c.kind != "category"}
+    numbers = [i for i, column in enumerate(layout.columns) if column.kind != "category"]
 
-    def all_columns(tabulate: Callable[[_Estimate, Episodes], Iterator[Histogram]]) -> Query:
-        size = sum(3 + e.moves if tabulate is _Estimate.moments else 1 for e in estimates.values())
-        return Histograms(size, lambda chunk, _: (h for e in estimates.values() for h in tabulate(e, chunk)))
+    def values(chunk: Episodes, _: np.ndarray) -> list[np.ndarray]:
+        columns = raw_columns(chunk)
+        return [columns[i] for i in numbers]
 
-    for name, tabulate, read in _PASSES:
-        noisy = measure(name, all_columns(tabulate))
-        tables = iter(noisy.sums)
-        for estimate in estimates.values():
-            read(estimate, tables, noisy.deviation)
-
-    columns = [
-        column.model_copy(update={"kind": "integer"}) if i in estimates and estimates[i].whole else column
+    rewards, search = pool.part(0.1), pool.part(0.65)
+    ranges = estimate_ranges(search, values, [layout.columns[i].kind == "integer" for i in numbers])
+    pool.give_back(search)
+    ranges[-1] = with_rare_rewards(rewards, ranges[-1])
+    found = [_Estimate.of(layout, i, reach) for i, reach in zip(numbers, ranges, strict=True) if reach]
+    if found:
+        query = Histograms(len(found), lambda chunk, _: (e.histogram(chunk) for e in found))
+        noisy = pool.sum(query, pool.left * 0.4)
+        for estimate, counts in zip(found, noisy.sums, strict=True):
+            estimate.read_histogram(counts, noisy.deviation)
+        count = sum(1 + estimate.moves for estimate in found)
+        noisy = pool.sum(Histograms(count, lambda *asked: (h for e in found for h in e.details(*asked))))
+        answers = iter(noisy.sums)
+        for estimate in found:
+            estimate.read_points(next(answers), noisy.deviation)
+            if estimate.moves:
+                estimate.read_changes(next(answers), noisy.deviation)
+    scales = {estimate.index: estimate.scale() for estimate in found}
+    whole, split = {estimate.index for estimate in found if estimate.whole}, len(layout.observations)
+    columns = tuple(
+        column.model_copy(update={"kind": "integer"}) if i in whole else column
         for i, column in enumerate(layout.columns)
-    ]
-    split = len(layout.observations)
-    settled = {"observations": tuple(columns[:split]), "actions": tuple(columns[split:-1])}
-    scales = tuple(estimates[i].scale() if i in estimates else Scale() for i in range(len(columns)))
-    return layout.model_copy(update=settled), scales
+    )
+    layout = layout.model_copy(update={"observations": columns[:split], "actions": columns[split:-1]})
+    return layout, tuple(scales.get(i) or _blind(column) for i, column in enumerate(columns))
+
+
+def _blind(column: Column) -> Scale:
+    """From the declared bounds alone."""
+    low, high = column.low, column.high
+    if low is None:
+        low = -1.0 if high is None else high - max(2.0, abs(high))
+    if high is None:
+        high = low + max(2.0, abs(low))
+    if column.kind == "integer" and high - low < FEW_INTEGERS:
+        atoms = tuple(np.arange(math.ceil(low), high + 0.5).tolist())
+        return Scale(low=low, high=high, mean=(low + high) / 2, atoms=atoms, continuous=False)
+    return Scale(low=low, high=high, mean=(low + high) / 2, deviation=(high - low) / 4 or 1.0)
 
 
 @dataclass
 class _Estimate:
-    """What is known of one column. Methods that take a chunk see data; the others see only noisy tables."""
+    """What is known of one column. Methods that take a chunk see data, and the others only noisy sums."""
 
-    layout: Layout
     index: int
-    count: int
-    low: float = -1.0
-    high: float = 1.0
+    column: Column
+    reach: Range
+    moves: bool
+    is_reward: bool
+    is_time: bool
+    # What no value passes: the declared bounds, and zero if no value was seen beyond it.
+    floor: float
+    ceiling: float
     knee: float | None = None
-    # Mostly zero, so that the scale must come from the other values.
-    sparse: bool = False
-    # Where the bulk of the (unskewed) values lies.
-    window: tuple[float, float] = (-1.0, 1.0)
     mean: float = 0.0
     deviation: float = 1.0
     change: float = math.inf
     sticky: bool = False
-    candidates: list[float] = field(default_factory=list)
     atoms: tuple[float, ...] = ()
     continuous: bool = True
     whole: bool = False
 
-    @property
-    def column(self) -> Column:
-        return self.layout.columns[self.index]
-
-    @property
-    def moves(self) -> bool:
-        return self.index < len(self.layout.observations) and not self.column.static
-
-    @property
-    def is_time(self) -> bool:
-        schema = self.layout.table
-        entry = schema and (schema.observations | schema.actions).get(self.column.name)
-        return bool(self.column.clock or (entry and entry.type == "date"))
-
-    def _raw(self, chunk: Episodes) -> np.ndarray:
-        split = len(self.layout.observations)
-        if self.index < split:
-            return chunk.observations[:, self.index]
-        return (
-            chunk.actions[:, self.index - split]
-            if self.index - split < chunk.actions.shape[1]
-            else chunk.rewards
+    @classmethod
+    def of(cls, layout: Layout, index: int, reach: Range) -> "_Estimate":
+        column, schema = layout.columns[index], layout.table
+        entry = schema and (schema.observations | schema.actions).get(column.name)
+        floor = -math.inf if column.low is None else column.low
+        ceiling = math.inf if column.high is None else column.high
+        ends = np.clip([reach.low, reach.high, reach.inner_low, reach.inner_high], floor, ceiling).tolist()
+        reach = Range(*ends)
+        return cls(
+            index,
+            column,
+            reach,
+            moves=index < len(layout.observations) and not column.static,
+            is_reward=index == len(layout.columns) - 1,
+            is_time=bool(column.clock or (entry and entry.type == "date")),
+            floor=max(floor, 0.0) if reach.low >= 0 else floor,
+            ceiling=min(ceiling, 0.0) if reach.high <= 0 and reach.low < 0 else ceiling,
         )
+
+    @property
+    def width(self) -> float:
+        return max(self.reach.high - self.reach.low, 1e-6 * abs(self.reach.high), 1e-9)
+
+    def widened(self, share: float) -> tuple[float, float]:
+        room = share * self.width
+        return max(self.reach.low - room, self.floor), min(self.reach.high + room, self.ceiling)
 
     def _warp(self, x: np.ndarray | float) -> np.ndarray:
-        x = np.clip(np.asarray(x, np.float64), self.low, self.high)
+        x = np.clip(np.asarray(x, np.float64), *self.widened(1))
         return np.arcsinh(x / self.knee) if self.knee else x
 
-    def _unwarp(self, x: float) -> float:
-        return math.sinh(x) * self.knee if self.knee else x
+    @property
+    def warped_width(self) -> float:
+        return float(np.ptp(self._warp(np.array([self.reach.low, self.reach.high])))) or self.width
 
-    def _positions(self, chunk: Episodes) -> tuple[np.ndarray, np.ndarray]:
-        """The rows that inform the scale, and where they lie in the window, from 0 to 1."""
-        x = self._raw(chunk)
-        rows = np.flatnonzero(~np.isnan(x) & ((x != 0) | (not self.sparse)))
-        return rows, ((self._warp(x[rows]) - self.window[0]) / (self.window[1] - self.window[0])).clip(0, 1)
+    def _edges(self) -> np.ndarray:
+        low, high = self.widened(0.3)
+        edges = np.linspace(low, max(high, low + self.width), BINS + 1)
+        if self.is_reward or 0 in (self.floor, self.ceiling):
+            near = max(abs(low), abs(high)) * np.r_[-NEAR_ZERO, NEAR_ZERO]
+            edges = np.union1d(edges, near[(self.reach.low < near) & (near < self.reach.high)])
+        return edges
 
-    def magnitudes(self, chunk: Episodes) -> Iterator[Histogram]:
-        x = self._raw(chunk)
+    def histogram(self, chunk: Episodes) -> Histogram:
+        """The last bin holds exact zeros."""
+        x, edges = raw_columns(chunk)[self.index], self._edges()
         rows = np.flatnonzero(~np.isnan(x))
-        x = x[rows]
-        # Bin 0 is zero, then come the octaves of positive values, then those of negative ones.
-        octave = np.searchsorted(POWERS, np.abs(x)).clip(max=len(POWERS) - 1)
-        yield Histogram(1 + 2 * len(POWERS), np.where(x == 0, 0, 1 + octave + (x < 0) * len(POWERS)), rows)
+        bins = np.where(x[rows] == 0, len(edges) - 1, np.searchsorted(edges[1:-1], x[rows]))
+        return Histogram(len(edges), bins, rows)
 
-    def read_magnitudes(self, tables: Iterator[np.ndarray], noise: float) -> None:
-        table, column = next(tables), self.column
-        zero, sides = table[0], table[1:].reshape(2, -1)
-        spans = _occupied_octaves(sides, noise)
-        # Where noise could hide a tail, leave room for one.
-        room = 1 if noise < 2e-4 * self.count else 2
-        points = [0.0] if zero > 3.5 * noise else []
-        for sign, span in zip((1, -1), spans, strict=True):
-            if span:
-                inner = sign * POWERS[span[0]] / 2 / room if span[0] else 0.0
-                points += [inner, sign * POWERS[span[1]] * room]
-                self.candidates.append(sign * POWERS[span[1]])
-        low, high = (min(points), max(points)) if points else (-1.0, 1.0)
-        if low == high:
-            low, high = -1.0, 1.0
-        self.low = float(low if column.low is None else column.low)
-        self.high = float(high if column.high is None else column.high)
-        if self.low >= self.high and (column.low is None or column.high is None):
-            reach = max(1.0, abs(self.low), abs(self.high))
-            self.low, self.high = (
-                (self.high - reach, self.high) if column.low is None else (self.low, self.low + reach)
-            )
-        if column.kind == "integer":
-            self.low, self.high = math.ceil(self.low), max(math.ceil(self.low), math.floor(self.high))
-
-        masses = [
-            side[span[0] : span[1] + 1].clip(0) for side, span in zip(sides, spans, strict=True) if span
-        ]
-        self.sparse = bool(masses) and zero > sum(mass.sum() for mass in masses)
-        if len(masses) == 1:
-            first, last = spans[0] or spans[1]  # type: ignore[misc]
-            median = first + int(np.searchsorted(masses[0].cumsum(), masses[0].sum() / 2))
-            if last - median >= 4:
+    def read_histogram(self, counts: np.ndarray, noise: float) -> None:
+        edges = self._edges()
+        middles, others = (edges[:-1] + edges[1:]) / 2, counts[:-1]
+        largest, clear = max(-self.reach.low, self.reach.high), threshold(noise * len(counts) ** 0.5)
+        if others.sum() > clear and len(edges) > BINS + 1:
+            order = np.argsort(np.abs(middles))
+            median = abs(middles[order][np.argmax(others[order].cumsum() >= others.sum() / 2)])
+            if median < largest / (12 if self.is_reward else 6):
                 # A reward matters in its own units, so less of it is squeezed.
-                octaves = 6 if self.column is self.layout.reward else 12
-                self.knee = float(POWERS[max(median - 1, last - octaves)])
-        self.window = _interval(float(self._warp(self.low)), float(self._warp(self.high)))
+                self.knee = float(max(median / 2, largest / (64 if self.is_reward else 4096)))
+        # Where zero is the rule, the scale has to come from the other values.
+        zeros = counts[-1] if edges[0] <= 0 <= edges[-1] and not counts[-1] > others.sum() > clear else 0
+        weights, values = np.append(others, zeros), self._warp(np.append(middles, 0))
+        low, high = self._warp(np.array([self.reach.low, self.reach.high]))
+        self.mean, self.deviation = float(low + high) / 2, self.warped_width / 4
+        if weights.sum() > clear:
+            self.mean = float(np.clip(weights @ values / weights.sum(), low, high))
+            variance = weights @ np.square(values - self.mean) / weights.sum()
+            # The floor keeps the tails in view, and a task often lives in them.
+            self.deviation = float(np.sqrt(max(variance, 0)).clip(self.warped_width / 6, self.warped_width))
 
-    def histogram(self, chunk: Episodes) -> Iterator[Histogram]:
-        rows, positions = self._positions(chunk)
-        yield Histogram(LINEAR_BINS, (positions * LINEAR_BINS).astype(np.int64), rows)
+    def _candidates(self) -> np.ndarray:
+        """Round numbers, which is where constants tend to be."""
+        low, high = self.widened(0.3)
+        digits = -math.floor(math.log10(self.width / 100))
+        digits = min(digits, 0) if self.column.kind == "integer" else digits
+        grid = np.arange(math.floor(low * 10.0**digits), high * 10.0**digits + 1) / 10.0**digits
+        usual = SPACINGS / 86_400 if self.column.clock == "gap" else []
+        found = np.unique(np.r_[grid.round(digits), usual, 0, self.floor, self.ceiling])
+        return found[(low <= found) & (found <= high)] + 0.0
 
-    def read_histogram(self, tables: Iterator[np.ndarray], noise: float) -> None:
-        table = next(tables)
-        edges = np.linspace(*self.window, LINEAR_BINS + 1)
-        mode = int(table.argmax())
-        self.candidates.append(_roundest(self._unwarp(edges[mode]), self._unwarp(edges[mode + 1])))
-        if span := occupied(table, noise):
-            self.window = float(edges[max(span[0] - 1, 0)]), float(edges[min(span[1] + 2, LINEAR_BINS)])
-
-    def moments(self, chunk: Episodes) -> Iterator[Histogram]:
-        rows, positions = self._positions(chunk)
-        x, bins = 2 * positions - 1, np.zeros(len(rows), np.int64)
-        yield from (
-            Histogram(1, bins, rows),
-            Histogram(1, bins, rows, values=x),
-            Histogram(1, bins, rows, values=x * x),
-        )
-        if self.moves:
-            change = np.abs(self._warp(chunk.next_observations[:, self.index]) - self._warp(self._raw(chunk)))
-            rows = np.flatnonzero(~np.isnan(change) & ~chunk.at_ends(~chunk.has_final))
-            change = change[rows] / (self.window[1] - self.window[0])
-            bins = np.where(change == 0, 0, 1 + np.searchsorted(CHANGE_POWERS, change))
-            yield Histogram(1 + len(CHANGE_POWERS), bins, rows)
-
-    def read_moments(self, tables: Iterator[np.ndarray], noise: float) -> None:
-        count, total, squares = (float(next(tables)[0]) for _ in range(3))
-        count = max(count, 3 * noise)
-        mean, half = min(max(total / count, -1), 1), (self.window[1] - self.window[0]) / 2
-        variance = min(max(squares / count - mean**2, noise / count, 1e-6), 1)
-        self.mean, self.deviation = self.window[0] + half * (1 + mean), half * math.sqrt(variance)
-        if self.sparse:
-            self.deviation = max(self.deviation, abs(self.mean) / 3)
-        doubt = 4 * half * noise / count
-        self.candidates.append(_roundest(self._unwarp(self.mean - doubt), self._unwarp(self.mean + doubt)))
-        if self.moves:
-            table = next(tables)
-            mass = np.zeros(len(CHANGE_POWERS))
-            if span := occupied(table[1:], noise):
-                mass[span[0] : span[1] + 1] = table[1 + span[0] : 2 + span[1]].clip(0)
-            if mass.any():
-                self.change = (
-                    2 * half * 0.72 * math.sqrt(mass @ CHANGE_POWERS**2 / mass.sum()) / self.deviation
-                )
-            self.sticky = table[0] > max(mass.sum(), 4 * noise)
-        proposed = {0.0, 1.0, -1.0, self.low, self.high, *self.candidates}
-        if self.column.kind == "integer":
-            few = self.high - self.low < FEW_INTEGERS
-            proposed = set(np.arange(self.low, self.high + 1)) if few else {x for x in proposed if x % 1 == 0}
-        self.candidates = sorted(float(x) for x in proposed if self.low <= x <= self.high)
-
-    def points(self, chunk: Episodes) -> Iterator[Histogram]:
-        x = self._raw(chunk)
+    def details(self, chunk: Episodes, owners: np.ndarray) -> Iterator[Histogram]:
+        x, candidates = raw_columns(chunk)[self.index], np.append(self._candidates(), np.inf)
         rows = np.flatnonzero(~np.isnan(x))
-        x = x[rows]
+        places = np.searchsorted((candidates[:-1] + candidates[1:]) / 2, x[rows]).clip(
+            max=len(candidates) - 1
+        )
+        nearest = candidates.astype(x.dtype)[places]
+        with np.errstate(invalid="ignore"):
+            hit = np.abs(x[rows] - nearest) <= tolerance(self.column) * np.abs(nearest)
         # After the candidates come the other whole numbers, and then the rest.
-        bins = len(self.candidates) + (x != np.round(x))
-        for n, candidate in reversed(list(enumerate(self.candidates))):
-            bins[x == candidate] = n
-        yield Histogram(len(self.candidates) + 2, bins, rows)
+        bins = np.where(hit, places, len(candidates) - 1 + (x[rows] != x[rows].round()))
+        if self.is_reward:
+            # A rare reward is the task, so it counts in full however few of a unit's steps earn it.
+            firsts = np.unique(owners[rows] * (len(candidates) + 1) + bins, return_index=True)[1]
+            rows, bins = rows[firsts], bins[firsts]
+        yield Histogram(len(candidates) + 1, bins, rows)
+        if self.moves:
+            change = (self._warp(chunk.next_observations[:, self.index]) - self._warp(x)) / self.warped_width
+            rows = np.flatnonzero(~np.isnan(change) & ~chunk.at_ends(~chunk.has_final))
+            of, squares = owners[rows], np.square(change[rows])
+            # A unit's steps all vote for its root mean square, so that a short burst of motion counts.
+            typical = np.sqrt(np.bincount(of, squares) / np.bincount(of, squares > 0).clip(1))[of]
+            yield Histogram(1 + len(CHANGES), (squares > 0) * (1 + np.searchsorted(CHANGES, typical)), rows)
 
-    def read_points(self, tables: Iterator[np.ndarray], noise: float) -> None:
-        table, candidates = next(tables), np.array(self.candidates)
-        if self.column.kind == "integer" and self.high - self.low < FEW_INTEGERS:
-            self.atoms, self.continuous = tuple(self.candidates), False
-            return
-        counts = table[:-2]
-        others = table[-2:].sum()
-        # A rare value still counts when little else occurs, as with a sparse reward.
-        recurring = (counts > 4 * noise) & (counts > min(0.02 * table.sum(), 0.25 * others))
-        self.atoms = tuple(candidates[recurring].tolist())
-        self.continuous = bool(not self.atoms or others > min(4 * noise, 0.2 * table.sum()))
-        fractional = table[-1] + counts[candidates % 1 != 0].sum()
-        if self.is_time and fractional < min(4 * noise, 0.3 * table.sum()) and self.high - self.low >= 1:
-            self.whole, self.low, self.high = True, math.ceil(self.low), math.floor(self.high)
-            self.atoms = tuple(atom for atom in self.atoms if atom % 1 == 0)
+    def read_points(self, counts: np.ndarray, noise: float) -> None:
+        candidates, (low, high) = self._candidates(), self.widened(0.3)
+        if self.column.kind == "integer":
+            if self.ceiling - self.floor < FEW_INTEGERS:
+                low, high = self.floor, self.ceiling
+            if self.reach.high - self.reach.low < FEW_INTEGERS:
+                self.atoms = tuple(np.arange(math.ceil(low), max(high, math.ceil(low)) + 1e-6).tolist())
+                self.continuous = False
+                return
+        sure = np.where(counts > threshold(noise, len(counts)), counts, 0)
+        # The units that hold faint candidates add to the rest, however noisy that sum is.
+        rest = counts[sure == 0].sum()
+        sure[-1] += rest if rest > threshold(noise * len(counts) ** 0.5) else 0
+        ends = (
+            (candidates <= self.reach.inner_low) | (candidates >= self.reach.inner_high) | (candidates == 0)
+        )
+        recurs = sure[:-2] > np.where(ends, ANCHOR_SHARE, ATOM_SHARE) * sure.sum()
+        others = sure.sum() - sure[:-2][recurs].sum()
+        # A rare value still counts where nothing but a few such values occur, as with a sparse reward.
+        if not sure[-2:].any() and np.count_nonzero(sure) <= FEW_INTEGERS:
+            recurs, others = sure[:-2] > 0, 0
+        self.atoms = tuple(candidates[recurs].tolist())
+        # Values that the atoms do not reach were seen by the search for the range.
+        reached = self.atoms and self.atoms[0] <= self.reach.inner_low + self.width / 100
+        self.continuous = bool(
+            others or not reached or self.atoms[-1] < self.reach.inner_high - self.width / 100
+        )
+        fractions = counts[np.r_[candidates % 1 != 0, False, True]]
+        fractional = fractions.sum() > threshold(noise * len(fractions) ** 0.5)
+        self.whole = bool(self.is_time and sure.any() and not fractional and math.ceil(low) <= high)
+
+    def read_changes(self, counts: np.ndarray, noise: float) -> None:
+        sure = np.where(counts > threshold(noise, len(counts)), counts, 0)
+        if sure[1:].any():
+            # Each bin is an octave, and named by its upper edge.
+            size = 0.72 * math.sqrt(sure[1:] @ CHANGES**2 / sure[1:].sum())
+            self.change = size * self.warped_width / self.deviation
+        self.sticky = bool(sure[0] > sure[1:].sum())
 
     def scale(self) -> Scale:
+        low, high = self.widened(1)
+        # Values pile up at a true limit, such as a top speed.
+        if self.atoms and self.continuous:
+            low = self.atoms[0] if self.reach.low <= self.atoms[0] <= self.reach.inner_low else low
+            high = self.atoms[-1] if self.reach.inner_high <= self.atoms[-1] <= self.reach.high else high
+        if self.whole or self.column.kind == "integer":
+            low, high = math.ceil(low), max(math.ceil(low), math.floor(high))
+        if len(self.atoms) == 1 and not self.continuous:
+            self.knee, self.mean, self.deviation = None, self.atoms[0], 1.0
         # The correlation of one step with the next follows from how far the value moves.
         carry = max(1 - self.change**2 / 2, 0.0)
         persistent = carry > 0.8
         return Scale(
-            low=self.low,
-            high=self.high,
+            low=min((low, *self.atoms)),
+            high=max((high, *self.atoms)),
+            span=(self.reach.low, self.reach.low + self.width),
             knee=self.knee,
             mean=self.mean,
             deviation=self.deviation,
@@ -244,40 +268,5 @@ class _Estimate:
             change=self.change if persistent else math.sqrt(1 - carry**2),
             atoms=self.atoms,
             continuous=self.continuous,
-            sticky=bool(self.sticky and self.continuous),
+            sticky=self.sticky and self.continuous,
         )
-
-
-_PASSES = (
-    ("ranges", _Estimate.magnitudes, _Estimate.read_magnitudes),
-    ("histograms", _Estimate.histogram, _Estimate.read_histogram),
-    ("moments", _Estimate.moments, _Estimate.read_moments),
-    ("points", _Estimate.points, _Estimate.read_points),
-)
-
-
-def _occupied_octaves(sides: np.ndarray, noise: float) -> list[tuple[int, int] | None]:
-    """For each sign. Weak evidence counts only near strong evidence.
-
-    Among so many empty bins noise often passes for data, and one false high octave squashes the column.
-    """
-    strong = sides > 5.5 * noise
-    if not strong.any():
-        sums = np.stack([pooled(side) for side in sides])
-        strong = sums == sums.max()
-    octaves, spans = np.arange(len(POWERS)), []
-    for side, own in zip(sides, strong, strict=True):
-        anchors, reach = (octaves[own], 6) if own.any() else (octaves[strong.any(0)], 2)
-        near = (anchors[0] - reach <= octaves) & (octaves <= anchors[-1] + reach)
-        spans.append(occupied(side * near, noise))
-    return spans
-
-
-def _interval(low: float, high: float) -> tuple[float, float]:
-    return (low, high) if high > low else (low - max(1.0, abs(low)), high + max(1.0, abs(low)))
-
-
-def _roundest(low: float, high: float) -> float:
-    """The number with the fewest digits between the two, which is where constants tend to be."""
-    middle = (low + high) / 2
-    return next((x for digits in range(-18, 16) if low <= (x := round(middle, digits)) <= high), middle)

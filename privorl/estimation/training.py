@@ -1,4 +1,4 @@
-"""Fits the generator: to public data without noise, and then to the sensitive data by DP-SGD."""
+"""Fine-tunes the generator on the sensitive data by DP-SGD."""
 
 import math
 from collections.abc import Callable
@@ -6,76 +6,61 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
-from privorl.data.episodes import Episodes
-from privorl.models.curiosity import Curiosity, concatenate_batches
+from privorl.estimation.budget import CLEAR_SIGNAL
+from privorl.estimation.pretraining import Teacher
+from privorl.models.curiosity import Curiosity
 from privorl.models.encoding import Encoding
-from privorl.models.fragments import FragmentDataset, make_batch, running_means
+from privorl.models.fragments import make_batch, running_means
 from privorl.models.generator import Batch, Featurizer, Generator
 from privorl.models.optimiser import Optimiser
-from privorl.models.random import Random, below
+from privorl.models.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import Objective
 from privorl.privacy.units import Sample
-from privorl.runtime.checkpoints import Checkpoints, Tensors, strides
 
-PRETRAINING_ROWS = 512
 MOST_FRAGMENTS = 64
-# The signal-to-noise ratio of a whole training from which on the full learning rate serves best.
-CLEAR_SIGNAL = 5000
-DYNAMICS_RATE = 0.3
+# The number of steps that `learning_rate` suits when the signal is just clear.
+USUAL_STEPS = 1200
+# A pre-trained network learns at the full rate once the signal times its spread reaches this.
+SAFE_SIGNAL = 300
+SPREAD_ROWS = 2048
 
 
-def pretrain(model: Generator, public: Episodes, random: Random, saved: Checkpoints) -> None:
-    model.load_state_dict(saved.tensors("pretrained", lambda: _pretrain(model, public, random, saved)))
-
-
-def _pretrain(model: Generator, public: Episodes, random: Random, saved: Checkpoints) -> Tensors:
-    featurizer, config = model.featurizer, model.featurizer.config
-    dataset = FragmentDataset(public.recode(featurizer.encoding.layout), featurizer)
-    optimiser, steps = Optimiser(model, config.learning_rate), config.steps_for(config.pretraining)
-    curiosity = Curiosity(model, steps, random)
-    size = max(32, PRETRAINING_ROWS // config.horizon)
-    novel = min(round(config.curiosity * size), size - 1)
-    state = optimiser.state | {"spent": torch.tensor(0)}
-    saved.restore("pretraining", state, saved.load("pretraining") or state)
-    for stride in strides(int(state["spent"]), steps, "Pre-training on public data"):
-        for step in stride:
-            batch = dataset.batch(below(public.steps, size - novel, random).cpu().numpy()[:, None])
-            if novel:
-                batch = concatenate_batches(batch, curiosity.batch(step, novel))
-            if not config.public_rewards:
-                # Public data mostly comes from other tasks, whose rewards are slow to unlearn.
-                batch.steps.known[..., list(featurizer.step_parts[1])] = False
-            model(batch, random).mean().backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 5.0)
-            optimiser.step(step, steps)
-        state["spent"].fill_(stride.stop)
-        saved.save("pretraining", state)
-    optimiser.finish()
-    return model.state_dict()
-
-
-def finetune(model: Generator, curator: Curator, pretrained: bool, random: Random) -> None:
-    config, mechanism = model.featurizer.config, curator.plan.gaussian("model")
-    expected_batch = mechanism.sample_rate * curator.count
-    signal_to_noise = expected_batch * math.sqrt(mechanism.steps) / max(mechanism.noise_multiplier, 1e-9)
-    # Under heavy noise Adam walks at random, so it takes smaller steps.
-    rate_scale = min(1.0, signal_to_noise / CLEAR_SIGNAL) ** 0.5
-    scales: dict[nn.Module, float] = {model: rate_scale}
-    if pretrained and model.dynamics:
-        # Noise soon ruins precise dynamics, which are also what best carries over from public data.
-        scales[model.dynamics] = DYNAMICS_RATE * rate_scale
-    curiosity = Curiosity(model, mechanism.steps, random)
+def finetune(
+    model: Generator,
+    curator: Curator,
+    teacher: Teacher | None,
+    random: Random,
+    name: str = "model",
+    steps: int | None = None,
+) -> None:
+    """With all of the mechanism's steps, or some."""
+    config, mechanism = model.featurizer.config, curator.plan.gaussian(name)
+    expected_batch, length = mechanism.sample_rate * curator.count, steps or mechanism.steps
+    signal = expected_batch * math.sqrt(length) / max(mechanism.noise_multiplier, 1e-9)
+    # Under heavy noise Adam walks at random, as far as its rate times the root of its steps.
+    scales: dict[nn.Module, float] = {model: min(1.0, signal / CLEAR_SIGNAL * USUAL_STEPS / length) ** 0.5}
+    if teacher is not None:
+        if not teacher.public:
+            # The world model saw this very data with less noise, so there is more to lose than to gain.
+            scales[model] *= min(1.0, signal / CLEAR_SIGNAL) ** 2
+        # The walk must also stay short beside what a network leaves to chance, or it blurs the dynamics.
+        spreads = curator.checkpoints.cluster.on_rank_zero(
+            lambda: model.step.spreads(teacher.data.draw(SPREAD_ROWS // config.horizon, random).steps, random)
+        )
+        for stage, spread in zip(model.step.stages, spreads, strict=True):
+            scales[stage] = min(1.0, spread * signal / SAFE_SIGNAL)
+    curiosity = Curiosity(model, length, random)
     novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
 
     def novel_losses(step: int) -> Callable[[], Tensor]:
         return partial(model, curiosity.batch(step, novel), random)
 
     objective = replace(model_objective(model, expected_batch), public=novel_losses if novel else None)
-    curator.train("model", model, objective, Optimiser(model, config.learning_rate, scales))
+    optimiser = Optimiser(model, config.learning_rate, scales)
+    curator.train(name, model, objective, optimiser, steps, "model" if name == "model" else f"model-{name}")
 
 
 def model_objective(model: Generator, expected_batch: float) -> Objective:

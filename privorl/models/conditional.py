@@ -1,5 +1,6 @@
 """A conditional model of mixed values: the classes one after another, then the numbers by diffusion."""
 
+import math
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import NamedTuple
@@ -133,6 +134,16 @@ class ConditionalModel(nn.Module):
             total = total + stage(link, given, values[..., part], known[..., part], random)
             given = torch.cat([given, values[..., part]], -1)
         return total
+
+    @torch.no_grad()
+    def spreads(self, examples: Examples, random: Random) -> list[float]:
+        """For each stage, how far two draws given the same things lie apart. It is 1 before any training."""
+        given, result = self._indicators(examples.classes), []
+        for stage, part in zip(self.stages, self.parts, strict=True):
+            first, second = (stage.sample(examples.link, given, random) for _ in range(2))  # type: ignore[operator]
+            result.append(float((first - second).abs().mean()) * math.sqrt(math.pi) / 2)
+            given = torch.cat([given, examples.values[..., part]], -1)
+        return result
 
     def _indicators(self, classes: Tensor) -> Tensor:
         if self.ends:

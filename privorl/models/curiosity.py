@@ -1,4 +1,4 @@
-"""Random network distillation (Burda et al. 2018) picks the model's most novel samples to train on."""
+"""Random network distillation (Burda et al. 2018) picks the most novel synthetic states to train on."""
 
 import math
 
@@ -27,10 +27,12 @@ def concatenate_batches(first: Batch, second: Batch) -> Batch:
 
 
 class Curiosity:
-    """Sees nothing but the model's own samples, so it may also serve a model that is already private."""
+    """Chooses among the world model's rollouts if it is given them, or else among the model's samples."""
 
-    def __init__(self, model: Generator, steps: int, random: Random) -> None:
-        self.model, self.random = model, random
+    def __init__(
+        self, model: Generator, steps: int, random: Random, rollouts: FragmentDataset | None = None
+    ) -> None:
+        self.model, self.random, self.rollouts = model, random, rollouts
         self.period = max(25, steps // POOLS)
         self.networks: tuple[nn.Module, nn.Module] | None = None
         self.pool: FragmentDataset | None = None
@@ -42,19 +44,24 @@ class Curiosity:
         assert self.pool is not None
         return self.pool.batch(self.chosen[below(len(self.chosen), count, self.random).cpu().numpy(), None])
 
+    def mixed_into(self, batch: Batch, step: int, count: int) -> Batch:
+        """Novel steps replace `count` others. The starts stay, or rare states would become common."""
+        novel = self.batch(step, count).steps
+        steps = (torch.cat([ours, theirs[count:]]) for ours, theirs in zip(novel, batch.steps, strict=True))
+        return batch._replace(steps=Examples(*steps))
+
     def _refresh(self) -> None:
         featurizer = self.model.featurizer
-        count = POOL_STEPS / (featurizer.encoding.mean_length if featurizer.autoregressive else 1)
-        self.pool = FragmentDataset(unfiltered(self.model, math.ceil(count), self.random), featurizer)
-        rows = np.arange(self.pool.data.steps)
-        scores = featurizer.state.scores(torch.from_numpy(self.pool.data.observations).to(featurizer.device))
-        features = torch.cat(
-            [scores, self.pool.batch(rows[:, None]).steps.values[:, 0, 0], scores.new_ones(len(rows), 1)], 1
-        )
+        count = math.ceil(POOL_STEPS / (featurizer.encoding.mean_length if featurizer.autoregressive else 1))
+        self.pool = self.rollouts or FragmentDataset(unfiltered(self.model, count, self.random), featurizer)
+        rows = below(self.pool.data.steps, POOL_STEPS, self.random).cpu().numpy()
+        states = torch.from_numpy(self.pool.data.observations[rows]).to(featurizer.device)
+        # Of the state alone, so that what follows a chosen state is as likely as it was.
+        features = featurizer.link(states, None)
         self._learn(features)
         with torch.no_grad():
             ranked = self.novelty(features).argsort(descending=True)
-        self.chosen = ranked[: max(1, round(CHOSEN_SHARE * len(rows)))].cpu().numpy()
+        self.chosen = rows[ranked[: round(CHOSEN_SHARE * len(rows))].cpu().numpy()]
 
     def novelty(self, features: Tensor) -> Tensor:
         assert self.networks is not None

@@ -70,6 +70,7 @@ class Discriminator(nn.Module):
             & (np.cumsum(synthetic) <= MOST_SYNTHETIC_LOST)
         )
         self.ratios.copy_(torch.from_numpy(ratios))
+        self.floor.fill_(-torch.inf)
         if impossible.any():
             self.floor.copy_(self.edges[np.flatnonzero(impossible)[-1]])
         return True

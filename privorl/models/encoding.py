@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from torch import Tensor
 
 from privorl.data.layout import Column, Layout
+from privorl.models.laws import Law, Projection
 
 # No score is larger, whatever the data holds.
 LARGEST_SCORE = 20.0
@@ -17,8 +18,11 @@ UNKNOWN = -1
 class Scale(BaseModel, frozen=True, extra="forbid"):
     """How a number column is modelled. A category column keeps the defaults."""
 
+    # No value passes these. Unless declared or seen to hold, they lie far outside the span.
     low: float = -1.0
     high: float = 1.0
+    # How far the data was seen to reach. None where that was not found.
+    span: tuple[float, float] | None = None
     # The asinh scale: a skewed column is modelled as asinh(value / knee). Field names are stored keys.
     knee: float | None = None
     mean: float = 0.0
@@ -45,6 +49,10 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     episodes_per_unit: float = 1.0
     # Most units have no more steps than this.
     most_steps: float = 1.0
+    # Edges between the episodes' returns, and the share of episodes below, between and above them.
+    returns: tuple[tuple[float, ...], tuple[float, ...]] = ((), (1.0,))
+    # Equations that every state meets.
+    laws: tuple[Law, ...] = ()
 
     @property
     def mean_length(self) -> float:
@@ -60,6 +68,7 @@ class Codec:
         scales: Sequence[Scale],
         device: torch.device | str,
         changing: bool = False,
+        laws: Sequence[Law] = (),
     ) -> None:
         self.width, self.changing = len(columns), changing
         used = [i for i, column in enumerate(columns) if not (changing and column.static)]
@@ -75,6 +84,8 @@ class Codec:
             per_number([s.mean for s in scales]),
             per_number([s.deviation for s in scales]),
         )
+        # In single precision, the mean of such a column would be off by much of its deviation.
+        self.narrow = bool((self.deviation < 1e-3 * self.mean.abs()).any())
         self.autoregression = per_number([s.carry if changing else 0 for s in scales]).float()
         self.change = per_number([s.change if changing else 1 for s in scales]).float()
         self.skewed = [n for n, i in enumerate(self.numbers) if scales[i].knee]
@@ -84,10 +95,15 @@ class Codec:
         variables = (_Variable(i, columns[i], scales[i], changing, device) for i in used)
         self.variables = [v for v in variables if v.size > 1 or not v.continuous]
         self.sizes = [v.size for v in self.variables]
+        # A column gives way to a law as far as it is uncertain.
+        slack = torch.zeros(self.width, dtype=torch.float64, device=device)
+        slack[self.numbers] = self.deviation * self.change
+        self.projection = Projection(laws, slack) if laws else None
 
     def scores(self, raw: Tensor) -> Tensor:
         """Standard scores of the number columns, with 0 for a missing value."""
         x = raw if len(self.numbers) == self.width else raw[..., self.numbers]
+        x = x.double() if self.narrow else x
         x = x.clamp(self.low.to(x.dtype), self.high.to(x.dtype))
         if self.skewed:
             x[..., self.skewed] = torch.asinh(x[..., self.skewed] / self.asinh_scale.to(x.dtype))
@@ -123,6 +139,8 @@ class Codec:
         x[:, self.whole] = x[:, self.whole].round()
         raw = x.new_zeros((len(x), self.width)) if before is None else before.clone()
         raw[:, self.numbers] = x.clamp(self.low, self.high)
+        if self.projection:
+            raw[:, self.numbers] = self.projection(raw)[:, self.numbers].clamp(self.low, self.high)
         for n, variable in enumerate(self.variables):
             variable.apply(raw, classes[:, n], before)
         return raw
@@ -142,7 +160,7 @@ class _Variable:
         options = [*self.listed, *[math.nan] * (self.missing + self.sticky + self.continuous)]
         self.options = torch.tensor(options, dtype=torch.float64, device=device)
         self.size = len(options)
-        self.unchanged = len(self.listed) + self.missing
+        self.unchanged, self.tolerance = len(self.listed) + self.missing, tolerance(column)
 
     def classify(self, raw: Tensor, before: Tensor | None) -> Tensor:
         x = raw[..., self.index]
@@ -153,7 +171,7 @@ class _Variable:
             if self.sticky and before is not None:
                 result.masked_fill_(x == before[..., self.index], self.unchanged)
             for n, atom in enumerate(self.listed):
-                result.masked_fill_(x == atom, n)
+                result.masked_fill_((x - atom).abs() <= self.tolerance * abs(atom), n)
         return result.masked_fill_(x.isnan(), len(self.listed)) if self.missing else result
 
     def apply(self, raw: Tensor, classes: Tensor, before: Tensor | None) -> None:
@@ -161,6 +179,11 @@ class _Variable:
         if self.sticky and before is not None:
             x = torch.where(classes == self.unchanged, before[:, self.index], x)
         raw[:, self.index] = x
+
+
+def tolerance(column: Column) -> float:
+    """How far from an atom, as a share of it, a value may be. Differences of times are rounded."""
+    return 1e-5 if column.clock == "gap" else 0.0
 
 
 def one_hot(classes: Tensor, sizes: Sequence[int]) -> Tensor:

@@ -11,6 +11,7 @@ from privorl.data.windows import Windows, episode_of, windows
 from privorl.models.conditional import CONTINUES, TERMINATES, TRUNCATES, Examples
 from privorl.models.encoding import UNKNOWN
 from privorl.models.generator import FIXED_POINT, Batch, Featurizer, History
+from privorl.models.random import Random, below
 
 CHUNK_ROWS = 100_000
 
@@ -21,11 +22,24 @@ class FragmentDataset:
     def __init__(self, data: Episodes, featurizer: Featurizer) -> None:
         self.data, self.featurizer = data, featurizer
         self._running_means = running_means(featurizer, data)
+        self._terminal = data.offsets[1:][data.terminated] - 1
 
-    def batch(self, rows: np.ndarray) -> Batch:
-        """The fragments that begin at `rows` (unit, fragment), and as many starts."""
+    def draw(self, count: int, random: Random, boost: int = 1) -> Batch:
+        """A step that terminates is `boost` times as likely as another."""
+        steps, terminal = self.data.steps, self._terminal
+        rows = below(steps + (boost - 1) * len(terminal), count, random).cpu().numpy()
+        rows[rows >= steps] = terminal[(rows[rows >= steps] - steps) // max(boost - 1, 1)]
+        starts = (
+            below(len(self.data) if self.featurizer.autoregressive else steps, count, random).cpu().numpy()
+        )
+        starts = self.data.offsets[starts] if self.featurizer.autoregressive else starts
+        return self.batch(rows[:, None], starts[:, None])
+
+    def batch(self, rows: np.ndarray, starts: np.ndarray | None = None) -> Batch:
+        """The fragments that begin at `rows` (unit, fragment), and as many starts, by default their own."""
         data, featurizer = self.data, self.featurizer
-        starts = data.offsets[episode_of(data, rows)] if featurizer.autoregressive else rows
+        if starts is None:
+            starts = data.offsets[episode_of(data, rows)] if featurizer.autoregressive else rows
         steps = windows(data, rows, featurizer.config.horizon, self._running_means, featurizer.autoregressive)
         return make_batch(featurizer, data.observations[starts], steps, np.ones(len(rows)))
 

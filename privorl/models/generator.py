@@ -40,10 +40,12 @@ class Featurizer:
         if not config.relative:
             scales = tuple(s.model_copy(update={"carry": 0.0, "change": 1.0}) for s in scales)
         split = len(layout.observations)
-        self.state = Codec(layout.observations, scales[:split], device)
+        self.state = Codec(layout.observations, scales[:split], device, laws=encoding.laws)
         self.action = Codec(layout.actions, scales[split:-1], device)
         self.reward = Codec([layout.reward], scales[-1:], device)
-        self.next_state = Codec(layout.observations, scales[:split], device, changing=True)
+        self.next_state = Codec(
+            layout.observations, scales[:split], device, changing=True, laws=encoding.laws
+        )
         self.step_codecs = (self.action, self.reward, self.next_state)
         # Where each codec's numbers lie among a step's values.
         edges = itertools.accumulate((len(codec.drawn) for codec in self.step_codecs), initial=0)
@@ -125,13 +127,6 @@ class Generator(nn.Module):
         # Added to the logits of a step's end at each time, so that lengths match their noisy histogram.
         self.register_buffer("hazard_offsets", torch.zeros(len(featurizer.encoding.lengths), 3))
         self.to(featurizer.device)
-
-    @property
-    def dynamics(self) -> nn.Module | None:
-        """The network that draws the next state, if it has one to itself."""
-        change = self.featurizer.step_parts[-1]
-        stages = zip(self.step.stages, self.step.parts, strict=True)
-        return next((stage for stage, part in stages if part == slice(change.start, change.stop)), None)
 
     def draw_steps(
         self, state: Tensor, history: History | None, random: Random, pick_end: PickEnd | None = None

@@ -1,5 +1,6 @@
 """Draws transitions and episodes. All of this is post-processing."""
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,16 +10,19 @@ from torch import Tensor
 from privorl.data.episodes import Episodes, concatenate
 from privorl.models.conditional import CONTINUES, TERMINATES, draw
 from privorl.models.discriminator import Discriminator
-from privorl.models.encoding import UNKNOWN
+from privorl.models.encoding import UNKNOWN, Encoding
 from privorl.models.generator import Generator, History
 from privorl.models.random import Random
+from privorl.models.returns import match_returns
 
 MOST_REWIND = 5
-MOST_RESTARTS = 2
+MOST_RESTARTS = MOST_REDRAWS = 2
+MOST_NUDGE = 8.0
 # Episodes drawn side by side, and the cells that their buffers may hold.
 LARGEST_BATCH, MOST_CELLS = 2560, 20_000_000
 TRANSITIONS_A_CHUNK = 65_536
 TRANSITION_BATCH = 4096
+STRAY_SHARE = 0.005
 
 
 @dataclass(frozen=True)
@@ -53,9 +57,21 @@ def sample(
     fit_lengths: bool = False,
 ) -> Draw:
     """Exactly `count` transitions or episodes. `fit_lengths` also sets the model's hazard offsets."""
-    if model.featurizer.autoregressive:
-        return _Rollout(model, discriminator, count, random, fit_lengths).run()
-    return _transitions(model, discriminator, count, random)
+    if not model.featurizer.autoregressive:
+        return _transitions(model, discriminator, count, random)
+    first = _Rollout(model, discriminator, count, random, fit_lengths)
+    draws = [first.run()]
+
+    def redraw() -> Episodes:
+        draws.append(_Rollout(model, discriminator, count, random, fit=False).run())
+        return draws[-1].episodes
+
+    # Further draws take only the effort that rejection left.
+    cost = max(1, int(first.work.sum()) / draws[0].episodes.steps)
+    redraws = 0 if fit_lengths else min(MOST_REDRAWS, int(model.featurizer.config.effort / cost) - 1)
+    data = match_returns(draws[0].episodes, redraw, model.featurizer.encoding, redraws)
+    forced = sum(d.forced for d in draws) / sum(d.episodes.steps for d in draws)
+    return Draw(data, round(forced * data.steps))
 
 
 def unfiltered(model: Generator, count: int, random: Random) -> Episodes:
@@ -96,12 +112,23 @@ def _episodes(model: Generator, steps: list[Tensor], lengths: Tensor, terminated
     )
 
 
+def _without_strays(states: Tensor, encoding: Encoding) -> Tensor:
+    """A few states beyond a span are ones that the model knows nothing of, and agents exploit its guesses.
+
+    Where more lie there, they are the data's own tail, and stay.
+    """
+    spans = [scale.span or (-math.inf, math.inf) for scale in encoding.scales[: states.shape[1]]]
+    low, high = states.new_tensor(spans).reshape(-1, 2).T
+    beyond = (states < low) | (states > high)
+    return states[~(beyond & (beyond.double().mean(0) < STRAY_SHARE)).any(1)]
+
+
 def _transitions(model: Generator, discriminator: Discriminator | None, count: int, random: Random) -> Draw:
     featurizer = model.featurizer
     parts, forced, missing = [], 0, count
     spare = (featurizer.config.effort - 1) * max(count, 64)
     while missing:
-        state = _starts(model, min(missing, TRANSITION_BATCH), random)
+        state = _without_strays(_starts(model, min(missing, TRANSITION_BATCH), random), featurizer.encoding)
         judge, tried = discriminator if spare > 0 else None, len(state)
         # Rejection sampling: a transition is kept with the chance of its less likely state.
         uniforms = random.uniform(tried)
@@ -147,6 +174,7 @@ class _Rollout:
         # Drawn once, so that a rejected last step is redrawn as a last step.
         self.uniforms = random.uniform(self.longest, count)
         self.hazards = _hazards(featurizer.encoding.lengths).to(featurizer.device)
+        self.decisiveness = 0.0
         self.fixed = torch.tensor(
             [c.static for c in featurizer.encoding.layout.actions], device=featurizer.device
         ).bool()
@@ -187,7 +215,7 @@ class _Rollout:
         def pick_end(step: int, logits: Tensor) -> Tensor:
             now = (time + step).clamp(max=self.longest - 1)
             if self.fit and going.any():
-                self.model.hazard_offsets[now[0]] = _match(logits[going], self.hazards[now[0]])
+                self._fit_hazards(int(now[0]), logits[going])
             possible = self.hazards[now] > 0
             # A rewound episode gets no second chance to end, or the discriminator would shorten episodes.
             possible[:, 1:] &= (now >= self.furthest[batch])[:, None]
@@ -202,6 +230,16 @@ class _Rollout:
             live = live[self._take(batch[live], values[live, step], classes[live, step])]
             if not len(live):
                 break
+
+    def _fit_hazards(self, time: int, logits: Tensor) -> None:
+        offsets = _match(logits, self.hazards[time])
+        # The more the state decides whether an episode ends, the less may a noisy histogram overrule it.
+        spread = (logits[:, TERMINATES] - logits[:, CONTINUES]).std(correction=0)
+        self.decisiveness = max(self.decisiveness, float(spread))
+        if self.hazards[time, CONTINUES] > 0:
+            centre, room = float(offsets[CONTINUES]), MOST_NUDGE / (1 + self.decisiveness)
+            offsets[TERMINATES].clamp_(centre - room, centre + room)
+        self.model.hazard_offsets[time] = offsets
 
     def _take(self, batch: Tensor, values: Tensor, classes: Tensor) -> Tensor:
         """Records one step of each episode, and says which of them may take the fragment's next one."""

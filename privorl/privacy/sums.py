@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -80,3 +80,58 @@ class Histograms(Query):
             if histogram.values is not None:
                 weights *= np.nan_to_num(histogram.values).clip(-1, 1)
             yield np.bincount(histogram.bins.clip(0, histogram.size - 1), weights, histogram.size)
+
+
+# From a chunk and each row's unit: some of its rows in rising order, and two vectors for each of those.
+Factors = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray, np.ndarray]]
+
+
+@dataclass(frozen=True)
+class Products(Query):
+    """One matrix. A unit adds up the outer products of its rows' vectors, and that sum is clipped."""
+
+    factors: Factors
+    clip: float
+
+    @property
+    def sensitivity(self) -> float:
+        return self.clip
+
+    def clipped_sums(self, chunk: Episodes, owners: np.ndarray) -> Iterable[np.ndarray]:
+        rows, left, right = self.factors(chunk, owners)
+        total = np.zeros((left.shape[1], right.shape[1]))
+        for _, norms, parts in _by_unit(rows, left, right, owners):
+            kept = slice(None) if np.isfinite(norms).all() else np.isfinite(norms)
+            scale = (1 - 1e-9) * self.clip / np.maximum(norms[kept], self.clip)
+            # What is added is what was measured, so rows that cancel cannot swamp the other units.
+            last = parts[-1][kept] * scale[:, None, None]
+            total += parts[0][kept, 0].T @ last[:, 0] if len(parts) == 2 else last.sum(0)
+        return [total]
+
+
+def unit_norms(rows: np.ndarray, left: np.ndarray, right: np.ndarray, owners: np.ndarray) -> np.ndarray:
+    """The norm that `Products` clips, at each unit's first row of these, and 0 at every other row."""
+    result = np.zeros(len(owners))
+    for firsts, norms, _ in _by_unit(rows, left, right, owners):
+        result[firsts] = norms
+    return result
+
+
+def _by_unit(
+    rows: np.ndarray, left: np.ndarray, right: np.ndarray, owners: np.ndarray
+) -> Iterator[tuple[np.ndarray, np.ndarray, tuple[np.ndarray, ...]]]:
+    """Units with equally many rows: their first rows, norms, and matrices, or for one row its factors."""
+    if (np.diff(rows, prepend=0) < 0).any():
+        raise ValueError("The rows must rise, or one unit would pass for several.")
+    left, right = np.asarray(left, np.float64), np.asarray(right, np.float64)
+    firsts = np.flatnonzero(np.diff(owners[rows], prepend=-1))
+    counts = np.diff(firsts, append=len(rows))
+    for count in np.unique(counts):
+        alike = firsts[counts == count]
+        cells = count * (left.shape[1] + right.shape[1]) + (count > 1) * left.shape[1] * right.shape[1]
+        for part in np.array_split(alike, -(-len(alike) * cells // 2**18)):
+            a, b = (x[part[:, None] + np.arange(count)] for x in (left, right))
+            with np.errstate(all="ignore"):
+                matrices = (a, b) if count == 1 else (a.mT @ b,)
+                squares = math.prod(np.einsum("uij,uij->u", m, m) for m in matrices)
+            yield rows[part], np.sqrt(squares), matrices

@@ -13,11 +13,12 @@ from privorl.release.model import ModelFacts
 MOST_MECHANISMS, MOST_STEPS = 64, 10**7
 # Room for another machine's floating point.
 TOLERANCE = 1e-4
-STATISTICS = ("ranges", "moments", "points", "shares")
+STATISTICS = ("ranges", "shares")
+FIRST_STATISTICS = ("histograms", "moments", "points")
 # Every private run has these, and `lengths` too unless its unit is a transition.
 ALWAYS = ("count", *STATISTICS, "model")
 # These see every unit, so no sample rate can lower their cost.
-FULL_DATA = {*STATISTICS, "histograms", "lengths", "world-model", "critic-calibration"}
+FULL_DATA = {*STATISTICS, *FIRST_STATISTICS, "lengths", "laws", "world-model", "critic-calibration"}
 _total_epsilon = functools.lru_cache(maxsize=16)(total_epsilon)
 
 
@@ -109,7 +110,7 @@ def _check_unit(label: Label, model: ModelFacts) -> None:
 def _check_mechanisms(label: Label, model: ModelFacts) -> None:
     """The mechanisms must cover the work that the settings and the weights show."""
     settings, first = model.settings, label.format == 1 or wording.has_first_method(label.plan)
-    needed = [*ALWAYS, "histograms"] if first else [*ALWAYS]
+    needed = [*ALWAYS, *FIRST_STATISTICS] if first else [*ALWAYS]
     if label.unit != "transition":
         needed.append("lengths")
     # The first method trained a discriminator even where it then left it out of the release.

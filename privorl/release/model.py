@@ -25,6 +25,8 @@ from privorl.runtime.checkpoints import (
     save_tensors,
 )
 
+# Format 2 adds the columns' spans, the returns, the laws and the setting `warm_start`.
+MODEL_FORMAT = 2
 # What the header of the weights may hold.
 METADATA = {"format", "privorl_format"}
 
@@ -57,7 +59,7 @@ def _networks(trained: Trained) -> torch.nn.Module:
 def save_model(folder: Path, trained: Trained, warnings: tuple[str, ...]) -> None:
     featurizer = trained.model.featurizer
     card = ModelCard(encoding=featurizer.encoding, config=featurizer.config, warnings=portable(warnings))
-    save_record(folder / MODEL, card)
+    save_record(folder / MODEL, card, MODEL_FORMAT)
     save_tensors(folder / WEIGHTS, _networks(trained).state_dict())
 
 

@@ -6,6 +6,7 @@ in the card, raises the label's format and keeps the old words, as format_1.py d
 
 from typing import Any
 
+from privorl.estimation.budget import has_first_method
 from privorl.privacy.plan import Plan, Unit
 from privorl.release import format_1
 
@@ -53,15 +54,15 @@ NOT_COVERED = (
 )
 MECHANISMS = {
     "count": "A noisy count of the units (OpenDP), which sets the plan and the default output size.",
-    "ranges": "Noisy histograms, which find each number column's range.",
-    "moments": "Noisy moments of clamped values, which set the columns' scales.",
-    "points": "Noisy counts, which find values that recur exactly, such as zero or a bound.",
-    "lengths": "Noisy histograms of episode lengths and endings, and of the amount of data in a unit.",
+    "ranges": "Noisy votes and histograms, which find each number's range, scale and recurring values.",
+    "lengths": "Noisy histograms of episodes' lengths, endings and returns, and of a unit's amount of data.",
+    "laws": "Noisy moments and a noisy vote, which find equations that every state meets.",
     "world-model": "Noisy sums for a small model of the dynamics, on whose rollouts training starts.",
     "shares": "Noisy counts of how often discrete values occur and repeat, which the model matches.",
     "model": "DP-SGD on the diffusion model, which clips each unit's gradient and adds noise to the sum.",
-    "critic": "DP-SGD on a discriminator of real against synthetic states, which rejects poor samples.",
-    "critic-calibration": "A noisy histogram of the discriminator's scores, which sets its threshold.",
+    "critic": "DP-SGD on a discriminator of real against synthetic states, which rejects poor samples. If it "
+    "fails its trial, its other steps train the diffusion model.",
+    "critic-calibration": "Noisy histograms of the discriminator's scores, which set its threshold.",
 }
 VOTE = {
     "categories": "A noisy vote on category values that the owner did not list. Rare ones drop out.",
@@ -71,11 +72,6 @@ UNNAMED = {
     "fixed": "A private step with an ε and δ of its own.",
     "gaussian": "Sums of each unit's bounded contribution, with Gaussian noise.",
 }
-
-
-def has_first_method(plan: Plan) -> bool:
-    """Such a plan reaches a label of a later format when its run is resumed or its model is sampled."""
-    return plan.has("histograms")
 
 
 def statements(plan: Plan, label_format: int) -> dict[str, Any]:

@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from privorl.estimation.budget import divide_budget, size_warnings
+from privorl.estimation.budget import divide_budget, size_warnings, sized
 from privorl.estimation.marginals import PILOT_RATES, PILOT_STEPS
+from privorl.estimation.pretraining import PRETRAINING_ROWS
 from privorl.estimation.rejection import discriminator_objective
-from privorl.estimation.training import PRETRAINING_ROWS, model_objective
+from privorl.estimation.training import model_objective
 from privorl.models.discriminator import Discriminator
 from privorl.models.encoding import Encoding, Scale
 from privorl.models.generator import Featurizer, Generator
@@ -31,6 +32,8 @@ from privorl.runtime.cluster import Cluster
 # What an episode costs in Minari's HDF5 layout, however short it is.
 EPISODE_BYTES, EPISODE_SECONDS = 1800, 0.0006
 USUAL_REDRAWS = 1.8
+# The warm start's time over that of its pre-training alone.
+WORLD_COST = 1.7
 
 
 @dataclass(frozen=True)
@@ -72,9 +75,10 @@ class Forecast:
 
 def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:
     keep_freed_memory()
-    data, config = job.data, job.config
+    data, public = job.data, job.public.steps if job.public and job.config.pretraining else 0
     count = len(Units(data, job.budget.unit))
-    plan = make_plan(count, data.layout, job.budget, partial(divide_budget, config=config))
+    plan = make_plan(count, data.layout, job.budget, partial(divide_budget, config=job.config, public=public))
+    config = sized(count, data.layout, job.budget, job.config, public)
     autoregressive = config.level == "trajectory"
     size = size or (len(data) if autoregressive else data.steps)
     steps, episodes = (round(size * data.steps / len(data)), size) if autoregressive else (size, 0)
@@ -100,8 +104,9 @@ def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:
 
     a_step = step_seconds("model", model, partial(model_objective, model))
     seconds = 10 + a_step * config.steps + episodes * EPISODE_SECONDS
-    if job.public is not None:
-        seconds += a_step * min(1, 3 * PRETRAINING_ROWS / config.rows) * config.steps_for(config.pretraining)
+    warm = plan.has("world-model") * config.warm_start
+    free_steps = config.steps_for(bool(public) * config.pretraining + WORLD_COST * warm)
+    seconds += a_step * min(1, 2 * PRETRAINING_ROWS / config.rows) * free_steps
     if plan.has("critic"):
         discriminator = Discriminator(model.featurizer)
         objective = partial(discriminator_objective, discriminator, model.featurizer.blank(1)[0])
@@ -110,7 +115,9 @@ def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:
     a_draw = (
         _seconds(lambda: sample(model, None, batch, random)) / batch / (len(lengths) if autoregressive else 1)
     )
-    seconds += a_draw * (steps * (USUAL_REDRAWS if config.critic else 1) + PILOT_STEPS * len(PILOT_RATES))
+    seconds += a_draw * (
+        steps * (USUAL_REDRAWS if plan.has("critic") else 1) + PILOT_STEPS * len(PILOT_RATES)
+    )
 
     width = len(data.layout.columns) + (0 if autoregressive else len(data.layout.observations))
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())

@@ -19,6 +19,7 @@ from privorl.data.options import Options
 from privorl.data.schema import Schema
 from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import selection_warnings
+from privorl.estimation.encoding import range_warnings
 from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.selection import Selection
@@ -142,8 +143,8 @@ def _produce(run: Run, job: Job, request: Request, size: int | None, cluster: Cl
         run_id=request.run_id,
         reading=job.data.reading,
         public_data=job.public_names if job.config.pretraining else (),
-        settings=job.config.model_dump(),
-        warnings=selection_warnings(curator),
+        settings=trained.model.featurizer.config.model_dump(),
+        warnings=selection_warnings(curator) + range_warnings(encoding, curator.plan),
         steps_per_episode=encoding.mean_length if measured else None,
         episodes_per_unit=encoding.episodes_per_unit if measured else None,
     )

@@ -1,0 +1,103 @@
+"""The pieces of a world model."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from privorl.data.episodes import Episodes
+from privorl.models.world.columns import Columns
+from privorl.models.world.linear import Basis, Categorical, Normal, choose, indicators, outputs
+
+VALUE_FEATURES = 256
+
+
+@dataclass
+class Steps:
+    """Raw rows, filled in the order in which a step is drawn."""
+
+    state: np.ndarray
+    time: np.ndarray
+    last_action: np.ndarray
+    last_reward: np.ndarray
+    action: np.ndarray = field(init=False)
+    after: np.ndarray = field(init=False)
+    terminated: np.ndarray = field(init=False)
+    reward: np.ndarray = field(init=False)
+
+    @classmethod
+    def of(cls, data: Episodes, rows: np.ndarray) -> "Steps":
+        """The situations at these rows, each with its past."""
+        time = rows - np.repeat(data.offsets[:-1], data.lengths)[rows]
+        # A first step looks back at itself, never into the episode before.
+        before = rows - (time > 0)
+        return cls(data.observations[rows], time, data.actions[before], data.rewards[before, None])
+
+    def take(self, rows: np.ndarray) -> "Steps":
+        return Steps(self.state[rows], self.time[rows], self.last_action[rows], self.last_reward[rows])
+
+
+@dataclass(frozen=True)
+class Value:
+    """A function of the state, on random Fourier features (Rahimi and Recht 2007)."""
+
+    frequencies: np.ndarray
+    phases: np.ndarray
+    weights: np.ndarray
+
+    @classmethod
+    def blank(cls, width: int, rng: np.random.Generator) -> "Value":
+        sizes = np.geomspace(1.5, 12, VALUE_FEATURES) / width**0.5
+        frequencies = rng.standard_normal((width, VALUE_FEATURES)) * sizes
+        return cls(frequencies.astype("f"), rng.uniform(0, 2 * np.pi, VALUE_FEATURES).astype("f"), 0 * sizes)
+
+    def features(self, inputs: np.ndarray) -> np.ndarray:
+        return np.cos(inputs.astype(np.float32) @ self.frequencies + self.phases)
+
+    def with_weights(self, weights: np.ndarray) -> "Value":
+        return replace(self, weights=weights.astype(np.float32))
+
+    def plus(self, other: "Value", rate: float) -> "Value":
+        return self.with_weights(self.weights + rate * other.weights)
+
+
+@dataclass
+class Part:
+    """One part of a step, given what was drawn before it."""
+
+    columns: Columns
+    inputs: Callable[[Steps], np.ndarray]
+    basis: Basis
+    numbers: Normal | None = None
+    classes: Categorical | None = None
+
+    def draw(self, steps: Steps, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
+        inputs = self.inputs(steps)
+        values = self.numbers.draw(inputs, rng, temperature) if self.numbers else np.zeros((len(inputs), 0))
+        classes = np.zeros((len(inputs), len(self.columns.sizes)), np.int64)
+        classes = self.classes.draw(inputs, rng, temperature) if self.classes else classes
+        return self.columns.decode(values, classes, steps.state if self.columns.codec.changing else None)
+
+
+@dataclass(frozen=True)
+class States:
+    """Classes by their shares, and then normal numbers given the classes."""
+
+    columns: Columns
+    # Of the numbers and then the indicators.
+    mean: np.ndarray
+    covariance: np.ndarray
+
+    def draw(self, count: int, rng: np.random.Generator, spread: float = 1.0) -> np.ndarray:
+        split, sizes = self.columns.count, self.columns.sizes
+        shares = np.split(self.mean[split:].clip(0, 1), np.cumsum([outputs(size) for size in sizes]))
+        classes = np.zeros((count, len(sizes)), np.int64)
+        for chosen, size, own in zip(classes.T, sizes, shares, strict=False):
+            chosen[:] = choose(np.tile(own if size > 2 else np.r_[1 - own.sum(), own], (count, 1)), rng)
+        given, cross = self.covariance[split:, split:], self.covariance[split:, :split]
+        slopes = np.linalg.solve(given + 0.01 * np.eye(len(given)), cross)
+        values, directions = np.linalg.eigh(self.covariance[:split, :split] - cross.T @ slopes)
+        # Cut off, since starts mostly come from a box and normal tails would lie outside it.
+        noise = rng.standard_normal((count, split)).clip(-2.5, 2.5) @ (directions * values.clip(0) ** 0.5).T
+        centre = self.mean[:split] + (indicators(classes, sizes) - self.mean[split:]) @ slopes
+        return self.columns.decode(centre + spread * noise, classes)

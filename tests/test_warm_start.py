@@ -1,0 +1,112 @@
+"""The world model against systems whose equations are known. The noise is seeded."""
+
+import numpy as np
+import pytest
+import toy
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import privorl
+from privorl.config import make_config
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Layout, numbers
+from privorl.estimation.budget import allocate, sized
+from privorl.estimation.encoding import estimate_encoding
+from privorl.estimation.pool import Pool
+from privorl.estimation.world import fit_world
+from privorl.models.returns import match_returns
+from privorl.privacy.plan import Budget
+
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+LAYOUT = Layout(observations=numbers("state", 3), actions=numbers("push", 1, -1, 1))
+BUDGET = Budget(unit="trajectory", epsilon=10, delta=1e-6)
+
+
+def turned(state, push):
+    """A wheel with friction, seen as the cosine and sine of its angle and its speed."""
+    speed = 0.9 * state[..., 2] + push[..., 0]
+    angle = np.arctan2(state[..., 1], state[..., 0]) + 0.05 * speed
+    return np.stack([np.cos(angle), np.sin(angle), speed], -1)
+
+
+def wheels(count=600, length=20, wobble=0.0):
+    rng = np.random.default_rng(0)
+    angle, push = rng.uniform(-np.pi, np.pi, count), rng.uniform(-1, 1, (count, length, 1))
+    states = [np.stack([np.cos(angle), np.sin(angle), rng.normal(size=count)], -1)]
+    for step in range(length):
+        states.append(turned(states[-1], push[:, step]))
+    path = np.stack(states, 1) * rng.uniform(1 - wobble, 1 + wobble, (count, 1, 1))
+    before, after, no = path[:, :-1].reshape(-1, 3), path[:, 1:].reshape(-1, 3), np.zeros(count, bool)
+    return Episodes(LAYOUT, before, push.reshape(-1, 1), after[:, 0], after, np.full(count, length), no, ~no)
+
+
+def step_error(data):
+    error = turned(data.observations, data.actions) - data.next_observations
+    return np.median(np.abs(error) / (data.next_observations - data.observations).std(0))
+
+
+def test_a_law_is_found_and_a_thick_ring_is_none():
+    (law,) = estimate_encoding(toy.curator(wheels(), "trajectory", 2, count=600)).laws
+    square = np.array(law.square) / np.square(law.sizes)
+    np.testing.assert_allclose(square / -law.constant, [1, 1, 0], atol=0.01)
+    assert not estimate_encoding(toy.curator(wheels(wobble=0.1), "trajectory", 2, count=600)).laws
+
+
+@pytest.mark.parametrize("unit", ["trajectory", "transition"])
+def test_the_world_model_learns_dynamics_and_rewards_within_its_budget(unit):
+    data, episodic, rng = wheels(), unit == "trajectory", np.random.default_rng(0)
+    curator = toy.curator(data, unit, 0.8, count=len(data) if episodic else data.steps)
+    encoding = estimate_encoding(curator)
+    drawn = fit_world(Pool(curator, "world-model"), encoding, episodic, 2, rng).rollouts(500, rng)
+    assert step_error(drawn) < 0.1 and np.abs(drawn.rewards - drawn.next_observations[:, 0]).mean() < 0.05
+    assert drawn.actions.std() == pytest.approx(3**-0.5, rel=0.2)
+    assert np.median(drawn.lengths) == (20 if episodic else 1)
+    taken = [share for name, share in curator._spent.shares.values() if name == "world-model"]
+    assert 0.8 < sum(taken) <= 1
+
+
+def test_a_release_keeps_the_warm_starts_dynamics_and_laws_through_dp_sgd(tmp_path):
+    run = privorl.synthesize(
+        wheels(), level="trajectory", eps=10, steps=250, config={"rows": 512}, out=tmp_path
+    )
+    more = privorl.load(privorl.sample(run, size=50, out=tmp_path / "more"))
+    assert step_error(more) < 0.2
+    np.testing.assert_allclose(np.hypot(*more.observations[:, :2].T), 1, atol=0.02)
+    assert run.public_only(5) is None
+
+
+@settings(max_examples=40, derandomize=True, deadline=None, database=None)
+@given(st.integers(1, 10**7), st.integers(1, 400), st.floats(0.01, 1000), st.sampled_from([0, 10**6]))
+def test_the_shares_of_any_budget_add_up_and_leave_some_for_training(count, width, epsilon, public):
+    layout = LAYOUT.model_copy(update={"observations": numbers("state", width)})
+    budget = BUDGET.model_copy(update={"epsilon": epsilon})
+    shares = {a.name: a.share for a in allocate(count, layout, budget, make_config("trajectory"), public)}
+    assert sum(shares.values()) == pytest.approx(1) and min(shares.values()) > 0
+
+
+def test_few_units_give_the_budget_to_the_world_model_and_many_to_dp_sgd():
+    few, many = (
+        {a.name: a.share for a in allocate(count, LAYOUT, BUDGET, make_config("trajectory"))}
+        for count in (500, 20_000)
+    )
+    assert few["world-model"] > 0.5 and "critic" not in few and many["model"] + many["critic"] > 0.9
+
+
+def test_sizes_follow_the_data_unless_the_owner_chose_them():
+    wide, default = (
+        LAYOUT.model_copy(update={"observations": numbers("state", 30)}),
+        make_config("trajectory"),
+    )
+    small, large = sized(500, wide, BUDGET, default), sized(10**5, wide, BUDGET, default)
+    assert small.steps < large.steps == default.steps and large.width > small.width == default.width
+    assert small.steps_for(small.warm_start) == default.steps_for(default.warm_start)
+    chosen = make_config("trajectory", {"width": 64}, steps=1200)
+    assert sized(500, wide, BUDGET, chosen).steps == 1200 and sized(10**5, wide, BUDGET, chosen).width == 64
+
+
+def test_chosen_episodes_follow_the_returns_and_none_is_repeated():
+    draws = (toy.walks(400, seed, lengths=1) for seed in range(3))
+    encoding = toy.ENCODING.model_copy(update={"returns": ((0.5, 0.9), (0.2, 0.6, 0.2))})
+    returns = match_returns(next(draws), lambda: next(draws), encoding, 2).returns
+    assert len(np.unique(returns)) == len(returns) == 400
+    np.testing.assert_allclose(np.histogram(returns, [0, 0.5, 0.9, 1])[0] / 400, [0.2, 0.6, 0.2], atol=0.03)
