@@ -10,6 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 import argparse
 import csv
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import study
@@ -21,7 +22,8 @@ from privorl.runtime.files import replacing
 ROOT = Path(__file__).resolve().parent.parent
 KEY = ["task", "method", "level", "epsilon", "agent", "seed"]
 FIDELITY = ["marginal", "correlation", "coverage", "diversity", "in_wall", "step_error"]
-FIELDS = [*KEY, "score", "return", "synthesis", *FIDELITY]
+REPORT = ["outside", "next_state_gap", "returns_gap"]
+FIELDS = [*KEY, "score", "return", "synthesis", *FIDELITY, *REPORT, "seconds"]
 
 
 def key(cell: Cell, seed: int) -> dict[str, str]:
@@ -59,6 +61,8 @@ def run(cell: Cell, seeds: list[int], results: Results, work: Path) -> None:
     real = cell.method == "real"
     data = study.real_data(cell.task) if real else study.synthetic_data(cell, seeds[0], work)
     about = {} if real else {"synthesis": cell.synthesis(seeds[0]), **study.describe(cell.task, data)}
+    if (timing := study.timing(cell.folder(work, seeds[0]))).exists():
+        about["seconds"] = round(float(timing.read_text()))
     for seed in seeds:
         values = study.score(cell, data, seed) | about
         results.set(cell, seed, values)
@@ -70,6 +74,7 @@ def main() -> None:
     for name in ("task", "method", "level", "agent"):
         parser.add_argument(f"--{name}", nargs="+")
     parser.add_argument("--epsilon", nargs="+", type=float)
+    parser.add_argument("--seeds", type=int, default=5, help="at most this many of each cell")
     parser.add_argument("--rerun", action="store_true")
     parser.add_argument("--csv", type=Path, default=ROOT / "data" / "benchmarks.csv")
     parser.add_argument(
@@ -82,6 +87,7 @@ def main() -> None:
 
     filters = {name: wanted for name in KEY[:-1] if (wanted := getattr(options, name))}
     chosen = [cell for cell in study.cells() if all(getattr(cell, name) in filters[name] for name in filters)]
+    chosen = [replace(cell, seeds=min(cell.seeds, options.seeds)) for cell in chosen]
     if not chosen:
         parser.error("no cell matches; scripts/study.py lists them")
     if not os.getenv("PRIVORL_SAMPLES") and any(cell.task in study.SAMPLES for cell in chosen):

@@ -1,17 +1,19 @@
 """Rewrites the tables and figures of docs/benchmarks.md and the README from data/benchmarks.csv.
 
-The picture of paths is redrawn too if benchmark_utility.py's synthetic data is still in runs/benchmarks.
+The picture of paths is redrawn too if benchmark_utility.py's synthetic data is still in runs/benchmarks, or
+in the folder given as an argument.
 """
 
 import math
 import re
+import sys
 from pathlib import Path
 
 import pandas as pd
 import study
 from matplotlib.figure import Figure
 from scipy import stats
-from study import LEVELS, MAIN, Cell
+from study import LEVELS, MAIN, Cell, cell
 
 import privorl
 
@@ -25,6 +27,10 @@ MEASURES = {
     "step_error": ("Step error", "{:.3f}"),
     "coverage": ("Coverage", "{:.2f}"),
     "diversity": ("Diversity", "{:.2f}"),
+    "outside": ("Outside", "{:.1%}"),
+    "next_state_gap": ("Next-state gap", "{:.2f}"),
+    "returns_gap": ("Returns gap", "{:.2f}"),
+    "seconds": ("CPU seconds", "{:.0f}"),
 }
 
 
@@ -70,39 +76,57 @@ def table(header: list[str], rows: list[list[str]]) -> str:
 
 def tables(scores: Scores) -> dict[str, str]:
     def detail(first: list[str], cells: list[tuple[list[str], Cell]], names: list[str]) -> str:
-        rows = [[*label, scores.score(c), scores.share(c), *scores.measures(c, names)] for label, c in cells]
-        return table([*first, "Score", "Of real", *(MEASURES[name][0] for name in names)], rows)
+        """Of the cells that were run."""
+        rows = [
+            [*label, str(len(scores.rows(c))), scores.score(c), scores.share(c), *scores.measures(c, names)]
+            for label, c in cells
+            if len(scores.rows(c))
+        ]
+        return table([*first, "Seeds", "Score", "Of real", *(MEASURES[name][0] for name in names)], rows)
 
-    real, fidelity = Cell(MAIN, "real"), list(MEASURES)[:4]
-    curve = [([level, str(eps)], Cell(MAIN, "privorl", level, eps)) for level in LEVELS for eps in (10, 3, 1)]
-    pairs = [(task, "iql") for task in ("maze-umaze", MAIN, *study.OTHER_TASKS[1:])] + [(MAIN, "td3+bc")]
-    pairs += [(task, agent) for task, (_, _, agent, _) in study.SAMPLES.items()]
+    def with_real(tasks: tuple[str, ...]) -> list[tuple[list[str], Cell]]:
+        terms = [("", math.inf), *((level, eps) for level in LEVELS[::-1] for eps in (10, 3, 1))]
+        return [
+            ([task, f"{level}, {eps}" if level else "real data"], cell(task, level, eps))
+            for task in tasks
+            for level, eps in terms
+        ]
 
-    def methods(level: str, names: tuple[str, ...]) -> list[tuple[list[str], Cell]]:
-        return [(["real data"], real), *(([f"`{name}`"], Cell(MAIN, name, level, 10)) for name in names)]
+    def methods(task: str, level: str, names: tuple[str, ...]) -> list[tuple[list[str], Cell]]:
+        return [([task, level, f"`{name}`"], cell(task, level, 10, name)) for name in names]
 
+    fidelity = ["marginal", "correlation", "in_wall", "step_error"]
+    report = ["coverage", "step_error", "outside", "next_state_gap", "returns_gap", "seconds"]
+    headline = {
+        "Pendulum, 500 episodes from d3rlpy": cell("pendulum", "trajectory", 10),
+        "CartPole, 1,582 episodes from d3rlpy": cell("cartpole", "trajectory", 10),
+        "`acrobot`, 1,000 episodes, never tuned on": cell("acrobot", "trajectory", 10),
+        "`hopper`, 1,500 episodes, never tuned on": cell("hopper", "trajectory", 10),
+        "`maze-medium`, 5,000 episodes": cell(MAIN, "trajectory", 10, "no-public"),
+    }
+    ablated = [
+        row
+        for task, level in (("pendulum", "trajectory"), (MAIN, "trajectory"), (MAIN, "transition"))
+        if sum(len(scores.rows(c)) > 0 for _, c in methods(task, level, tuple(study.SETTINGS))) > 1
+        for row in methods(task, level, tuple(study.SETTINGS))
+    ]
     return {
         "headline": table(
-            [f"Real data: {scores.score(real)}", "ε = 10", "ε = 1"],
-            [
-                [f"{level} level", *(scores.both(Cell(MAIN, "privorl", level, eps)) for eps in (10, 1))]
-                for level in LEVELS
-            ],
+            ["Data", "Real", "Synthetic"],
+            [[name, scores.score(cell(c.task)), scores.both(c)] for name, c in headline.items()],
         ),
-        "curve": detail(["Level", "ε"], [(["real data", ""], real), *curve], fidelity),
-        "tasks": table(
-            ["Task", "Agent", "Real data", "Transition level", "Trajectory level"],
-            [
-                [task, agent, scores.score(Cell(task, "real", agent=agent))]
-                + [scores.both(Cell(task, "privorl", level, 10, agent)) for level in LEVELS]
-                for task, agent in pairs
-            ],
+        "small": detail(["Task", "Level, ε"], with_real((*study.SAMPLES, *study.SMALL_TASKS)), report),
+        "large": detail(
+            ["Task", "Level, ε"],
+            with_real((MAIN, "maze-umaze", "maze-large", "halfcheetah")),
+            [*fidelity, "coverage", "seconds"],
         ),
-        **{
-            f"ablations-{level}": detail(["Method"], methods(level, tuple(study.SETTINGS)), list(MEASURES))
-            for level in LEVELS
-        },
-        "baselines": detail(["Method"], methods("transition", ("privorl", *study.BASELINES)), fidelity),
+        "ablations": detail(["Task", "Level", "Method"], ablated, ["coverage", "diversity", *report[1:3]]),
+        "baselines": detail(
+            ["Method"],
+            [(label[2:], c) for label, c in methods(MAIN, "transition", ("privorl", *study.BASELINES))],
+            fidelity,
+        ),
     }
 
 
@@ -113,10 +137,9 @@ def draw_curve(scores: Scores) -> None:
     axes.axhspan(mean - half, mean + half, color=COLOURS["real"], alpha=0.12, linewidth=0)
     axes.axhline(mean, color=COLOURS["real"], linestyle="--", label="real data")
     for level, nudge in zip(LEVELS, (0.98, 1.02), strict=True):
-        means, halves = zip(
-            *(scores.interval(Cell(MAIN, "privorl", level, eps)) for eps in budgets), strict=True
-        )
-        places = [eps * nudge for eps in budgets]
+        run = [eps for eps in budgets if len(scores.rows(cell(MAIN, level, eps)))]
+        means, halves = zip(*(scores.interval(cell(MAIN, level, eps)) for eps in run), strict=True)
+        places = [eps * nudge for eps in run]
         axes.errorbar(
             places, means, halves, color=COLOURS[level], marker="o", capsize=3, label=f"{level} level"
         )
@@ -171,4 +194,4 @@ if __name__ == "__main__":
         page.write_text(filled(page.read_text(encoding="utf-8"), tables(results)), encoding="utf-8")
     IMAGES.mkdir(exist_ok=True)
     draw_curve(results)
-    draw_paths(ROOT / "runs" / "benchmarks")
+    draw_paths(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "runs" / "benchmarks")

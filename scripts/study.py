@@ -8,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 from scipy.spatial import KDTree
 
@@ -16,13 +17,18 @@ from privorl.data.episodes import Episodes, concatenate
 from privorl.evaluation import fidelity
 from privorl.evaluation.agents import train_and_score
 from privorl.evaluation.environment import Simulator
+from privorl.evaluation.measures import return_distribution
+from privorl.evaluation.probes import Probes, halves
 from privorl.run.folder import Run
 from privorl.sources import save
 from privorl.tasks import TASKS
+from privorl.tasks.control import LOGS
+from privorl.tasks.maze import MazeEnv
 
 MAIN = "maze-medium"
 LEVELS = ("transition", "trajectory")
-OTHER_TASKS = ("maze-umaze", "maze-large", "halfcheetah")
+# Small logs and their agents. Defaults were tuned on the first, and never on the other two.
+SMALL_TASKS = {"mountain-car": "iql", "acrobot": "cql", "hopper": "iql"}
 # d3rlpy's own data sets: the file under PRIVORL_SAMPLES, the environment, the agent and the best return.
 SAMPLES = {
     "pendulum": ("d3rlpy_v1/pendulum_v1.1.0.h5", "Pendulum-v1", "iql", 0.0),
@@ -30,10 +36,10 @@ SAMPLES = {
 }
 SETTINGS: dict[str, dict[str, Any]] = {
     "privorl": {},
+    "no-public": {},
     "curiosity": {"curiosity": 0.3},
-    "no-curiosity": {},
     "curiosity-in-finetuning": {"finetuning_curiosity": 0.3},
-    "no-pretraining": {"pretraining": 0},
+    "no-warm-start": {"warm_start": 0},
     "no-critic": {"critic": 0},
     "public-only": {},
     "paper": {"preset": "paper"},
@@ -51,37 +57,39 @@ class Cell:
     seeds: int = 3
 
     def synthesis(self, seed: int) -> int:
-        """Five seeds are spread over two synthesis runs. Otherwise each run gets three."""
-        return seed % 2 if self.seeds == 5 else seed // 3
+        """Each seed has a synthesis run of its own, but for the baselines, which have one for all."""
+        return 0 if self.method in BASELINES else seed
 
     def folder(self, work: Path, seed: int) -> Path:
-        # The default has no curiosity, and the public-only model is a by-product of its run.
-        method = "privorl" if SETTINGS.get(self.method) == {} else self.method
+        # The public-only model is a by-product of the default run.
+        method = "privorl" if self.method == "public-only" else self.method
         return work / f"{self.task}_{method}_{self.level}_{self.epsilon:g}_{self.synthesis(seed)}"
+
+
+def agent_for(task: str) -> str:
+    return SAMPLES[task][2] if task in SAMPLES else SMALL_TASKS.get(task, "iql")
+
+
+def cell(task: str, level: str = "", epsilon: float = math.inf, method: str = "privorl") -> Cell:
+    """With the task's usual agent. With no level, the real data."""
+    return Cell(task, method if level else "real", level, epsilon, agent_for(task))
 
 
 def cells() -> list[Cell]:
     """In order of importance."""
-    result = [Cell(MAIN, "real", seeds=5)]
-    result += [Cell(MAIN, "privorl", level, eps, seeds=5) for eps in (10, 1) for level in LEVELS]
-    for task, (_, _, agent, _) in SAMPLES.items():
-        result += [
-            Cell(task, "real", agent=agent),
-            # Here synthesis runs differ more than agent seeds do.
-            Cell(task, "privorl", "transition", 10, agent, seeds=9),
-            Cell(task, "privorl", "trajectory", 10, agent),
-        ]
-    result += [Cell(MAIN, method, "trajectory", 10) for method in list(SETTINGS)[1:]]
-    result += [Cell(MAIN, method, "transition", 10) for method in ("public-only", "paper", *BASELINES)]
-    for task in OTHER_TASKS:
-        result += [Cell(task, "real"), *(Cell(task, "privorl", level, 10) for level in LEVELS)]
-    result += [Cell(MAIN, "privorl", level, 3) for level in LEVELS]
-    result += [
-        Cell(MAIN, "real", agent="td3+bc"),
-        *(Cell(MAIN, "privorl", level, 10, "td3+bc") for level in LEVELS),
-    ]
-    ablations = [method for method in SETTINGS if method not in ("privorl", "public-only", "paper")]
-    return result + [Cell(MAIN, method, "transition", 10) for method in ablations]
+    small, others = (*SAMPLES, *SMALL_TASKS), ("maze-large", "halfcheetah", "maze-umaze")
+    result = [Cell(MAIN, "real", seeds=5), *map(cell, (*small, *others))]
+    result += [cell(task, "trajectory", 10) for task in (*small, MAIN, "maze-large")]
+    result += [cell(MAIN, "trajectory", 10, "no-public"), cell(MAIN, "trajectory", 1)]
+    result += [cell(task, *terms) for terms in (("trajectory", 3), ("transition", 10)) for task in SAMPLES]
+    result += [cell(task, "transition", 10) for task in (MAIN, *others)]
+    result += [cell("maze-umaze", "trajectory", 10), cell(MAIN, "transition", 1)]
+    result += [cell(MAIN, level, 3) for level in LEVELS]
+    result += [cell("pendulum", "trajectory", 10, method) for method in list(SETTINGS)[2:5]]
+    result += [cell(MAIN, level, 10, method) for level in LEVELS for method in list(SETTINGS)[2:]]
+    result += [cell(MAIN, "transition", 10, method) for method in BASELINES]
+    result += [Cell(MAIN, "real", agent="td3+bc")]
+    return result + [Cell(MAIN, "privorl", level, 10, "td3+bc") for level in LEVELS]
 
 
 def source(task: str) -> str:
@@ -93,10 +101,15 @@ def real_data(task: str) -> Episodes:
     return privorl.load(source(task))
 
 
+def timing(folder: Path) -> Path:
+    return folder / "owner" / "cpu-seconds.txt"
+
+
 def synthetic_data(cell: Cell, seed: int, work: Path) -> Episodes:
     """Made once and kept in `work`. A run that was stopped is resumed."""
     real, folder = real_data(cell.task), cell.folder(work, seed)
-    public = list(TASKS[cell.task].public) if cell.task in TASKS else []
+    with_public = cell.task.startswith("maze-") and cell.method != "no-public"
+    public = list(TASKS[cell.task].public) if with_public else []
     if cell.method in BASELINES:
         import baselines
 
@@ -110,7 +123,7 @@ def synthetic_data(cell: Cell, seed: int, work: Path) -> Episodes:
         return privorl.load(path)
 
     if not (folder / "release").exists():
-        began = time.process_time()
+        began, fresh = time.process_time(), not folder.exists()
         privorl.synthesize(
             source(cell.task),
             level=cell.level,
@@ -121,7 +134,8 @@ def synthetic_data(cell: Cell, seed: int, work: Path) -> Episodes:
             out=folder,
             resume=True,
         )
-        print(f"{folder.name}: {time.process_time() - began:.0f} CPU seconds", flush=True)
+        if fresh:
+            timing(folder).write_text(str(time.process_time() - began))
     run = Run(folder)
     if cell.method == "public-only":
         drawn = run.public_only(run.label.episodes)
@@ -146,12 +160,12 @@ def _random_return(task: str, env: str) -> float:
 
 
 def describe(task: str, data: Episodes) -> dict[str, float]:
-    """Fidelity, and for a maze what only its simulator can tell."""
+    """Fidelity, and what only a simulator can tell."""
     real, rng = real_data(task), np.random.default_rng(0)
     centre, spread = real.observations.mean(0), real.observations.std(0)
 
     def states(of: Episodes, count: int = 10_000) -> np.ndarray:
-        return (of.observations[rng.choice(of.steps, count, replace=False)] - centre) / spread
+        return (of.observations[rng.choice(of.steps, min(count, of.steps), replace=False)] - centre) / spread
 
     ours, theirs = states(data), states(real)
     real_radius = KDTree(theirs).query(theirs, 6)[0][:, -1]
@@ -163,12 +177,34 @@ def describe(task: str, data: Episodes) -> dict[str, float]:
         # How far a state is from its fifth neighbour, against the same in real data.
         "diversity": KDTree(ours).query(ours, 6)[0][:, -1].mean() / real_radius.mean(),
     }
-    if task.startswith("maze-"):
-        from privorl.tasks.maze import MazeEnv
+    # As in the report, whose `close` allows the last two a gap of 0.1 to what real data gets.
+    reference, held_out = halves(real)
+    probes, candidates = Probes(reference), [held_out, data.recode(real.layout)]
+    result["outside"] = probes.outside_support(candidates)[1]
+    result["next_state_gap"] = np.diff(probes.next_state_errors(candidates))[0]
+    if data.lengths.max() > 1:
+        result["returns_gap"] = return_distribution(reference, held_out) - return_distribution(real, data)
 
-        maze, rows = MazeEnv(task.removeprefix("maze-")), rng.choice(data.steps, 5000, replace=False)
-        error = maze.advance(data.observations[rows], data.actions[rows])[0] - data.next_observations[rows]
-        error /= (real.next_observations - real.observations).std(0)
-        result["in_wall"] = maze.in_wall(data.observations).mean()
+    rows = rng.choice(data.steps, 3000, replace=False)
+    if (after := _simulated(task, data.observations[rows], data.actions[rows])) is not None:
+        error = (after - data.next_observations[rows]) / (real.next_observations - real.observations).std(0)
         result["step_error"] = np.median(np.sqrt(np.square(error).mean(1)))
+    if task.startswith("maze-"):
+        result["in_wall"] = MazeEnv(task.removeprefix("maze-")).in_wall(data.observations).mean()
     return {name: round(float(value), 4) for name, value in result.items()}
+
+
+def _simulated(task: str, states: np.ndarray, actions: np.ndarray) -> np.ndarray | None:
+    """The true next states, where a state is all that the simulator needs."""
+    if task.startswith("maze-"):
+        return MazeEnv(task.removeprefix("maze-")).advance(states, actions)[0]
+    if task not in (*SAMPLES, "mountain-car"):
+        return None
+    env: Any = gym.make(SAMPLES[task][1] if task in SAMPLES else LOGS[task].env).unwrapped
+
+    def step(state: np.ndarray, action: np.ndarray) -> np.ndarray:
+        env.reset()
+        env.state = np.array([np.arctan2(state[1], state[0]), state[2]]) if task == "pendulum" else state
+        return env.step(int(action[0]) if task == "cartpole" else action)[0]
+
+    return np.array(list(map(step, states, actions)))
