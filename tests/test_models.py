@@ -5,12 +5,13 @@ import toy
 from scipy import stats
 
 from privorl.estimation.pretraining import pretrain
-from privorl.models import curiosity, edm, fragments, rollout
+from privorl.models import curiosity, edm, fragments, trajectories
 from privorl.models.discriminator import Discriminator
 from privorl.models.fragments import FragmentDataset
 from privorl.models.generator import Generator
 from privorl.models.random import Seeded
-from privorl.models.rollout import _without_strays, sample
+from privorl.models.rollout import sample
+from privorl.models.transitions import _without_strays
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
@@ -76,7 +77,7 @@ def test_the_discriminator_removes_the_states_that_it_rules_out(level):
 
 def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
     model = Generator(toy.network(Generator, "trajectory", effort=2).featurizer)
-    discriminator, starts = Discriminator(model.featurizer), rollout._starts
+    discriminator, starts = Discriminator(model.featurizer), trajectories.draw_starts
     # The start at 8 passes, and no step from it does.
     discriminator.allows = lambda states: (states[:, 0] < 6) | (states[:, 0] == 8)
 
@@ -85,13 +86,13 @@ def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
         states[10::10, 0] = 8
         return states
 
-    monkeypatch.setattr(rollout, "_starts", some_stuck)
+    monkeypatch.setattr(trajectories, "draw_starts", some_stuck)
     model.step.offsets[:, sum(model.step.sizes[:2])] = -100  # x never stays as it is
     draw = sample(model, discriminator, 100, Seeded(0))
     assert (
         draw.forced == 0 and np.delete(draw.episodes.observations[:, 0], draw.episodes.offsets[:-1]).max() < 6
     )
-    monkeypatch.setattr(rollout, "MOST_RESTARTS", 0)
+    monkeypatch.setattr(trajectories, "MOST_RESTARTS", 0)
     assert sample(model, discriminator, 100, Seeded(0)).forced >= 5
 
 
