@@ -1,0 +1,74 @@
+"""Fills data/panels.csv: an analyst's answers from real and synthetic panels, at ε = 10 and δ = 1e-6.
+
+Each run has default settings and no public data. Stop it at any time: finished runs are kept.
+"""
+
+import argparse
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import pandas as pd
+from filelock import FileLock
+from panels import PANELS, files
+
+import privorl
+from privorl.runtime.files import replacing
+
+ROOT = Path(__file__).resolve().parent.parent
+KEY = ["panel", "method", "run"]
+# From a table, its schema and a folder, a synthetic table and facts about the run.
+Method = Callable[[Path, Path, Path], tuple[Path, dict[str, float]]]
+
+
+def _privorl(table: Path, schema: Path, folder: Path) -> tuple[Path, dict[str, float]]:
+    began, fresh = time.process_time(), not folder.exists()
+    run = privorl.synthesize(table, schema=schema, level="trajectory", eps=10, out=folder, resume=True)
+    return run.release / "synthetic.csv", {"CPU seconds": round(time.process_time() - began)} if fresh else {}
+
+
+METHODS: dict[str, Method] = {"real": lambda table, *_: (table, {}), "privorl": _privorl}
+
+
+def _results(path: Path) -> pd.DataFrame:
+    return pd.read_csv(path) if path.exists() else pd.DataFrame(columns=[*KEY, "measure", "value"])
+
+
+def measure(name: str, method: str, run: int, path: Path, work: Path) -> None:
+    if (_results(path)[KEY] == [name, method, run]).all(axis=1).any():
+        return
+    table, facts = METHODS[method](*files(name, work), work / f"{name}-{method}-{run}")
+    answers = PANELS[name].answers(pd.read_csv(table)) | facts
+    print(name, method, run, *(f"\n  {what}: {value:.4g}" for what, value in answers.items()), flush=True)
+    rows = [[name, method, run, what, round(float(value), 4)] for what, value in answers.items()]
+    with FileLock(work / "results.lock"), replacing(path) as partial:
+        results = _results(path)
+        results = pd.DataFrame([*results.to_numpy().tolist(), *rows], columns=results.columns)
+        results.sort_values(KEY, kind="stable").to_csv(partial, index=False)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--panel", nargs="+", choices=PANELS, default=list(PANELS))
+    parser.add_argument("--method", nargs="+", choices=METHODS, default=["real", "privorl"])
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--csv", type=Path, default=ROOT / "data" / "panels.csv")
+    parser.add_argument(
+        "--work", type=Path, default=ROOT / "runs" / "panels", help="keeps the synthetic data"
+    )
+    options = parser.parse_args()
+    options.work.mkdir(parents=True, exist_ok=True)
+    # Published data needs no place in the user's own record of spending.
+    os.environ["PRIVORL_HOME"] = str(options.work)
+    for run in range(options.runs):
+        for name in options.panel:
+            if PANELS[name].file and not os.getenv("PRIVORL_SAMPLES"):
+                print(f"Skipping {name}: PRIVORL_SAMPLES is not set.")
+                continue
+            for method in options.method:
+                measure(name, method, 0 if method == "real" else run, options.csv, options.work)
+
+
+if __name__ == "__main__":
+    main()

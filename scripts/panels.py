@@ -1,0 +1,139 @@
+"""Panels to benchmark on, and the answers that an analyst would seek in each."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+SCHEMAS = Path(__file__).resolve().parent.parent / "configs" / "schemas"
+Answers = dict[str, float]
+
+
+@dataclass(frozen=True)
+class Panel:
+    # Under PRIVORL_SAMPLES. None for the generated trial.
+    file: str | None
+    answers: Callable[[pd.DataFrame], Answers]
+
+
+def files(name: str, work: Path) -> tuple[Path, Path]:
+    """The table and its schema."""
+    if file := PANELS[name].file:
+        table = Path(os.environ["PRIVORL_SAMPLES"], file)
+    elif not (table := work / f"{name}.csv").exists():
+        make_trial().to_csv(table, index=False)
+    beside = table.with_name("schema.toml")
+    return table, beside if file and beside.exists() else SCHEMAS / f"{name}.toml"
+
+
+def regress(table: pd.DataFrame, outcome: str, inputs: list[str], within: str | None = None) -> pd.Series:
+    """Least squares on the complete rows, with a constant or with each person's means removed."""
+    rows = table[[outcome, *inputs]].astype(float).dropna()
+    rows -= rows.groupby(table[within]).transform("mean") if within else rows.mean()
+    return pd.Series(np.linalg.lstsq(rows[inputs], rows[outcome])[0], inputs)
+
+
+def _nlswork(table: pd.DataFrame) -> Answers:
+    table, inputs = table.assign(black=table.race == 2), ["union", "ttl_exp", "tenure", "south", "not_smsa"]
+    pooled = regress(table, "ln_wage", [*inputs, "grade", "black"])
+    return {
+        "Union effect on log wage, adjusted": pooled.union,
+        "The same within people": regress(table, "ln_wage", inputs, "idcode").union,
+        "Adjusted gap for Black women": pooled.black,
+        "Share of rows after the last survey": (table.year > 88).mean(),
+        "Share with age over 2 from year − birth year": (
+            abs(table.year - table.birth_yr - table.age) > 2
+        ).mean(),
+        "Share both married and never married": ((table.msp == 1) & (table.nev_mar == 1)).mean(),
+        "Rows a person": len(table) / table.idcode.nunique(),
+    }
+
+
+def _psid(table: pd.DataFrame) -> Answers:
+    table = table.sort_values(["id", "year"]).assign(
+        log_wage=np.log(table.wage.clip(lower=1)),
+        member=table.union == "yes",
+        woman=table.gender == "female",
+        city=table.smsa == "yes",
+    )
+    pooled = regress(table, "log_wage", ["member", "woman", "city", "education", "experience", "year"])
+    rises = table.groupby("id").experience.diff().dropna()
+    return {
+        "Union effect on log wage, adjusted": pooled.member,
+        "Adjusted gap for women": pooled.woman,
+        "Effect of a year of education": pooled.education,
+        "Wage growth a year, within people": regress(table, "log_wage", ["year"], "id").year,
+        "Share of rows outside the survey's years": 1 - table.year.between(1976, 1982).mean(),
+        "Share where experience does not rise by 1": (rises != 1).mean(),
+        "Rows a person": len(table) / table.id.nunique(),
+    }
+
+
+def _muscatine(table: pd.DataFrame) -> Answers:
+    table = table.sort_values(["id", "occasion"]).assign(girl=table.gender == "F")
+    table["before"] = table.groupby("id").numobese.shift()
+    pooled = regress(table, "numobese", ["girl", "age"])
+    repeated = table.obese.map({"yes": 1, "no": 0}).fillna(-1) == table.numobese.fillna(-1)
+    return {
+        "Share obese": table.numobese.mean(),
+        "Adjusted gap for girls": pooled.girl,
+        "Effect of having been obese before": regress(table, "numobese", ["before", "girl", "age"]).before,
+        "Share where the two obesity columns differ": 1 - repeated.mean(),
+        "Share with age out of step with the occasion": (
+            table.age != table.base_age + 2 * table.occasion - 2
+        ).mean(),
+        "Rows a person": len(table) / table.id.nunique(),
+    }
+
+
+def make_trial(people: int = 3000) -> pd.DataFrame:
+    """A randomised trial. The drug lowers the score by 2, or by 5 in carriers, and attacks by 40%."""
+    rng, weeks = np.random.default_rng(0), np.array([0, 2, 4, 8, 12, 24])
+    table = pd.DataFrame(
+        {
+            "patient": np.arange(people),
+            "arm": rng.choice(["drug", "placebo"], people),
+            "carrier": rng.random(people) < 0.08,
+            "site": rng.choice(list("ABCDE"), people, p=[0.5, 0.25, 0.15, 0.07, 0.03]),
+            "age": rng.normal(55, 12, people).clip(18, 90).round(),
+            "level": rng.normal(0, 3, people),
+            "frailty": rng.gamma(1, 1, people),
+        }
+    )
+    table = table.loc[table.index.repeat(np.minimum(rng.geometric(0.07, people), len(weeks)))]
+    table = table.assign(week=weeks[table.groupby("patient").cumcount()]).reset_index(drop=True)
+    drug, rows = table.arm == "drug", len(table)
+    score = 20 + table.level + 0.1 * (table.age - 55) - 0.1 * table.week - drug * (2 + 3 * table.carrier)
+    table["score"] = (score + rng.normal(0, 3, rows)).round(1)
+    table["attacks"] = rng.poisson(3 * table.frailty * np.where(drug, 0.6, 1))
+    table["drug_cost"] = (rng.lognormal(3, 0.8, rows) + 20 * drug).round(2)
+    table["care_cost"] = (rng.lognormal(3, 0.5, rows) * (1 + table.attacks)).round(2)
+    table["cost"] = (table.drug_cost + table.care_cost).round(2)
+    return table.drop(columns=["level", "frailty"])
+
+
+def _trial(table: pd.DataFrame) -> Answers:
+    table = table.assign(drug=table.arm == "drug", carrier=table.carrier.astype(str).str.lower() == "true")
+    inputs, attacks = ["drug", "age", "week"], table.groupby("drug").attacks.mean()
+    return {
+        "Effect on the score in non-carriers": regress(table[~table.carrier], "score", inputs).drug,
+        "The same in carriers, 8% of people": regress(table[table.carrier], "score", inputs).drug,
+        "Ratio of attacks": attacks.get(True, np.nan) / attacks.get(False, np.nan),
+        "Share of visits with 10 attacks or more": (table.attacks >= 10).mean(),
+        "Share of rows off the schedule": 1 - table.week.isin([0, 2, 4, 8, 12, 24]).mean(),
+        "Share where costs do not add up": (
+            abs(table.drug_cost + table.care_cost - table.cost) > 0.05
+        ).mean(),
+        "Rows a person": len(table) / table.patient.nunique(),
+    }
+
+
+PANELS = {
+    "nlswork": Panel("nlswork/nlswork.csv", _nlswork),
+    "trial": Panel(None, _trial),
+    "psid": Panel("psid/PSID7682.csv", _psid),
+    "muscatine": Panel("muscatine/muscatine.csv", _muscatine),
+}
