@@ -1,7 +1,6 @@
 """A table's schema, as its owner wrote it."""
 
 import datetime
-import difflib
 import json
 import math
 import os
@@ -12,37 +11,21 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
-    BeforeValidator,
     Field,
-    SerializerFunctionWrapHandler,
     ValidationError,
     field_validator,
-    model_serializer,
     model_validator,
 )
 
+from privorl.data.about import About
+from privorl.data.expressions import ExpressionError, Node, Scope, quote, variable
+from privorl.data.keys import Keys, Text
+from privorl.data.times import DAY, Bound, TimeGrid
 from privorl.errors import InputError
 
 FORMAT = 1
 ROLES = ("person", "episode", "time", "terminated", "truncated")
-_EPOCH = datetime.datetime(1970, 1, 1)
-
-
-def days(moment: datetime.date) -> float:
-    """Days since 1970. A time with a zone counts in UTC."""
-    if not isinstance(moment, datetime.datetime):
-        return float((moment - _EPOCH.date()).days)
-    offset = moment.utcoffset() or datetime.timedelta()
-    return (moment.replace(tzinfo=None) - _EPOCH - offset).total_seconds() / 86400
-
-
-def _bound(value: Any) -> Any:
-    if isinstance(value, datetime.date):
-        return days(value)
-    if isinstance(value, str | bool):
-        raise ValueError("write a number, or a date such as 2024-01-31, without quotes")
-    return value
+MAX_EXPRESSIONS = 500
 
 
 def check_encoding(name: str | None) -> str | None:
@@ -53,27 +36,13 @@ def check_encoding(name: str | None) -> str | None:
     return name
 
 
-Bound = Annotated[Annotated[float, Field(allow_inf_nan=False)] | None, BeforeValidator(_bound)]
-
-
-class _Keys(BaseModel, frozen=True, extra="forbid"):
-    @model_validator(mode="before")
-    @classmethod
-    def _known_keys(cls, data: Any) -> Any:
-        for key in data if isinstance(data, Mapping) else ():
-            if key in cls.model_fields:
-                continue
-            known = [name for name in cls.model_fields if name != "header"]
-            if close := difflib.get_close_matches(str(key).lower(), known, n=1):
-                raise ValueError(f'unknown key "{key}". Did you mean "{close[0]}"?')
-            raise ValueError(f'unknown key "{key}". The keys are {", ".join(known)}')
-        return data
-
-
-class _Range(_Keys, frozen=True):
-    min: Bound = None
-    max: Bound = None
+class _Range(Keys, frozen=True):
+    min: Bound | None = None
+    max: Bound | None = None
     missing: bool = False
+    description: Text | None = None
+
+    later = ("description",)
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
@@ -128,7 +97,16 @@ class Reward(_Range, frozen=True):
     type: Literal["number", "integer"] = "number"
 
 
-class Schema(_Keys, frozen=True):
+class Derived(Keys, frozen=True):
+    """A column that is computed from the others."""
+
+    expression: str
+    description: Text | None = None
+
+    later = ("description",)
+
+
+class Schema(Keys, frozen=True):
     """All that a schema says counts as public."""
 
     format: int = FORMAT
@@ -141,6 +119,12 @@ class Schema(_Keys, frozen=True):
     max_steps: int | None = Field(default=None, ge=1, strict=True)
     observations: dict[str, Entry] = {}
     actions: dict[str, Entry] = {}
+    rules: tuple[str, ...] = Field(default=(), max_length=MAX_EXPRESSIONS)
+    derived: dict[str, Derived] = Field(default={}, max_length=MAX_EXPRESSIONS)
+    about: About | None = None
+    # The rest of `time = { column, ... }`.
+    time_grid: TimeGrid | None = None
+    time_description: Text | None = None
 
     # These settle files that could be read in two ways.
     decimal: Literal[".", ","] | None = None
@@ -155,6 +139,9 @@ class Schema(_Keys, frozen=True):
 
     # Set by the reader: each column's name here and in the source, in the source's order.
     header: tuple[tuple[str, str], ...] = ()
+
+    later = ("units_row", "multiline_cells", "rules", "derived", "about", "time_grid", "time_description")
+    internal = ("header", "time_grid", "time_description")
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -174,6 +161,29 @@ class Schema(_Keys, frozen=True):
         """Every column that is read."""
         return [name for name, _ in self._uses]
 
+    @property
+    def descriptions(self) -> dict[str, str]:
+        """By column, for those that have one."""
+        found = {name: entry.description for name, entry in self.entries.items()}
+        found |= {name: entry.description for name, entry in self.derived.items()}
+        if self.reward is not None:
+            found[self.reward.column] = self.reward.description
+        if self.time is not None:
+            found[self.time] = self.time_description
+        return {name: text for name, text in found.items() if text}
+
+    def scope(self) -> Scope:
+        """The names that rules and derived columns may use."""
+        columns = {name: _variable(name, entry) for name, entry in self.entries.items()}
+        if self.reward is not None:
+            columns[self.reward.column] = variable(self.reward.column, self.reward.type)
+        if self.time is not None:
+            columns[self.time] = variable(self.time, self.time_type or "time")
+        columns |= {name: variable(name, "flag") for name in (self.terminated, self.truncated) if name}
+        reason = "is an id, and synthetic rows get new ones. Leave it out"
+        ids = {name: reason for name in (self.person, self.episode) if name}
+        return Scope(columns, {name: entry.expression for name, entry in self.derived.items()}, ids)
+
     @model_validator(mode="before")
     @classmethod
     def _not_newer(cls, data: Any) -> Any:
@@ -188,24 +198,106 @@ class Schema(_Keys, frozen=True):
     def _plain_reward(cls, value: Any) -> Any:
         return {"column": value} if isinstance(value, str) else value
 
-    @model_serializer(mode="wrap")
-    def _stored(self, dump: SerializerFunctionWrapHandler) -> Any:
-        """Later keys are stored only when set, so that earlier versions open the releases that use none."""
-        unset = {key for key in ("units_row", "multiline_cells") if getattr(self, key) is None}
-        return {key: value for key, value in dump(self).items() if key not in unset}
+    @field_validator("rules", mode="before")
+    @classmethod
+    def _one_rule(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("derived", mode="before")
+    @classmethod
+    def _plain_derived(cls, value: Any) -> Any:
+        if not isinstance(value, Mapping):
+            return value
+        return {name: {"expression": v} if isinstance(v, str) else v for name, v in value.items()}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _time_in_braces(cls, data: Any) -> Any:
+        if not isinstance(data, Mapping) or not isinstance(data.get("time"), Mapping):
+            return data
+        written = {key: value for key, value in data["time"].items() if key not in ("column", "description")}
+        try:
+            time = _Time.model_validate(data["time"])
+            grid = TimeGrid.model_validate(written) if written else None
+        except ValidationError as error:
+            raise ValueError(
+                f"time{_explain(error).replace(', ', '.', bool(error.errors()[0]['loc']))}"
+            ) from None
+        keys = {"time": time.column, "time_description": time.description, "time_grid": grid}
+        return {**data, **keys, "time_type": _time_type(written, data.get("time_type"))}
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
         if not self.actions:
             raise ValueError("there is no action. List the column that records the decision under [actions]")
         seen: dict[str, str] = {}
-        for name, use in self._uses:
+        for name, use in self._uses + [(name, "derived") for name in self.derived]:
             if name in seen:
                 raise ValueError(
                     f'column "{name}" is both {seen[name]} and {use}. Give it one role, or copy it'
                 )
             seen[name] = use
         return self
+
+    @model_validator(mode="after")
+    def _grid_fits(self) -> Self:
+        grid = self.time_grid
+        if grid is not None and self.time is None:
+            raise ValueError("time has no column. Name it")
+        if grid is None or grid.step is None or self.time_type != "date":
+            return self
+        seconds = grid.step * DAY
+        if round(seconds) < 1 or abs(seconds - round(seconds)) > 1e-6:
+            raise ValueError('the step of time is not a whole number of seconds. Write one like "4h"')
+        if grid.min is None and (12 % grid.step if grid.months else DAY % round(seconds)):
+            raise ValueError("time needs a min, to say on which date its steps start. Add one")
+        return self
+
+    @model_validator(mode="after")
+    def _expressions_fit(self) -> Self:
+        scope = self.scope()
+        scope.derived()
+        for text in self.rules:
+            try:
+                if not scope.condition(text).columns:
+                    raise ExpressionError("it names no column. A name goes without quotes, or in `backticks`")
+            except ExpressionError as error:
+                raise ValueError(f"rule {quote(text)}: {error}") from None
+        return self
+
+
+class _Time(Keys, frozen=True):
+    """The keys of `time = { ... }`."""
+
+    column: str
+    description: Text | None = None
+    min: Any = None
+    max: Any = None
+    step: Any = None
+    values: Any = None
+
+
+def _time_type(grid: Mapping[str, Any], declared: Any) -> Any:
+    """The way in which the bounds and the grid are written says whether times are dates."""
+    listed = grid["values"] if isinstance(grid.get("values"), list | tuple) else ()
+    times = [time for time in (grid.get("min"), grid.get("max"), *listed) if time is not None]
+    types = {"date" if isinstance(time, datetime.date) else "number" for time in times}
+    if isinstance(grid.get("step"), str | datetime.timedelta):
+        types.add("date")
+    if len(types) > 1 or (types and declared not in (None, *types)):
+        raise ValueError(
+            "time mixes numbers and dates. For dates, write bounds like 2024-01-31 and a step like "
+            '"4h". For numbers, write numbers throughout'
+        )
+    return declared or next(iter(types), None)
+
+
+def _variable(name: str, entry: Entry) -> Node:
+    if entry.type == "boolean":
+        return variable(name, "flag", (False, True))
+    if (entry.type, entry.min, entry.max) == ("integer", 0, 1):
+        return variable(name, "flag")
+    return variable(name, "label" if entry.type == "category" else entry.type, entry.values)
 
 
 def read_schema(schema: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> Schema:
@@ -248,7 +340,17 @@ def _explain(error: ValidationError) -> str:
             message = f"move this key to the top of the file, above [{keys[0]}]"
         elif first["type"] == "model_type":
             message = 'describe the column in braces, such as {} for a number or { type = "category" }'
+    if len(keys) == 2 and keys[0] == "derived" and first["type"] == "model_type":
+        message = 'write an expression in quotes, such as "age < 18"'
+        if keys[1] in Schema.model_fields:
+            message = "move this key to the top of the file, above [derived]"
+    if keys == ["about"] and isinstance(given, Mapping) and (above := set(given) & set(Schema.model_fields)):
+        message = f"move {min(above)} to the top of the file, above [about]"
+    if keys[:1] == ["rules"] and first["type"].endswith("_type"):
+        keys, message = keys[:1], 'write a list of quoted rules at the top of the file, such as ["age >= 18"]'
+    if keys == ["column"] and first["type"] == "missing":
+        message = 'name the column, such as column = "year"'
     if keys[2:] == ["values"] and len(first["loc"]) > 3:
         message = "values must be numbers, true, false or quoted text"
     where = f", {'.'.join(keys)}" if keys else ""
-    return f"{where}: {message}{'' if message.endswith('?') else '.'}"
+    return f"{where}: {message}{'' if message.endswith(('?', '.')) else '.'}"

@@ -9,7 +9,7 @@ import pandas as pd
 from privorl.data import limits
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.data.schema import Entry, Reward, Schema
+from privorl.data.schema import Entry, Reward, Schema, read_schema
 from privorl.errors import InputError
 from privorl.formats.table.figures import read_dates, read_numbers, scan_dates, scan_numbers
 from privorl.formats.table.files import open_grid
@@ -37,7 +37,8 @@ def read_table(
     _check_rows(grid, schema)
     people = None if schema.person is None else read_ids(grid, schema.person, schema.exact_ids)
     time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
-    schema = schema.model_copy(update={"time_type": time_type, "header": tuple(grid.spelling.items())})
+    # Checked again, since the rules have to fit the type of time that the table has.
+    schema = read_schema(dict(schema) | {"time_type": time_type, "header": tuple(grid.spelling.items())})
     cells = _read_figures(grid, schema, people)
     columns = {name: _read_column(grid, schema, name, entry, cells) for name, entry in schema.entries.items()}
     reward, rewards = _read_reward(grid, schema.reward, cells)

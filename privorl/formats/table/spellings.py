@@ -12,7 +12,7 @@ from typing import Any
 
 from dateutil import parser
 
-from privorl.data.schema import days
+from privorl.data.times import days
 from privorl.formats.table.text import as_text
 
 NAN = math.nan
