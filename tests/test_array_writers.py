@@ -15,6 +15,7 @@ from privorl import sources
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout, numbers
 from privorl.errors import InputError, PrivorlError
+from privorl.evaluation.features import usable_steps
 from privorl.formats import saving
 from privorl.formats.flat.write import TransitionWriter
 from privorl.formats.minari.write import MinariWriter
@@ -199,6 +200,28 @@ def test_to_d3rlpy_keeps_every_step_whose_outcome_is_known():
     for row, t in enumerate(found):
         assert np.array_equal(t.observation, data.observations[row]) and t.reward == data.rewards[row]
         assert np.array_equal(t.action, data.actions[row])
+        assert t.terminal or np.array_equal(t.next_observation, data.next_observations[row])
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=60)
+@given(
+    st.sampled_from([(KINDS[5],), (KINDS[1],), (KINDS[1], KINDS[5])]),
+    st.lists(st.tuples(st.integers(1, 5), st.booleans(), st.booleans()), min_size=1, max_size=5),
+)
+def test_to_d3rlpy_leaves_out_missing_actions_and_keeps_the_steps_around_them(actions, episodes):
+    lengths, terminated, has_final = map(np.array, zip(*episodes, strict=True))
+    data = make(Layout(observations=PLAIN.observations, actions=actions), lengths)
+    data = replace(data, terminated=terminated, has_final=has_final)
+    if np.isnan(data.actions).any(1).all():
+        with pytest.raises(InputError, match="Every step has a missing action"):
+            data.to_d3rlpy()
+        return
+    buffer = data.to_d3rlpy()
+    assert buffer.dataset_info.action_size == (2 if actions == (KINDS[5],) else len(actions))
+    found = [buffer.transition_picker(*buffer.buffer[i]) for i in range(buffer.transition_count)]
+    for row, t in zip(usable_steps(data), found, strict=True):
+        assert np.array_equal(t.observation, data.observations[row]) and t.reward == data.rewards[row]
+        assert np.array_equal(t.action, data.actions[row]) and t.terminal == data.at_ends(terminated)[row]
         assert t.terminal or np.array_equal(t.next_observation, data.next_observations[row])
 
 

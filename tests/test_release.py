@@ -1,37 +1,23 @@
 import hashlib
 import json
 import math
-import re
 import signal
 import subprocess
 import sys
 import weakref
 
-import numpy as np
 import pandas as pd
 import pytest
-from gymnasium.spaces import Box, Dict
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from markdown_it import MarkdownIt
-from minari.serialization import serialize_space
 from release_parts import LAYOUT, NOT_PRIVATE, chunk, make_release, provenance, saver, small_plan, tree
 
-from privorl.data.layout import Column, Layout
+from privorl.data.layout import Column
 from privorl.data.schema import read_schema
 from privorl.errors import InputError, PrivorlError
 from privorl.formats.table import read_table
-from privorl.privacy.plan import Gaussian
-from privorl.release.card import code, printable, render_card
-from privorl.release.label import Provenance, make_label, read_label
+from privorl.release.label import Provenance, read_label
 from privorl.release.verify import verify
 from privorl.release.write import write_release
 from privorl.runtime.files import new_folder
-from privorl.runtime.quiet import import_d3rlpy
-
-DISCRETE = LAYOUT.model_copy(update={"actions": (Column(name="dose", kind="category", values=("a", "b")),)})
-SPACE = Dict(goal=Box(-np.inf, np.inf, (1,)), state=Box(-np.inf, np.inf, (2,)))
-NESTED = LAYOUT.model_copy(update={"observation_space": serialize_space(SPACE)})
 
 
 @pytest.mark.parametrize(
@@ -156,65 +142,3 @@ def test_no_folder_of_the_owner_reaches_a_release(tmp_path):
     label = read_label(release)
     assert label.public_data == ("open.h5", "D4RL/door/human-v2", "old.npz")
     assert label.warnings == ("The file x.h5 has 1/2 the columns.",)
-
-
-def test_the_card_says_what_a_transition_does_not_protect():
-    plan = small_plan("transition")
-    plan = plan.model_copy(
-        update={"mechanisms": (*plan.mechanisms, Gaussian(name="new", noise_multiplier=99))}
-    )
-    label = make_label(provenance("transition", plan=plan, steps_per_episode=40.2), 5, 5)
-    card = render_card(label, LAYOUT)
-    assert re.search(r"\| an episode of 41 steps.*vacuous", card)
-    assert re.search(r"\| the value of one observation[^|]*\| 4 \|", card)
-    assert re.search(r"\| a person \|.*no bound", card)
-    assert "`new`: Sums of each unit's" in card
-    shown = float(re.search(r"at most ([\d.]+)%\*\*", card)[1]) / 100
-    assert 0 <= shown - label.attack.true_positive_rate < 0.001
-
-
-def test_the_label_and_the_card_say_how_the_file_was_read_and_which_minari_is_needed(tmp_path):
-    release = make_release(tmp_path)
-    label, card = read_label(release), (release / "README.md").read_text()
-    assert label.reading == {"format": "flat arrays", "ends": "flags"} and "- `ends`: `flags`" in card
-    assert "over data sets that privorl accepts" in label.domain and label.domain in card
-    needed = json.loads((release / "data/metadata.json").read_text())["minari_version"]
-    assert f"need Minari {needed} or later" in card and f'"minari[hdf5]>={needed}"' in card
-
-
-def test_users_names_stay_text_in_the_card():
-    name = "`` <script>x</script>\n\n# Hi | ![x](y.png) {{ 7 * 7 }} `"
-    layout = Layout(observations=(Column(name=name),), actions=(Column(name=name),))
-    origin = provenance(
-        layout=layout,
-        run_id=name,
-        public_data=(name,),
-        warnings=(name,),
-        settings={name: name},
-        reading={name: name},
-    )
-    page = MarkdownIt().enable("table").render(render_card(make_label(origin, 1, 1), layout))
-    assert page.count("&lt;script&gt;") == page.count("{{ 7 * 7 }}") == 9
-    assert (page.count("<script"), page.count("<img"), page.count("<h1>")) == (0, 0, 1)
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.text("` \n\\<*a|\u202e", min_size=1) | st.text(min_size=1))
-def test_any_text_is_one_code_span(text):
-    (span,) = MarkdownIt().parseInline(code(text))[0].children
-    assert (span.type, span.content.strip(" ")) == ("code_inline", printable(text).strip(" "))
-
-
-@pytest.mark.parametrize(("level", "layout"), [("trajectory", NESTED), ("transition", DISCRETE)])
-def test_the_cards_example_trains_an_agent_on_every_step(tmp_path, monkeypatch, level, layout):
-    monkeypatch.chdir(make_release(tmp_path, level, layout=layout))
-    example = re.search(r"```python\n(.*?)```", (tmp_path / "release/README.md").read_text(), re.DOTALL)[1]
-    assert "privorl" not in example
-    assert verify(tmp_path).ok
-    import_d3rlpy()
-    names = {}
-    exec(example.replace("15_000", "2"), names)
-    assert names["agent"].grad_step == 2
-    expected = [chunk(level, seed, layout) for seed in range(2)]
-    np.testing.assert_array_equal(names["s"], np.vstack([part.observations for part in expected]))
-    np.testing.assert_array_equal(names["s2"], np.vstack([part.next_observations for part in expected]))

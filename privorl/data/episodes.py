@@ -99,7 +99,10 @@ class Episodes:
         return to_minari(self, folder, dataset_id)
 
     def to_d3rlpy(self) -> Any:
-        """A d3rlpy ReplayBuffer. A discrete action is its index in `layout.actions[0].values`."""
+        """A d3rlpy ReplayBuffer, without the steps whose action is missing.
+
+        A discrete action is its index in `layout.actions[0].values`.
+        """
         from privorl.formats.conversions import to_d3rlpy
 
         return to_d3rlpy(self)
@@ -120,6 +123,11 @@ class Episodes:
 _STEP_ARRAYS = ("observations", "actions", "rewards", "next_observations")
 _EPISODE_ARRAYS = ("lengths", "terminated", "has_final")
 ARRAYS = _STEP_ARRAYS + _EPISODE_ARRAYS
+
+
+def recorded_steps(data: Episodes) -> np.ndarray:
+    """A flag for each step whose action and reward are known. An agent learns from no other."""
+    return np.isfinite(data.actions).all(1) & np.isfinite(data.rewards)
 
 
 def concatenate(parts: Sequence[Episodes]) -> Episodes:

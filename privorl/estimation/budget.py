@@ -16,6 +16,7 @@ from privorl.estimation.laws import MOST_COLUMNS
 from privorl.estimation.planning import Allocation, calibrated, gaussian_mu
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget, Gaussian, Plan
+from privorl.runtime.notices import headed
 from privorl.runtime.progress import say
 
 LEAST_SHARE, LEAST_TRAINING = 0.003, 0.04
@@ -142,7 +143,7 @@ def allocate(count: int, layout: Layout, budget: Budget, config: Config, public:
 def check_selection(curator: Curator) -> None:
     """Warns of data that is too small, and stops a run that could release nothing."""
     for warning in selection_warnings(curator):
-        say(f"Warning: {warning}")
+        say(headed(warning))
     if not curator.layout.table and _emptied(curator.layout):
         raise InputError(
             "No discrete value is common enough to release at this budget. Use more data, a larger --eps, "
@@ -152,7 +153,7 @@ def check_selection(curator: Curator) -> None:
 
 def selection_warnings(curator: Curator) -> tuple[str, ...]:
     return size_warnings(curator.count, curator.budget) + tuple(
-        f'No value of "{name}" is common enough to release. List its values in the schema.'
+        f'No value of "{name}" is common enough to release. Listing them in the schema would keep them.'
         for name in _emptied(curator.layout)
     )
 
@@ -175,7 +176,7 @@ def size_warnings(count: int, budget: Budget) -> tuple[str, ...]:
         remedies += ", or --level transition if single steps are all that needs protecting"
     return (
         f"The data is too small for this budget: about {count:,} {units} at ε = {budget.epsilon:g}. "
-        "The guarantee holds, but the synthetic data will be noisy. What would help: at least "
+        "So the synthetic data is noisy, though no less private. What would help: at least "
         f"{math.ceil(needed / 100) * 100:,} {units}, {remedies}.",
         *loose,
     )

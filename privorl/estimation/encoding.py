@@ -8,6 +8,7 @@ from privorl.estimation.scales import estimate_scales
 from privorl.models.encoding import Encoding
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Plan
+from privorl.runtime.notices import headed
 from privorl.runtime.progress import say
 
 
@@ -23,7 +24,7 @@ def estimate_encoding(curator: Curator) -> Encoding:
 
     encoding = curator.checkpoints.record("encoding", Encoding, estimate)
     for warning in range_warnings(encoding, curator.plan):
-        say(f"Warning: {warning}")
+        say(headed(warning))
     return encoding
 
 
@@ -36,6 +37,6 @@ def range_warnings(encoding: Encoding, plan: Plan) -> tuple[str, ...]:
     if not names or has_first_method(plan):
         return ()
     return (
-        f"No range was found for {', '.join(names)} at this budget, so the synthetic values there mean "
-        "nothing. Declare the bounds, or use more data or a larger --eps.",
+        f"No range was found for {', '.join(names)} at this budget, so do not rely on the synthetic "
+        "values there. Declared bounds, more data or a larger --eps would help.",
     )

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, recorded_steps
 from privorl.data.layout import Column
 
 # The rarer values of a category share the all-zero code, which bounds the width.
@@ -16,7 +16,7 @@ MAX_FEATURE = 10.0
 def usable_steps(data: Episodes) -> np.ndarray:
     """The rows that make a whole transition: the action, the reward and what came next are known."""
     unknown_next = data.at_ends(~data.has_final & ~data.terminated)
-    return np.flatnonzero(~unknown_next & np.isfinite(data.actions).all(1) & np.isfinite(data.rewards))
+    return np.flatnonzero(~unknown_next & recorded_steps(data))
 
 
 def moments(values: np.ndarray) -> tuple[float, float]:

@@ -54,6 +54,13 @@ class Coding:
         flags = [f"{columns[i].name} is missing" for i in self.gaps]
         self.names = [c.name for c in columns] + flags or ["zero"]
 
+    @property
+    def missing_marks(self) -> dict[int, int]:
+        """Each stored column that can show a missing value, and the number with which it does."""
+        listed = {i: len(self.columns[i].values) for i in self.labels}
+        codes = {i: int(labels[-1]) for i, labels in self.labels.items() if len(labels) > listed[i]}
+        return codes | dict.fromkeys(range(len(self.columns), len(self.columns) + len(self.gaps)), 1)
+
     def dtype(self, floats: np.dtype) -> np.dtype:
         """The float type that holds every stored value."""
         large = any(np.abs(labels).max() > EXACT_32 for labels in self.labels.values())
@@ -79,6 +86,10 @@ class Coding:
         low, high = self.columns[index].low, self.columns[index].high
         return -np.inf if low is None else low, np.inf if high is None else high
 
+    def filler(self, index: int) -> float:
+        """What stands for a missing number."""
+        return float(np.clip(0, *self._bounds(index)))
+
     def store(self, matrix: np.ndarray) -> np.ndarray:
         """A matrix of Episodes as stored numbers, one column for each of `names`."""
         stored = np.zeros((len(matrix), len(self.names)), self.dtype(matrix.dtype))
@@ -93,7 +104,7 @@ class Coding:
             stored[:, i] = labels[codes]
         for extra, i in enumerate(self.gaps, len(self.columns)):
             stored[:, extra] = gap = np.isnan(matrix[:, i])
-            stored[gap, i] = np.clip(0, *self._bounds(i))
+            stored[gap, i] = self.filler(i)
         if not np.isfinite(stored).all():
             name = self.names[np.isfinite(stored).all(0).argmin()]
             raise PrivorlError(f'"{name}" holds NaN or infinity, which its layout does not allow.')

@@ -1,11 +1,12 @@
 """Episodes as the objects of other libraries."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, recorded_steps
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.formats.coding import Coding
@@ -41,7 +42,7 @@ def to_minari(
 
 
 def to_d3rlpy(episodes: Episodes) -> Any:
-    d3rlpy = import_d3rlpy()
+    d3rlpy, episodes = import_d3rlpy(), _recorded_parts(episodes)
     layout, ends = episodes.layout, episodes.offsets[1:]
     observed, acted = Coding(layout.observations), Coding(layout.actions)
     dtype: np.dtype
@@ -69,6 +70,29 @@ def to_d3rlpy(episodes: Episodes) -> Any:
         episodes=[d3rlpy.dataset.Episode(*piece) for piece in pieces],
         action_space=space,
         action_size=size,
+    )
+
+
+def _recorded_parts(data: Episodes) -> Episodes:
+    """Each run of recorded steps as an episode. One that meets a gap is truncated, and keeps its outcome."""
+    kept = recorded_steps(data)
+    if not kept.any():
+        raise InputError("Every step has a missing action, so no agent can learn from it. Use to_dataframe.")
+    last = data.at_ends(np.ones(len(data), bool))
+    ends = (last | np.append(~kept[1:], True))[kept]
+    known = tuple(column.model_copy(update={"missing": False}) for column in data.layout.actions)
+    rows = slice(None) if kept.all() else kept
+    return replace(
+        data,
+        layout=data.layout.model_copy(update={"actions": known}),
+        observations=data.observations[rows],
+        actions=data.actions[rows],
+        rewards=data.rewards[rows],
+        next_observations=data.next_observations[rows],
+        lengths=np.diff(np.flatnonzero(ends), prepend=-1),
+        terminated=data.at_ends(data.terminated)[kept][ends],
+        has_final=~data.at_ends(~data.has_final)[kept][ends],
+        people=None,
     )
 
 

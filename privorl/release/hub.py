@@ -15,8 +15,8 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 
 from privorl.errors import InputError, PrivorlError
-from privorl.release.card import printable
 from privorl.release.label import CARD, LABEL, Level
+from privorl.release.markup import printable
 from privorl.runtime.progress import say
 
 INDEX = "namespace_metadata.json"

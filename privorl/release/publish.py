@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from privorl.errors import InputError, PrivorlError
-from privorl.release.card import printable
 from privorl.release.contents import METADATA
 from privorl.release.label import LABEL, Label, write_json
+from privorl.release.markup import printable
 from privorl.release.verify import verify
 from privorl.release.wording import NOUNS
 from privorl.release.write import refuse_inside_release
 from privorl.runtime.files import expanded, new_folder, refuse_existing, sha256
+from privorl.runtime.notices import headed
 from privorl.runtime.progress import say
 
 
@@ -150,7 +151,7 @@ def _describe(label: Label, sizes: dict[str, int], target: Target) -> str:
     from rich.filesize import decimal
 
     lines = [f"The release verifies, at {label.terms} for one {NOUNS[label.unit]}."]
-    lines += [f"Warning: {printable(warning)}" for warning in label.warnings]
+    lines += [headed(printable(warning)) for warning in label.warnings]
     lines += [f"These files will go to {target.location}:"]
     lines += [f"  {name:<24}{decimal(size):>10}" for name, size in sizes.items()]
     return "\n".join(filter(None, [*lines, target.remark]))

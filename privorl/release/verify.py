@@ -12,7 +12,7 @@ from typing import Any
 
 from privorl.errors import InputError, PrivorlError
 from privorl.release import claims, contents, wording
-from privorl.release.card import printable, render_card
+from privorl.release.card import render_card
 from privorl.release.label import (
     CARD,
     LABEL,
@@ -25,6 +25,7 @@ from privorl.release.label import (
     label_bytes,
     parse_label,
 )
+from privorl.release.markup import printable
 from privorl.release.model import ModelFacts, open_model
 from privorl.runtime.files import expanded, sha256
 

@@ -28,6 +28,7 @@ from privorl.release.wording import NOUNS
 from privorl.run.job import Job
 from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.cluster import Cluster
+from privorl.runtime.notices import headed
 
 # What an episode costs in Minari's HDF5 layout, however short it is.
 EPISODE_BYTES, EPISODE_SECONDS = 1800, 0.0006
@@ -70,7 +71,7 @@ class Forecast:
                 lines.append(f"  {m.name:<20}noise multiplier {m.noise_multiplier:.3g}{training}")
         lines.append(f"Output: about {self.steps:,} steps, {self.megabytes:.1f} MB.")
         lines.append(f"Time: about {max(self.seconds / 60, 0.1):.1f} minutes on this machine.")
-        return "\n".join([*lines, *(f"Warning: {warning}" for warning in self.warnings)])
+        return "\n".join([*lines, *map(headed, self.warnings)])
 
 
 def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:

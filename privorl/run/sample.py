@@ -24,6 +24,7 @@ from privorl.run.job import check_whole
 from privorl.runtime.checkpoints import Checkpoints, Tensors, save_record
 from privorl.runtime.cluster import process_group
 from privorl.runtime.files import refuse_existing
+from privorl.runtime.notices import headed
 from privorl.runtime.progress import progress, say
 
 MOST_SEED = 2**32 - 1
@@ -78,10 +79,10 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
     if forced:
         # Samples stored in format 1 could count a step twice.
         warning = (
-            f"{min(forced, steps):,} of {steps:,} steps were kept without the critic's approval, because the "
-            "effort allowed for redrawing ran out. The release has the full size."
+            f"{min(forced, steps):,} of {steps:,} steps may be less realistic than the rest. They would have "
+            'been drawn again with more time, which the setting "effort" allows.'
         )
-        say(f"Note: {warning}")
+        say(headed(warning))
         provenance = provenance.model_copy(update={"warnings": (*earlier, warning)})
 
     with progress("Writing the release", len(names)) as advance:

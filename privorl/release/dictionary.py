@@ -1,0 +1,202 @@
+"""The card's data dictionary. It follows from the layout alone, so it holds nothing that was not noised."""
+
+import itertools
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from privorl.data.layout import Column, Layout
+from privorl.data.schema import Schema
+from privorl.formats.coding import Coding
+from privorl.formats.spaces import Leaf, leaves
+from privorl.formats.table.write import WITHHELD, _header
+from privorl.release.label import MODEL, Level
+from privorl.release.markup import cell, plain
+
+MOST_CODES = 200
+# An array whose columns differ more often than this gets one row, and model.json has the rest.
+MOST_RUNS = 24
+TABLE_ONLY = "table only"
+DAYS = "in the arrays, days since 1970-01-01"
+
+
+class Entry(NamedTuple):
+    """A row of the dictionary, in Markdown."""
+
+    name: str
+    role: str
+    type: str
+    values: str
+    place: str
+    description: str = ""
+
+
+def entries(layout: Layout, level: Level) -> list[Entry]:
+    schema = layout.table
+    return [
+        *(_keys(schema) if schema else ()),
+        *_array("observations", layout.observations, layout.observation_space, schema, level),
+        *_array("actions", layout.actions, layout.action_space, schema, level),
+        _reward(layout.reward, schema),
+        *_endings(schema, level),
+    ]
+
+
+def undeclared(layout: Layout) -> tuple[Column, ...]:
+    """The categories whose values nobody listed. A release's layout has only those that the vote kept."""
+    if schema := layout.table:
+        names = {n for n, entry in schema.entries.items() if entry.type == "category" and not entry.values}
+        return tuple(column for column in layout.columns if column.name in names)
+    parts = (layout.observations, layout.observation_space), (layout.actions, layout.action_space)
+    plain_columns = (column for columns, space in parts if not space for column in columns)
+    return tuple(c for c in plain_columns if c.kind == "category" and not _is_boolean(c))
+
+
+def _is_boolean(column: Column) -> bool:
+    return bool(column.values) and all(isinstance(value, bool) for value in column.values)
+
+
+def _name(name: str, schema: Schema | None) -> str:
+    return cell(dict(schema.header).get(name, name) if schema else name)
+
+
+def _keys(schema: Schema) -> Iterator[Entry]:
+    for name, spelled in _header(schema).items():
+        if name is None or name in (schema.person, schema.episode):
+            role = "person" if name is not None and name == schema.person else "episode"
+            yield Entry(cell(spelled), role, "id", "from 0; new, and names nobody", TABLE_ONLY)
+    if schema.time is not None:
+        rising = "rises through an episode: its start, plus the gaps so far"
+        yield Entry(_name(schema.time, schema), "time", schema.time_type or "number", rising, TABLE_ONLY)
+
+
+def _array(
+    root: str, columns: tuple[Column, ...], space: str | None, schema: Schema | None, level: Level
+) -> Iterator[Entry]:
+    coding, role = Coding(columns), root.removesuffix("s")
+    rows = [_column(coding, index, role, schema) for index in range(len(columns))]
+    for i in coding.gaps:
+        flags = f"1 where {_name(columns[i].name, schema)} is missing, and else 0"
+        rows.append(Entry(cell(coding.names[len(rows)]), "missing flag", "boolean", flags, ""))
+    rows = rows or [Entry("none", role, "number", "always 0, since an agent needs an input", "")]
+
+    found, start = leaves(space or coding.space(np.dtype(np.float32)), MODEL, root), 0
+    if level == "transition":
+        # D4RL has no nested arrays.
+        found = [found[0]._replace(path=(), shape=found[0].shape if len(found) == 1 else (len(rows),))]
+    for leaf in found:
+        names, here = coding.names[start : start + leaf.width], rows[start : start + leaf.width]
+        start += leaf.width
+        runs = [(i, i + 1, row) for i, row in enumerate(here)] if schema else _runs(names, here)
+        for first, stop, row in runs:
+            name = row.name if stop - first == 1 else f"{here[first].name} to {here[stop - 1].name}"
+            yield row._replace(name=name, place=cell(_place(root, leaf, first, stop)))
+
+
+def _runs(names: list[str], rows: list[Entry]) -> Iterator[tuple[int, int, Entry]]:
+    """The columns of one vector share a row where they are alike."""
+
+    def kind(i: int) -> tuple[str, ...]:
+        return re.sub(r"\[\d+\]$", "", names[i]), rows[i].role, rows[i].type
+
+    for _, vector in itertools.groupby(range(len(rows)), kind):
+        runs = [list(run) for _, run in itertools.groupby(vector, lambda i: rows[i].values)]
+        if len(runs) > MOST_RUNS:
+            varied = f"differ by column: see `encoding.layout` in `{MODEL}`"
+            yield runs[0][0], runs[-1][-1] + 1, rows[runs[0][0]]._replace(values=varied)
+        else:
+            yield from ((run[0], run[-1] + 1, rows[run[0]]) for run in runs)
+
+
+def _place(root: str, leaf: Leaf, first: int, stop: int) -> str:
+    """A Python expression."""
+    array = root + "".join(f"[{json.dumps(key, ensure_ascii=False)}]" for key in leaf.path)
+    if len(leaf.shape) > 1:
+        array += f".reshape(-1, {leaf.width})"
+    return f"{array}[:, {first if stop - first == 1 else f'{first}:{stop}'}]" if leaf.shape else array
+
+
+def _column(coding: Coding, index: int, role: str, schema: Schema | None) -> Entry:
+    column = coding.columns[index]
+    entry = schema.entries.get(column.name) if schema else None
+    kind: str = "boolean" if _is_boolean(column) else column.kind
+    if column.clock:
+        dates = schema is not None and schema.time_type == "date"
+        values = {
+            "start": f"the time of the episode's first row{', in days since 1970-01-01' * dates}",
+            "gap": f"the time since the row before{', in days' * dates}; 0 in the first row",
+        }[column.clock]
+        return Entry(cell(column.name), f"{role}, clock", kind, values, "")
+    if column.kind == "category":
+        values = _codes(column, coding.labels[index].tolist())
+    elif entry and entry.type == "date":
+        kind, values = "date", f"{_range(column.low, column.high, _date)}; {DAYS}"
+    else:
+        values = _range(column.low, column.high, _number)
+    if index in coding.gaps:
+        values += f"; {_number(coding.filler(index))} where missing"
+    role += ", fixed in an episode" * column.static
+    return Entry(_name(column.name, schema), role, kind, values, "", _description(entry))
+
+
+def _description(entry: Any) -> str:
+    return plain(getattr(entry, "description", None) or "")
+
+
+def _codes(column: Column, stored: list[int]) -> str:
+    if not column.values:
+        return f"{stored[0]} = {'missing or withheld' if column.missing else cell(WITHHELD)}"
+    codes = stored[: len(column.values)]
+    if _is_boolean(column) or codes != list(column.values):
+        listed = [f"{code} = {cell(value)}" for code, value in zip(codes, column.values, strict=True)]
+    elif len(codes) > 3 and max(codes) - min(codes) == len(codes) - 1:
+        listed = [f"{min(codes)} to {max(codes)}"]
+    else:
+        listed = [str(code) for code in codes]
+    if (rest := len(listed) - MOST_CODES) > 0:
+        listed[MOST_CODES:] = [f"and {rest:,} more in `{MODEL}`"]
+    return ", ".join(listed) + (f"; {stored[-1]} = missing" if column.missing else "")
+
+
+def _range(low: float | None, high: float | None, show: Any) -> str:
+    if low is None:
+        return "no declared bounds" if high is None else f"at most {show(high)}"
+    if high is None:
+        return f"at least {show(low)}"
+    return f"always {show(low)}" if low == high else f"{show(low)} to {show(high)}"
+
+
+def _number(value: float) -> str:
+    """A space's bounds are often float32, whose further digits mean nothing."""
+    return f"{value + 0.0:.{7 if value % 1 and value == float(np.float32(value)) else 15}g}"
+
+
+def _date(days: float) -> str:
+    moment = np.datetime64(round(days * 86_400), "s")
+    return str(moment).replace("T", " ").removesuffix(" 00:00:00")
+
+
+def _reward(column: Column, schema: Schema | None) -> Entry:
+    values, declared = _range(column.low, column.high, _number), schema.reward if schema else None
+    if schema and not declared:
+        return Entry("none", "reward", column.kind, "always 0, since the table has no reward", "`rewards`")
+    values += "; a blank in the source counts as 0" * bool(declared and declared.missing)
+    return Entry(
+        _name(column.name, schema), "reward", column.kind, values, "`rewards`", _description(declared)
+    )
+
+
+def _endings(schema: Schema | None, level: Level) -> Iterator[Entry]:
+    arrays = ("terminations", "truncations") if level == "trajectory" else ("terminals", "timeouts")
+    meanings = {
+        "terminated": "1 on a step that ends its episode for good",
+        "truncated": "1 on the last step of an episode that was cut off"
+        if level == "trajectory"
+        else "1 on every other step, since each stands alone",
+    }
+    for array, (role, meaning) in zip(arrays, meanings.items(), strict=True):
+        name = getattr(schema, role, None)
+        yield Entry(_name(name, schema) if name else cell(array), role, "boolean", meaning, cell(array))
