@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
+from privorl.data.about import About
 from privorl.errors import InputError
 
 Level = Literal["transition", "trajectory"]
@@ -99,8 +100,8 @@ def make_config(
     preset = given.pop("preset", "default")
     if not isinstance(preset, str) or preset not in PRESETS:
         raise InputError(f'There is no preset "{preset}". Choose one of {", ".join(PRESETS)}.')
-    given.pop("data", None)
-    given.pop("public", None)
+    for key in "data", "public", "about":
+        given.pop(key, None)
     if given.setdefault("level", level) != level:
         raise InputError(
             f"The settings are for {given['level']} level, but --level is {level}. Make them agree."
@@ -132,6 +133,23 @@ def named_data(source: str | os.PathLike | Mapping | None) -> tuple[str | None, 
     ):
         raise InputError('In the settings, write data = "NAME" and public = ["NAME", ...].')
     return data, public
+
+
+def read_about(source: str | os.PathLike | Mapping | None) -> About:
+    """The [about] of a settings file."""
+    given = _read(source).get("about", {})
+    try:
+        return About.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+    if not isinstance(given, Mapping):
+        cause = "write it as a section, with keys such as title and license"
+    elif above := given.keys() & {*Config.model_fields, "preset", "data", "public"}:
+        cause = f"move {min(above)} to the top of the file, above [about]"
+    else:
+        cause = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])
+    place = "The settings" if isinstance(source, Mapping) else source
+    raise InputError(f"{place}, about: {cause}{'' if cause.endswith('?') else '.'}")
 
 
 def _read(source: str | os.PathLike | Mapping | None) -> dict[str, Any]:

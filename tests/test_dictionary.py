@@ -1,5 +1,6 @@
 """The card's data dictionary, read as rendered and checked against the files that it describes."""
 
+import datetime
 import itertools
 import re
 
@@ -133,6 +134,35 @@ def test_the_dictionary_finds_the_columns_of_nested_spaces(tmp_path, level):
     assert covered == list(range(len(names)))
     assert entries["values"]["action"] == "4, 5"
     assert at(entries.place["action"]).tolist() == (4 + data.actions[:, 0]).tolist()
+
+
+@pytest.mark.parametrize(
+    ("grid", "said"),
+    [
+        ({"min": 2000, "max": 2010, "step": 1}, "2000 to 2010; on a grid of 1;"),
+        ({"values": [2007, 2001, 2002, 2003, 2004]}, "2001, 2002, 2003, 2004, 2007;"),
+        ({"min": datetime.date(2001, 1, 1), "step": "4h"}, "at least 2001-01-01; on a grid of 4 hours;"),
+        ({"step": "1y"}, "on a grid of 12 months;"),
+    ],
+)
+def test_what_the_schema_declares_is_in_the_dictionary(grid, said):
+    words = "<b>Years</b> | at *the* visit"
+    schema = SCHEMA | {
+        "time": {"column": "year", "description": "Survey", **grid},
+        "reward": {"column": "gain", "description": "Better"},
+        "observations": {"age": {"missing": True, "description": words}},
+        "derived": {"young": {"expression": "age < 40", "description": "Under 40"}},
+        "rules": ["age >= previous(age)"],
+    }
+    dates = isinstance(grid.get("step"), str)
+    visits = VISITS.assign(year=VISITS.year.astype(str) + "-01-01") if dates else VISITS
+    card = card_of(read_table(visits, read_schema(schema)).layout)
+    entries = dictionary(card)
+    described = entries.description[entries.description != ""].to_dict()
+    assert described == {"year": "Survey", "age": words, "gain": "Better", "young": "Under 40"}
+    assert entries["values"]["year"].startswith(said)
+    assert entries.loc["young"].tolist()[:4] == ["derived", "boolean", "age < 40", "table only"]
+    assert "\n- `age >= previous(age)`\n" in card
 
 
 def card_of(layout, voted=False):

@@ -18,7 +18,9 @@ from huggingface_hub.utils._http import default_client_factory
 from minari.storage import get_dataset_path
 from release_parts import make_release, tree
 
+from privorl.data.about import About
 from privorl.errors import InputError, PrivorlError
+from privorl.release.hub_metadata import front_matter
 from privorl.release.publish import publish
 from privorl.release.verify import verify
 
@@ -194,6 +196,34 @@ def test_minari_downloads_what_was_published_and_it_verifies(hub, run):
     with pytest.raises(InputError, match="already has files"):
         publish(run, f"hf://{REPOSITORY}/other-v1", yes=True)
     assert hub.files == before
+
+
+def test_the_title_and_the_licence_reach_the_hubs_metadata(hub, tmp_path):
+    about = About(title='Stays: "2024"\n---\ngated: true 🏥', license="CC-BY-4.0")
+    publish(make_release(tmp_path, about=about), f"hf://{REPOSITORY}", yes=True)
+    metadata = huggingface_hub.DatasetCard(hub.files["README.md"].decode()).data.to_dict()
+    assert metadata.keys() == {"tags", "viewer", "pretty_name", "license"}
+    assert (metadata["pretty_name"], metadata["license"]) == (" ".join(about.title.split()), "cc-by-4.0")
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("CC BY-NC 4.0", ["cc-by-nc-4.0"]),
+        ("CC0-1.0", ["cc0-1.0"]),
+        ("ODbL-1.0", ["odbl"]),
+        ("Clinic DUA: v2\nx: y", ["other", "clinic-dua-v2-x-y"]),
+        ("1.0", ["other", "1.0"]),
+        ("专有", ["other", "custom"]),
+        ("https://example.org/terms", ["other", "https://example.org/terms", "custom"]),
+        (" ", []),
+    ],
+)
+def test_a_licence_becomes_one_that_the_hub_accepts(given, expected):
+    metadata = huggingface_hub.DatasetCard(
+        "\n".join([*front_matter(About(license=given)), ""])
+    ).data.to_dict()
+    assert [value for key, value in sorted(metadata.items()) if key not in ("tags", "viewer")] == expected
 
 
 def test_transitions_arrive_unchanged_and_are_not_offered_to_minari(hub, tmp_path):

@@ -55,6 +55,13 @@ def redraw_card(release):
     (release / "README.md").write_text(card, encoding="utf-8")
 
 
+def test_a_category_renamed_in_the_model_and_the_card_fails(release):
+    model = release / "model.json"
+    model.write_text(model.read_text(encoding="utf-8").replace('"north"', '"west"', 1), encoding="utf-8")
+    redraw_card(release)
+    assert "does not record the layout" in only_problem(release)
+
+
 def test_both_formats_verify_unedited(release):
     redraw_card(release)
     assert verify(release).problems == []
@@ -77,7 +84,6 @@ def test_both_formats_verify_unedited(release):
         ("model.json", r'"width": 16, "depth": 1', '"width": 4096, "depth": 24', "too few weights"),
         ("model.json", r'"steps": 20', '"steps": 2000', "disagree on the settings steps"),
         ("model.json", r'"warnings": \[', '"warnings": ["δ is too large"', "leaves out a warning"),
-        ("model.json", r'"north"', '"west"', "does not record the layout"),
         (METADATA, r"\A\{", '{"author": "Ann",', '"author" in data/metadata.json should be absent'),
         (METADATA, r"\A\{", '{"env_spec": "{}",', '"env_spec"'),
         (METADATA, r'(?<=\\"n\\": )41', "99", '"action_space"'),

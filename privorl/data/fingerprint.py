@@ -3,6 +3,7 @@
 import hashlib
 import itertools
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,10 +13,18 @@ from privorl.data.schema import Schema
 
 # A schema's keys that act only through the values read, which the digest covers anyway.
 _READING_KEYS = ("encoding", "decimal", "date_order", "units_row", "multiline_cells")
+# A schema's words for people. They shape nothing, so correcting one must not stop a run from resuming.
+WORDS: dict[str, Any] = {
+    "about": True,
+    "time_description": True,
+    "reward": {"description"},
+    **{part: {"__all__": {"description"}} for part in ("observations", "actions", "derived")},
+}
 
 
 def fingerprint(data: Episodes) -> str:
-    layout = data.layout.model_dump_json(exclude_defaults=True, exclude=FOR_EVALUATION)
+    ignored: dict[str, Any] = dict.fromkeys(FOR_EVALUATION, True) | {"table": WORDS}
+    layout = data.layout.model_dump_json(exclude_defaults=True, exclude=ignored)
     digest = hashlib.sha256(layout.encode())
     steps = (data.observations, data.actions, data.rewards, data.next_observations)
     for array in (*steps, data.lengths, data.terminated, data.has_final, data.people):

@@ -9,7 +9,7 @@ from privorl.formats.coding import Coding
 from privorl.release import dictionary
 from privorl.release.guarantee import round_up
 from privorl.release.label import TABLE, Label
-from privorl.release.markup import code, plain
+from privorl.release.markup import code, plain, quotation
 from privorl.release.wording import NOUNS
 from privorl.runtime.notices import on_guarantee
 
@@ -28,6 +28,7 @@ def render_card(label: Label, layout: Layout) -> str:
     environment.filters |= {
         "code": code,
         "plain": plain,
+        "quotation": quotation,
         "names": _names,
         "json": lambda value: json.dumps(value, ensure_ascii=False),
         "number": lambda value: f"{value:.6g}",
@@ -39,6 +40,7 @@ def render_card(label: Label, layout: Layout) -> str:
     return template.render(
         label=label,
         layout=layout,
+        about={key: text for key, text in label.about if text and text.strip()},
         noun=NOUNS[label.unit],
         table=TABLE if layout.table is not None else None,
         discrete=len(layout.actions) == 1 and layout.actions[0].kind == "category",

@@ -3,13 +3,14 @@
 import itertools
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from privorl.data.layout import Column, Layout
 from privorl.data.schema import Schema
+from privorl.data.times import DAY, moments
 from privorl.formats.coding import Coding
 from privorl.formats.spaces import Leaf, leaves
 from privorl.formats.table.write import WITHHELD, _header
@@ -20,7 +21,7 @@ MOST_CODES = 200
 # An array whose columns differ more often than this gets one row, and model.json has the rest.
 MOST_RUNS = 24
 TABLE_ONLY = "table only"
-DAYS = "in the arrays, days since 1970-01-01"
+SECONDS = {" day": DAY, " hour": 3600, " minute": 60, " second": 1}
 
 
 class Entry(NamedTuple):
@@ -42,6 +43,7 @@ def entries(layout: Layout, level: Level) -> list[Entry]:
         *_array("actions", layout.actions, layout.action_space, schema, level),
         _reward(layout.reward, schema),
         *_endings(schema, level),
+        *(_derived(schema) if schema else ()),
     ]
 
 
@@ -69,8 +71,31 @@ def _keys(schema: Schema) -> Iterator[Entry]:
             role = "person" if name is not None and name == schema.person else "episode"
             yield Entry(cell(spelled), role, "id", "from 0; new, and names nobody", TABLE_ONLY)
     if schema.time is not None:
-        rising = "rises through an episode: its start, plus the gaps so far"
-        yield Entry(_name(schema.time, schema), "time", schema.time_type or "number", rising, TABLE_ONLY)
+        name, kind = schema.time, schema.time_type or "number"
+        values = "; ".join([*_grid(schema), "rises through an episode"])
+        yield Entry(_name(name, schema), "time", kind, values, TABLE_ONLY, _description(name, schema))
+
+
+def _grid(schema: Schema) -> Iterator[str]:
+    grid, dates = schema.time_grid, schema.time_type == "date"
+    show = _date if dates else _number
+    if grid and grid.values:
+        yield _listed([show(time) for time in sorted(grid.values)])
+    elif grid and (grid.min, grid.max) != (None, None):
+        yield _range(grid.min, grid.max, show)
+    if grid and grid.step:
+        size, unit = grid.step, " month" if grid.months else ""
+        if dates and not grid.months:
+            seconds = round(grid.step * DAY)
+            size, unit = next((seconds // n, unit) for unit, n in SECONDS.items() if not seconds % n)
+        yield f"on a grid of {_number(size)}{unit}{'s' if unit and size != 1 else ''}"
+
+
+def _derived(schema: Schema) -> Iterator[Entry]:
+    for name, node in schema.scope().derived().items():
+        kind = {"flag": "boolean", "label": "category", "time": "number"}.get(node.kind, node.kind)
+        formula = cell(schema.derived[name].expression)
+        yield Entry(_name(name, schema), "derived", kind, formula, TABLE_ONLY, _description(name, schema))
 
 
 def _array(
@@ -133,17 +158,20 @@ def _column(coding: Coding, index: int, role: str, schema: Schema | None) -> Ent
     if column.kind == "category":
         values = _codes(column, coding.labels[index].tolist())
     elif entry and entry.type == "date":
-        kind, values = "date", f"{_range(column.low, column.high, _date)}; {DAYS}"
+        kind, values = (
+            "date",
+            f"{_range(column.low, column.high, _date)}; in the arrays, days since 1970-01-01",
+        )
     else:
         values = _range(column.low, column.high, _number)
     if index in coding.gaps:
-        values += f"; {_number(coding.filler(index))} where missing"
+        values += f"; filler {_number(coding.filler(index))} where missing"
     role += ", fixed in an episode" * column.static
-    return Entry(_name(column.name, schema), role, kind, values, "", _description(entry))
+    return Entry(_name(column.name, schema), role, kind, values, "", _description(column.name, schema))
 
 
-def _description(entry: Any) -> str:
-    return plain(getattr(entry, "description", None) or "")
+def _description(name: str, schema: Schema | None) -> str:
+    return plain(schema.descriptions.get(name, "")) if schema else ""
 
 
 def _codes(column: Column, stored: list[int]) -> str:
@@ -156,12 +184,15 @@ def _codes(column: Column, stored: list[int]) -> str:
         listed = [f"{min(codes)} to {max(codes)}"]
     else:
         listed = [str(code) for code in codes]
-    if (rest := len(listed) - MOST_CODES) > 0:
-        listed[MOST_CODES:] = [f"and {rest:,} more in `{MODEL}`"]
-    return ", ".join(listed) + (f"; {stored[-1]} = missing" if column.missing else "")
+    return _listed(listed) + (f"; {stored[-1]} = missing" if column.missing else "")
 
 
-def _range(low: float | None, high: float | None, show: Any) -> str:
+def _listed(items: list[str]) -> str:
+    rest = len(items) - MOST_CODES
+    return ", ".join(items[:MOST_CODES]) + (f", and {rest:,} more in `{MODEL}`" if rest > 0 else "")
+
+
+def _range(low: float | None, high: float | None, show: Callable[[float], str]) -> str:
     if low is None:
         return "no declared bounds" if high is None else f"at most {show(high)}"
     if high is None:
@@ -175,8 +206,7 @@ def _number(value: float) -> str:
 
 
 def _date(days: float) -> str:
-    moment = np.datetime64(round(days * 86_400), "s")
-    return str(moment).replace("T", " ").removesuffix(" 00:00:00")
+    return str(moments(np.array(days))).replace("T", " ").removesuffix(" 00:00:00")
 
 
 def _reward(column: Column, schema: Schema | None) -> Entry:
@@ -185,7 +215,12 @@ def _reward(column: Column, schema: Schema | None) -> Entry:
         return Entry("none", "reward", column.kind, "always 0, since the table has no reward", "`rewards`")
     values += "; a blank in the source counts as 0" * bool(declared and declared.missing)
     return Entry(
-        _name(column.name, schema), "reward", column.kind, values, "`rewards`", _description(declared)
+        _name(column.name, schema),
+        "reward",
+        column.kind,
+        values,
+        "`rewards`",
+        _description(column.name, schema),
     )
 
 

@@ -15,7 +15,8 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, HfApi, get_token
 
 from privorl.errors import InputError, PrivorlError
-from privorl.release.label import CARD, LABEL, Level
+from privorl.release.hub_metadata import front_matter
+from privorl.release.label import CARD, LABEL, Label
 from privorl.release.markup import printable
 from privorl.runtime.progress import say
 
@@ -29,7 +30,7 @@ _ADDRESS = re.compile(rf"hf://({_NAME})/({_NAME})(?:/([A-Za-z0-9][\w-]*-v\d+))?/
 
 
 class Hub:
-    def __init__(self, address: str, level: Level) -> None:
+    def __init__(self, address: str, label: Label) -> None:
         match = _ADDRESS.fullmatch(address)
         if not match:
             raise InputError(
@@ -44,7 +45,8 @@ class Hub:
         self.version = int(version)
         self.api = HfApi()
         self.location = f"{self.api.endpoint}/datasets/{self.repository}"
-        self.dataset_id = f"{name}/{self.folder}" if level == "trajectory" else None
+        self.dataset_id = f"{name}/{self.folder}" if label.level == "trajectory" else None
+        self.about = label.about
         self.remark = (
             f"They go in {self.folder}/, beside Minari's index. The card is the README if there is none.\n"
             "Anyone can download them, unless you have already made that repository as a private one."
@@ -59,8 +61,7 @@ class Hub:
             self._upload(root)
 
     def _preface(self) -> str:
-        lines = ["---", "tags: [reinforcement-learning, differential-privacy, synthetic]", "viewer: false"]
-        lines += ["---", "", f"This is the card of the release in `{self.folder}/`."]
+        lines = [*front_matter(self.about), "", f"This is the card of the release in `{self.folder}/`."]
         lines += ["Any other version has a card of its own, in its folder."]
         if self.dataset_id:
             lines += [
@@ -113,6 +114,8 @@ class Hub:
         self._refuse_strangers(there)
         if CARD not in there:
             files[CARD] = f"{self._preface()}\n\n".encode() + (root / self.folder / CARD).read_bytes()
+        elif self.about.license:
+            say("The repository keeps its README, so check the licence in its metadata.")
         files[INDEX] = self._index(fetch(INDEX) if INDEX in there else b"{}")
         # One commit on top of the state just seen: all the files arrive or none do.
         self.api.create_commit(

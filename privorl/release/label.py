@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from privorl._version import __version__
+from privorl.data.about import About
 from privorl.data.layout import Layout
 from privorl.errors import InputError
 from privorl.privacy.plan import Mechanism, Plan, Unit
@@ -38,6 +39,7 @@ class Provenance(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="const
     level: Level
     layout: Layout
     run_id: str
+    about: About = About()
     # How the file was read, in short plain words. None of it may come from the rows.
     reading: dict[str, str] = {}
     public_data: tuple[str, ...] = ()
@@ -56,6 +58,7 @@ class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     mechanisms: tuple[Mechanism, ...]
     level: Level
     run_id: str
+    about: About = About()
     # The day alone: the time at which a run ends can depend on the data.
     created: str = Field(pattern=r"^\d{4}-\d\d-\d\d$")
     episodes: int = Field(ge=0)
@@ -119,6 +122,7 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
         mechanisms=plan.mechanisms,
         level=provenance.level,
         run_id=provenance.run_id,
+        about=provenance.about,
         created=datetime.now(UTC).date().isoformat(),
         episodes=episodes,
         steps=steps,

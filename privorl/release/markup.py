@@ -21,6 +21,11 @@ def cell(text: object) -> str:
     return plain(text) if "|" in str(text) else code(text)
 
 
+def quotation(text: str) -> str:
+    """Set off, so that the owner's words cannot pass for the card's. Paragraphs stay."""
+    return "\n>\n".join(f"> {plain(part)}" for part in re.split(r"\n\s*\n", text.strip()))
+
+
 def plain(text: object) -> str:
     """Prose on one line, which may stand in a paragraph, a heading, a list or a table."""
     line = printable(" ".join(str(text).split()))

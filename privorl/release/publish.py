@@ -112,7 +112,7 @@ def _target(to: Path | str, label: Label) -> Target:
     if text.startswith("hf://"):
         from privorl.release.hub import Hub
 
-        return Hub(text, label.level)
+        return Hub(text, label)
     if text.startswith("minari:"):
         return _minari_store(text.removeprefix("minari:"), label)
     # One letter before a colon is a Windows drive.

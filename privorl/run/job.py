@@ -5,10 +5,11 @@ import numbers
 import os
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from privorl.config import Config, make_config, named_data
+from privorl.config import Config, make_config, named_data, read_about
+from privorl.data.about import About
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column, Layout
 from privorl.data.limits import MAX_STEPS
@@ -34,6 +35,7 @@ class Job:
     public_names: tuple[str, ...]
     budget: Budget
     config: Config
+    about: About = field(default_factory=About)
 
 
 def prepare(
@@ -54,7 +56,7 @@ def prepare(
             f"--delta is {delta}. Give a number from {SMALLEST_DELTA} to far below 1, such as 1e-6."
         )
     check_whole("steps", steps, 1)
-    settings = make_config(level, config, steps)
+    settings, about = make_config(level, config, steps), read_about(config)
 
     sources = list(public) if isinstance(public, list | tuple) else [] if public is None else [public]
     named, named_public = named_data(config)
@@ -67,7 +69,7 @@ def prepare(
         )
 
     options = replace(options, level=settings.level)
-    episodes = read(data, schema, options)
+    episodes, about = _take_about(read(data, schema, options), about)
     if episodes.layout.table and sys.stderr.isatty():
         for note in episodes.notes:
             say(f"Note on the source (not private): {note}")
@@ -94,7 +96,16 @@ def prepare(
     budget = Budget(unit=unit, epsilon=float(eps), delta=float(delta))
     if math.isinf(eps):
         say("--eps inf trains without privacy. The result is for comparisons only, and cannot be published.")
-    return Job(episodes, name_of(data), concatenate(parts) if parts else None, names, budget, settings)
+    return Job(episodes, name_of(data), concatenate(parts) if parts else None, names, budget, settings, about)
+
+
+def _take_about(data: Episodes, given: About) -> tuple[Episodes, About]:
+    """The settings' keys win over the schema's. Only the label keeps them, so a replaced one is gone."""
+    schema = data.layout.table
+    if schema is None or schema.about is None:
+        return data, given
+    layout = data.layout.model_copy(update={"table": schema.model_copy(update={"about": None})})
+    return replace(data, layout=layout), schema.about.model_copy(update=given.model_dump(exclude_none=True))
 
 
 def _copies_rows(layout: Layout) -> bool:

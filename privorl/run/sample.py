@@ -119,6 +119,7 @@ def sample(
             include={
                 "level",
                 "run_id",
+                "about",
                 "reading",
                 "public_data",
                 "settings",

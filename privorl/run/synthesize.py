@@ -14,12 +14,13 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from privorl import pipeline
-from privorl.data.fingerprint import fingerprint, matches
+from privorl.data.fingerprint import WORDS, fingerprint, matches
 from privorl.data.options import Options
 from privorl.data.schema import Schema
 from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import selection_warnings
 from privorl.estimation.encoding import range_warnings
+from privorl.models.encoding import Encoding
 from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.selection import Selection
@@ -134,22 +135,33 @@ def _produce(run: Run, job: Job, request: Request, size: int | None, cluster: Cl
             curator, job.config, job.public, Seeded(request.seed, 0, device=cluster.device)
         )
 
-    encoding = trained.model.featurizer.encoding
+    featurizer = trained.model.featurizer
+    encoding = featurizer.encoding = _described(featurizer.encoding, job.data.layout.table)
     measured = job.budget.unit != "transition"
     provenance = Provenance(
         plan=true_plan(curator.plan),
         level=job.config.level,
         layout=encoding.layout,
         run_id=request.run_id,
+        about=job.about,
         reading=job.data.reading,
         public_data=job.public_names if job.config.pretraining else (),
-        settings=trained.model.featurizer.config.model_dump(),
+        settings=featurizer.config.model_dump(),
         warnings=selection_warnings(curator) + range_warnings(encoding, curator.plan),
         steps_per_episode=encoding.mean_length if measured else None,
         episodes_per_unit=encoding.episodes_per_unit if measured else None,
     )
     size = size or default_size(curator.count, encoding, job.config.level)
     release_samples(run, trained, provenance, size, request.seed, saved)
+
+
+def _described(encoding: Encoding, schema: Schema | None) -> Encoding:
+    """With the descriptions as they stand now, which may have been corrected since the checkpoint."""
+    stored = encoding.layout.table
+    if schema is None or stored is None or schema.descriptions == stored.descriptions:
+        return encoding
+    table = stored.model_copy(update={key: getattr(schema, key) for key in WORDS})
+    return encoding.model_copy(update={"layout": encoding.layout.model_copy(update={"table": table})})
 
 
 def _place(out: str | Path | None, name: str | None, level: str, resume: bool) -> Run:
