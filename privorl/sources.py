@@ -2,7 +2,7 @@
 
 import os
 import re
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -92,6 +92,7 @@ def inspect(data: Any, schema: Any = None, **options: Any) -> dict[str, Any]:
         "observations": [_describe(column) for column in episodes.layout.observations],
         "actions": [_describe(column) for column in episodes.layout.actions],
         "reading": dict(episodes.reading),
+        "checks": [asdict(check) for check in episodes.checks],
         "notes": list(episodes.notes),
         "ambiguity": episodes.ambiguity,
     }

@@ -6,6 +6,8 @@ SHOWN_COLUMNS = 12
 
 
 def inspection(found: dict[str, Any]) -> str:
+    from privorl.data.episodes import Check
+
     lengths = found["lengths"]
     lines = [f"Format: {found['format']}"]
     if found["people"] is not None:
@@ -20,6 +22,7 @@ def inspection(found: dict[str, Any]) -> str:
         lines += [f"  {_column(column)}" for column in columns[:SHOWN_COLUMNS]]
         lines += [f"  and {len(columns) - SHOWN_COLUMNS} more (see --json)"] * (len(columns) > SHOWN_COLUMNS)
     lines += [f"Reading, {key}: {words}" for key, words in found["reading"].items() if key != "format"]
+    lines += [str(Check(**check)) for check in found["checks"]]
     lines += [f"Note: {note}" for note in found["notes"]]
     lines += [f"Ambiguous: {found['ambiguity']}"] * bool(found["ambiguity"])
     # Names and notes quote the user's file, which must not steer the terminal.

@@ -18,6 +18,20 @@ if TYPE_CHECKING:
 UNLISTED = -1
 
 
+@dataclass(frozen=True)
+class Check:
+    """How many of a table's rows go against one thing that its schema declares."""
+
+    kind: str  # "rule", "bounds", "grid" or "derived"
+    name: str  # the rule, or the column
+    fault: str  # completes "rows that ..."
+    rows: int
+    first: str | None  # the first one's line
+
+    def __str__(self) -> str:
+        return f"Rows that {self.fault}: {self.rows:,}" + f", first on {self.first}" * bool(self.first)
+
+
 @dataclass(frozen=True, eq=False)
 class Episodes:
     """Steps in flat float arrays, one episode after another. A step is one action taken."""
@@ -44,6 +58,8 @@ class Episodes:
     reading: Mapping[str, str] = field(default_factory=dict)
     # Doubts that come from names alone, so that a run's log may show them.
     warnings: tuple[str, ...] = ()
+    # For `inspect`. Like the notes, they never reach a release or a log.
+    checks: tuple[Check, ...] = ()
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -19,6 +19,7 @@ from pydantic import (
 
 from privorl.data.about import About
 from privorl.data.expressions import ExpressionError, Node, Scope, quote, variable
+from privorl.data.expressions.conflicts import Domain, conflict
 from privorl.data.keys import Keys, Text
 from privorl.data.times import DAY, Bound, TimeGrid
 from privorl.errors import InputError
@@ -162,6 +163,11 @@ class Schema(Keys, frozen=True):
         return [name for name, _ in self._uses]
 
     @property
+    def declares(self) -> bool:
+        """Whether it states something that rows can go against, beyond each column's own type and bounds."""
+        return bool(self.rules or self.derived or self.time_grid)
+
+    @property
     def descriptions(self) -> dict[str, str]:
         """By column, for those that have one."""
         found = {name: entry.description for name, entry in self.entries.items()}
@@ -255,6 +261,8 @@ class Schema(Keys, frozen=True):
 
     @model_validator(mode="after")
     def _expressions_fit(self) -> Self:
+        if not all(name.strip() for name in self.derived):
+            raise ValueError("a derived column has a blank name. Name it")
         scope = self.scope()
         scope.derived()
         for text in self.rules:
@@ -307,10 +315,46 @@ def read_schema(schema: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> 
     place, keys = (
         ("The schema", schema) if isinstance(schema, Mapping) else (str(schema), _toml(Path(schema)))
     )
+    found = validate(keys, place)
+    _refuse_conflicts(place, found)
+    return found
+
+
+def validate(keys: Mapping[str, Any], place: str = "The schema") -> Schema:
     try:
         return Schema.model_validate(keys)
     except ValidationError as error:
         raise InputError(f"{place}{_explain(error)}") from None
+
+
+def _refuse_conflicts(place: str, schema: Schema) -> None:
+    scope = schema.scope()
+    trees = {text: scope.condition(text) for text in schema.rules}
+    rules = [text for text, tree in trees.items() if schema.max_steps != 1 or not tree.uses_previous]
+    domains = {name: Domain(values=(0, 1)) for name in (schema.terminated, schema.truncated) if name}
+    for name, entry in schema.entries.items():
+        values, whole = scope.columns[name].values, entry.type == "integer"
+        domains[name] = Domain(
+            entry.min, entry.max, values, whole, entry.missing, "==" if entry.static else None
+        )
+    if reward := schema.reward:
+        domains[reward.column] = Domain(
+            reward.min, reward.max, None, reward.type == "integer", reward.missing
+        )
+    if schema.time is not None:
+        grid, change = schema.time_grid or TimeGrid(), ">=" if schema.repeated_times == "keep" else ">"
+        domains[schema.time] = Domain(grid.first, grid.last, grid.values, grid.whole, change=change)
+    found = [quote(rules[i]) for i in conflict([trees[text] for text in rules], domains)]
+    if found:
+        what = (
+            f"rule {found[0]}"
+            if len(found) == 1
+            else f"rules {', '.join(found[:-1])} and {found[-1]} together"
+        )
+        raise InputError(
+            f"{place}: no row with values can meet {what}, given the columns' types, bounds and values. "
+            "Correct the rule, or the columns."
+        )
 
 
 def _toml(path: Path) -> dict[str, Any]:

@@ -34,15 +34,6 @@ def moments(times: np.ndarray) -> np.ndarray:
     return np.rint(np.clip(times, FIRST_DAY, LAST_DAY + 1 - 1 / DAY) * DAY).astype("datetime64[s]")
 
 
-def tidy(values: np.ndarray, digits: int = 15) -> np.ndarray:
-    """Without the last digits, which make 0.1 + 0.2 differ from 0.3. Whole digits stay."""
-    size = np.floor(np.log10(np.where(np.isfinite(values) & (values != 0), abs(values), 1)))
-    places = digits - 1 - size
-    # Larger powers of ten are not exact.
-    scale = 10.0 ** np.clip(places, 0, 22)
-    return np.where((places > 0) & (places <= 22), np.rint(values * scale) / scale, values) + 0.0
-
-
 def _bound(value: Any) -> Any:
     if isinstance(value, datetime.date):
         return days(value)
@@ -115,6 +106,11 @@ class TimeGrid(Keys, frozen=True):
     @property
     def discrete(self) -> bool:
         return self.step is not None or self.values is not None
+
+    @property
+    def whole(self) -> bool:
+        """Whether every allowed time is a whole number."""
+        return self.discrete and not any(x % 1 for x in self.values or (self.min or 0, self.step or 0))
 
     @property
     def first(self) -> float:

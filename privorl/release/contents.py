@@ -21,6 +21,7 @@ from privorl.formats.coding import Coding
 from privorl.formats.minari import hdf5_name
 from privorl.formats.spaces import leaves
 from privorl.formats.table import TableWriter
+from privorl.formats.table.write import written_header
 from privorl.release.label import MINARI, MODEL, TABLE, TRANSITIONS, Label, strict_json
 
 METADATA, EPISODES = f"{MINARI}/metadata.json", f"{MINARI}/main_data.hdf5"
@@ -218,11 +219,9 @@ def _compare_tables(path: Path, again: Path, schema: Schema) -> None:
     with contextlib.ExitStack() as stack:
         files = (stack.enter_context(p.open(newline="", encoding="utf-8-sig")) for p in (path, again))
         found, expected = (csv.reader(f, delimiter=";" if schema.decimal == "," else ",") for f in files)
-        if next(found, None) != (header := next(expected)):
+        if next(found, None) != next(expected):
             raise ValueError(f"{TABLE} does not have the schema's columns")
-        names = list(dict(schema.header) or schema.names)
-        # A table with no ids gains a first column.
-        compared = [True] * (len(header) - len(names)) + [name != schema.time for name in names]
+        compared = [name is None or name != schema.time for name in written_header(schema)]
         for ours, theirs in itertools.zip_longest(expected, found, fillvalue=list[str]()):
             if ours != theirs and not (len(ours) == len(theirs) and _alike(ours, theirs, compared)):
                 raise ValueError(f"{TABLE}, line {found.line_num}, is not the data that the arrays hold")

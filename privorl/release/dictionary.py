@@ -13,7 +13,8 @@ from privorl.data.schema import Schema
 from privorl.data.times import DAY, moments
 from privorl.formats.coding import Coding
 from privorl.formats.spaces import Leaf, leaves
-from privorl.formats.table.write import WITHHELD, _header
+from privorl.formats.table.text import WITHHELD
+from privorl.formats.table.write import written_header
 from privorl.release.label import MODEL, Level
 from privorl.release.markup import cell, plain
 
@@ -66,7 +67,7 @@ def _name(name: str, schema: Schema | None) -> str:
 
 
 def _keys(schema: Schema) -> Iterator[Entry]:
-    for name, spelled in _header(schema).items():
+    for name, spelled in written_header(schema).items():
         if name is None or name in (schema.person, schema.episode):
             role = "person" if name is not None and name == schema.person else "episode"
             yield Entry(cell(spelled), role, "id", "from 0; new, and names nobody", TABLE_ONLY)

@@ -71,7 +71,7 @@ def prepare(
     options = replace(options, level=settings.level)
     episodes, about = _take_about(read(data, schema, options), about)
     if episodes.layout.table and sys.stderr.isatty():
-        for note in episodes.notes:
+        for note in (*episodes.notes, *(check for check in episodes.checks if check.rows)):
             say(f"Note on the source (not private): {note}")
     elif episodes.layout.table:
         # Notes quote the data, and a log must not even show whether there are any.

@@ -148,7 +148,7 @@ def _leaf(group: str, token: str) -> Node:
         return Node("column", value=token.strip("`"))
     if group == "text":
         value = label(token[1:-1])
-        return Node("constant", value=value, kind="text" if isinstance(value, str) else "number")
+        return Node("constant", value=value, kind="text" if isinstance(value, str) else "label")
     if group == "date":
         return date(token)
     if group == "truth":

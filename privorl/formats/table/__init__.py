@@ -10,10 +10,10 @@ from privorl.data.options import Options
 from privorl.data.schema import read_schema
 from privorl.formats.table.draft import draft_schema
 from privorl.formats.table.files import is_table
-from privorl.formats.table.read import read_table
+from privorl.formats.table.read import read_table, read_written
 from privorl.formats.table.write import TableWriter, to_frame
 
-__all__ = ["TableWriter", "draft_schema", "is_table", "read_table", "to_frame"]
+__all__ = ["TableWriter", "draft_schema", "is_table", "read_table", "read_written", "to_frame"]
 
 
 def load(source: Any, options: Options) -> Episodes | None:

@@ -26,7 +26,8 @@ def read_delimited(path: Path, schema: Schema | None, encoding: str | None) -> G
     text = _Text(path, codecs.lookup(encoding or "utf-8").name, drafting=schema is None)
     delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate, schema))
     format = "tsv" if delimiter == "\t" else "csv"
-    grid = from_rows(str(path), format, text.rows(delimiter), schema.names if schema else None, delimiter)
+    wanted, optional = (schema.names, list(schema.derived)) if schema else (None, [])
+    grid = from_rows(str(path), format, text.rows(delimiter), wanted, delimiter, optional)
     grid.spanning = next((line for line in text.spanning if len(grid) and line >= grid.lines[0]), None)
     grid.reading |= {"encoding": text.encoding, "delimiter": f"{_DELIMITERS[delimiter]}, as in the header"}
     return grid

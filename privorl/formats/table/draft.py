@@ -38,6 +38,10 @@ _ROLES = {
     "truncated": "true where an episode is cut short",
 }
 _FAULTY = " (some cells do not fit: `privorl inspect` names them)"
+_KNOWN = """\
+# What you know without looking at the data holds in every synthetic row, and costs no budget:
+# bounds and a grid for time, as in time = { column = "year", min = 1990, max = 2020, step = 1 },
+# rules = ["diastolic < systolic"], and at the end of the file a [derived] section with child = "age < 18"."""
 _COLUMNS = """\
 # type is "number" (the default), "integer", "category", "boolean" or "date".
 # missing = true allows blanks. static = true means constant through an episode.
@@ -75,7 +79,7 @@ def draft_schema(path: str | os.PathLike[str] | pd.DataFrame, encoding: str | No
         lines.append(
             "# max_steps = 1  # no column of ids was found: name one above, or use this if rows stand alone"
         )
-    lines += [*options, *_options(grid, found), "", _COLUMNS, "[observations]"]
+    lines += [*options, *_options(grid, found), "", _KNOWN, "", _COLUMNS, "[observations]"]
     lines += [_entry(profile) for profile in found.profiles if profile.name not in found.actions]
     lines += ["", "[actions]"]
     lines += [_entry(profile) for profile in found.profiles if profile.name in found.actions]

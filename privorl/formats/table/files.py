@@ -42,15 +42,16 @@ def open_grid(
 ) -> Grid:
     """The schema's columns. None is for a draft, which takes all columns and may stop before the last row."""
     wanted, sheet = (schema.names, schema.sheet) if schema else (None, None)
+    optional = list(schema.derived) if schema else []
     try:
         if isinstance(source, pd.DataFrame):
-            grid = _frame("The DataFrame", "dataframe", source, wanted)
+            grid = _frame("The DataFrame", "dataframe", source, wanted, optional)
         elif (path := Path(source)).suffix.lower() in _TEXT:
             grid = read_delimited(path, schema, encoding)
         elif path.suffix.lower() in _PARQUET:
-            grid = _parquet(path, wanted)
+            grid = _parquet(path, wanted, optional)
         elif path.suffix.lower() in _WORKBOOK:
-            grid = _workbook(path, wanted, sheet)
+            grid = _workbook(path, wanted, sheet, optional)
         else:
             raise InputError(f"{path}: tables are read from .csv, .tsv, .parquet and .xlsx. Save it as one.")
     except OSError as error:
@@ -60,22 +61,24 @@ def open_grid(
     return grid
 
 
-def _frame(place: str, format: str, frame: pd.DataFrame, wanted: Sequence[str] | None) -> Grid:
+def _frame(
+    place: str, format: str, frame: pd.DataFrame, wanted: Sequence[str] | None, optional: Sequence[str]
+) -> Grid:
     if levels := [name for name in frame.index.names if name is not None and name not in frame.columns]:
         frame = frame.reset_index(levels)
-    chosen, spelling = choose(place, list(frame.columns), wanted)
+    chosen, spelling = choose(place, list(frame.columns), wanted, optional)
     limits.check_size(place, max(1, len(frame)), len(chosen))
     rows = np.flatnonzero(frame.notna().any(axis=1))
     columns = {name: frame.iloc[rows, i].reset_index(drop=True) for name, i in chosen.items()}
     return Grid(place, format, columns, spelling, rows + 1, [*map(str, frame.columns)])
 
 
-def _parquet(path: Path, wanted: Sequence[str] | None) -> Grid:
+def _parquet(path: Path, wanted: Sequence[str] | None, optional: Sequence[str]) -> Grid:
     try:
         # Arrow and calamine cannot open a path that is not UTF-8.
         with path.open("rb") as stream, pq.ParquetFile(stream) as file:
             fields = file.schema_arrow
-            names = [fields.names[i] for i in choose(str(path), fields.names, wanted)[0].values()]
+            names = [fields.names[i] for i in choose(str(path), fields.names, wanted, optional)[0].values()]
             if wanted is None:
                 batches = file.iter_batches(DRAFT_CELLS // max(1, len(names)), columns=names)
                 table = next(batches, fields.empty_table())
@@ -86,10 +89,10 @@ def _parquet(path: Path, wanted: Sequence[str] | None) -> Grid:
         frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except pa.ArrowException as error:
         raise InputError(f"{path}: not a readable Parquet file ({error}). Export it again.") from None
-    return replace(_frame(str(path), "parquet", frame, wanted), header=fields.names)
+    return replace(_frame(str(path), "parquet", frame, wanted, optional), header=fields.names)
 
 
-def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None) -> Grid:
+def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None, optional: Sequence[str]) -> Grid:
     try:
         errors = _check_workbook(path)
         with path.open("rb") as stream, calamine.CalamineWorkbook.from_filelike(stream) as book:
@@ -120,7 +123,7 @@ def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None) -> Gr
             f"{path}: sheets {complete[0]} and {complete[1]} both have the schema's columns. "
             f"Choose one, with sheet = {complete[0]} in the schema."
         )
-    grid = from_rows(f"{path}, sheet {show(best)}", "xlsx", iter(rows), wanted)
+    grid = from_rows(f"{path}, sheet {show(best)}", "xlsx", iter(rows), wanted, optional=optional)
     grid.reading["sheet"] = "as declared" if sheet else "the one with the schema's names"
     if errors:
         grid.notes.append("The workbook has error cells, such as #N/A or #DIV/0!. They count as blank.")

@@ -94,7 +94,7 @@ def has_units_row(grid: Grid) -> bool:
 
 
 def choose(
-    place: str, header: Sequence[Any], wanted: Sequence[str] | None
+    place: str, header: Sequence[Any], wanted: Sequence[str] | None, optional: Sequence[str] = ()
 ) -> tuple[dict[str, int], dict[str, str]]:
     """Each wanted column's position and spelling, in the header's order. None wants all that have names."""
     names = [_name(cell) for cell in header]
@@ -104,8 +104,10 @@ def choose(
         pd.RangeIndex(len(names)).groupby(np.array(k, object)) for k in (names, [*map(fold, names)])
     )
     chosen: dict[int, str] = {}
-    for name in wanted:
+    for name in (*wanted, *optional):
         found = list(exact.get(clean(name), loose.get(fold(name), ())))
+        if not found and name in optional:
+            continue
         if not found:
             close = difflib.get_close_matches(name, names, n=1)
             some = ", ".join(map(show, names[:12])) + ", ..." * (len(names) > 12)
@@ -124,7 +126,12 @@ def choose(
 
 
 def from_rows(
-    place: str, format: str, rows: Iterator[Row], wanted: Sequence[str] | None, delimiter: str | None = None
+    place: str,
+    format: str,
+    rows: Iterator[Row],
+    wanted: Sequence[str] | None,
+    delimiter: str | None = None,
+    optional: Sequence[str] = (),
 ) -> Grid:
     """Finds the header, and keeps the wanted columns of the rows below it, a block at a time."""
     if not (head := list(itertools.islice(rows, HEAD_ROWS))):
@@ -133,7 +140,7 @@ def from_rows(
     header, rows = head[at][1], itertools.chain(head[at + 1 :], rows)
     if wanted is None:
         _check_names(place, header, head[at + 1 :])
-    chosen, spelling = choose(place, header, wanted)
+    chosen, spelling = choose(place, header, wanted, optional)
     named = max(i for i, cell in enumerate(header) if str(cell).strip()) + 1
     dtype = "string[pyarrow]" if delimiter else object
     parts = {name: [pd.Series([], dtype=dtype)] for name in chosen}

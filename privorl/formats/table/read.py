@@ -9,8 +9,9 @@ import pandas as pd
 from privorl.data import limits
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.data.schema import Entry, Reward, Schema, read_schema
+from privorl.data.schema import Entry, Reward, Schema, validate
 from privorl.errors import InputError
+from privorl.formats.table.checks import check_declared
 from privorl.formats.table.figures import read_dates, read_numbers, scan_dates, scan_numbers
 from privorl.formats.table.files import open_grid
 from privorl.formats.table.grid import Grid
@@ -19,6 +20,7 @@ from privorl.formats.table.labels import read_categories, read_flags, read_ids
 from privorl.formats.table.names import may_identify
 from privorl.formats.table.order import Arrangement, arrange
 from privorl.formats.table.text import count, show
+from privorl.formats.table.write import written_header
 
 
 def read_table(
@@ -38,8 +40,9 @@ def read_table(
     people = None if schema.person is None else read_ids(grid, schema.person, schema.exact_ids)
     time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
     # Checked again, since the rules have to fit the type of time that the table has.
-    schema = read_schema(dict(schema) | {"time_type": time_type, "header": tuple(grid.spelling.items())})
+    schema = validate(dict(schema) | {"time_type": time_type, "header": tuple(grid.spelling.items())})
     cells = _read_figures(grid, schema, people)
+    unbounded = dict(cells) if schema.declares else {}
     columns = {name: _read_column(grid, schema, name, entry, cells) for name, entry in schema.entries.items()}
     reward, rewards = _read_reward(grid, schema.reward, cells)
     time = None
@@ -49,6 +52,7 @@ def read_table(
         _refuse_large(grid, schema.time, time)
 
     order = arrange(grid, schema, time, people)
+    given = cells | unbounded if schema.declares else {}
     steps = {name: _in_order(grid, column, cells.pop(name), order) for name, column in columns.items()}
     observed = [columns[name] for name in schema.observations]
     arrays = [steps.pop(name) for name in schema.observations]
@@ -85,7 +89,15 @@ def read_table(
         ambiguity=order.ambiguity,
         reading=grid.reading,
         warnings=_warnings(grid, schema),
+        checks=check_declared(grid, layout, given, order),
     )
+
+
+def read_written(path: str | os.PathLike[str], schema: Schema) -> Episodes:
+    """Reads a file that `TableWriter` wrote by this schema."""
+    episode = written_header(schema).get(None, schema.episode)
+    spelling = {"decimal": schema.decimal or ".", "encoding": None, "units_row": False}
+    return read_table(path, schema.model_copy(update={"episode": episode, **spelling}))
 
 
 def _check_rows(grid: Grid, schema: Schema) -> None:

@@ -4,6 +4,8 @@ import datetime
 import re
 import unicodedata
 
+# Stands for a category that was too rare to be released.
+WITHHELD = "(withheld)"
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\u2060\u00ad\u202a\u202c"))
 # Apostrophes that are already there count too, so that `unescape` undoes `escape` exactly.
 _FORMULA = re.compile(r"'*[=+\-@＝＋－＠]")

@@ -9,17 +9,13 @@ import numpy as np
 import pandas as pd
 
 from privorl.data.episodes import Episodes
+from privorl.data.expressions import Node, evaluate
 from privorl.data.layout import Column, Layout, Value
 from privorl.data.schema import Schema
-from privorl.errors import InputError, PrivorlError
-from privorl.formats.table.text import clean, escape, show
-
-DIGITS = 6
-# Stands for a category that was too rare to be released.
-WITHHELD = "(withheld)"
-# The years 1000 to 9999, in days since 1970.
-_FIRST_DAY, _LAST_DAY = -354_285, 2_932_896
-_DAY = 86_400
+from privorl.data.times import moments
+from privorl.errors import InputError
+from privorl.formats.table.rounding import tidy, written_rows
+from privorl.formats.table.text import WITHHELD, clean, escape
 
 
 def to_frame(episodes: Episodes, first_id: int = 0) -> pd.DataFrame:
@@ -40,7 +36,7 @@ class TableWriter:
             self._file = self.path.open("x", encoding="utf-8", newline="")
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}. Choose another path.") from None
-        names = [escape(spelled) for spelled in _header(self._schema).values()]
+        names = [escape(spelled) for spelled in written_header(self._schema).values()]
         self._append(pd.DataFrame(columns=names), header=True)
         return self
 
@@ -67,8 +63,10 @@ def _schema(layout: Layout) -> Schema:
     return layout.table
 
 
-def _header(schema: Schema) -> dict[str | None, str]:
+def written_header(schema: Schema) -> dict[str | None, str]:
+    """Each column's name in the schema and in the file. An added column of ids has None."""
     header: dict[str | None, str] = dict(schema.header) or {name: clean(name) for name in schema.names}
+    header |= {name: clean(name) for name in schema.derived if name not in header}
     if schema.person is not None or schema.episode is not None or schema.max_steps == 1:
         return header
     # The source had no ids, but its episodes must still be told apart.
@@ -81,62 +79,74 @@ def _header(schema: Schema) -> dict[str | None, str]:
 def _frame(episodes: Episodes, first_id: int, as_text: bool) -> pd.DataFrame:
     layout, lengths = episodes.layout, episodes.lengths
     schema = _schema(layout)
-    starts = np.repeat(episodes.offsets[:-1], lengths)
+    rows, mark = written_rows(episodes, schema, rounded=as_text), schema.decimal or "."
     columns: dict[str | None, Any] = {}
-    clock: dict[str, tuple[Column, np.ndarray]] = {}
-    arrays = (*episodes.observations.T, *episodes.actions.T)
-    for column, drawn in zip((*layout.observations, *layout.actions), arrays, strict=True):
-        values = np.asarray(drawn[starts] if column.static else drawn, np.float64)
-        if column.clock:
-            clock[column.clock] = column, _valid(column, values, rounded=False)
-        elif column.kind == "category":
-            columns[column.name] = _labels(column, values, as_text, schema.decimal or ".")
-        elif schema.entries[column.name].type == "date":
-            whole = column.kind == "integer"
-            days = np.clip(_valid(column, values, rounded=False), _FIRST_DAY, _LAST_DAY)
-            columns[column.name] = _dates(np.rint(days * _DAY), whole, as_text)
-        else:
-            columns[column.name] = _numbers(column, values, as_text)
+    dates = {name: entry.type == "date" for name, entry in schema.entries.items()}
+    whole = {c.name for c in (*layout.observations, *layout.actions) if c.kind == "integer"}
     if schema.reward is not None:
-        columns[schema.reward.column] = _numbers(layout.reward, episodes.rewards.astype(np.float64), as_text)
+        dates[schema.reward.column] = False
+        whole |= {schema.reward.column} if layout.reward.kind == "integer" else set()
     if schema.time is not None:
-        columns[schema.time] = _times(episodes, clock, schema.time_type == "date", as_text)
-    for name, flags in (schema.terminated, episodes.terminated), (schema.truncated, ~episodes.terminated):
-        if name is not None:
-            columns[name] = episodes.at_ends(flags).astype(np.int64)
+        dates[schema.time] = schema.time_type == "date"
+        whole |= {schema.time} if _whole_times(layout, schema) else set()
+    categories = {c.name: c for c in (*layout.observations, *layout.actions) if c.kind == "category"}
+    for name, is_date in dates.items():
+        if name in categories:
+            columns[name] = _labels(categories[name], rows.columns[name], as_text, mark)
+        else:
+            columns[name] = _figures(rows[name], is_date, name in whole, as_text)
+    for name, tree in schema.scope().derived().items():
+        columns[name] = _derived(tree, evaluate(tree, rows), whole, as_text, mark)
+    columns |= {
+        name: rows[name].astype(np.int64)
+        for name in (schema.terminated, schema.truncated)
+        if name is not None
+    }
     ids = np.arange(len(episodes))
     if schema.person is not None:
         people = ids if episodes.people is None else episodes.people
         columns[schema.person] = first_id + np.repeat(people, lengths)
     columns[schema.episode] = first_id + np.repeat(ids, lengths)
-    return pd.DataFrame({spelled: columns[name] for name, spelled in _header(schema).items()})
+    return pd.DataFrame({spelled: columns[name] for name, spelled in written_header(schema).items()})
 
 
-def _valid(column: Column, values: np.ndarray, rounded: bool) -> np.ndarray:
-    low = -np.inf if column.low is None else column.low
-    high = np.inf if column.high is None else column.high
-    if column.kind == "integer":
-        values, low, high = np.rint(values), np.ceil(low), np.floor(high)
-    elif rounded:
-        # Whole digits are never rounded away, and a narrow declared range keeps its detail.
-        places = np.clip(DIGITS - 1 - _magnitude(np.minimum(abs(values), high - low)), 0, 300)
-        values = np.rint(values * 10.0**places) / 10.0**places
-    values = np.clip(values, low, high) + 0.0  # which turns -0.0 into 0.0
-    if np.isinf(values).any() or (not column.missing and np.isnan(values).any()):
-        raise PrivorlError(
-            f"Column {show(column.name)} has values that are not finite, so no table was written."
-        )
-    return values
+def _whole_times(layout: Layout, schema: Schema) -> bool:
+    if schema.time_grid and schema.time_grid.discrete:
+        return schema.time_grid.whole
+    return all(column.kind == "integer" for column in layout.observations if column.clock)
 
 
-def _magnitude(values: np.ndarray) -> np.ndarray:
-    """The exponent in scientific notation, or 0 where there is none."""
-    return np.floor(np.log10(np.where(np.isfinite(values) & (values > 0), values, 1)))
+def _derived(tree: Node, values: np.ndarray, whole: set[str], as_text: bool, mark: str) -> Any:
+    if tree.kind not in ("flag", "text", "label"):
+        is_date = tree.kind == "date"
+        values = tidy(values) if as_text and not is_date else values
+        return _figures(values, is_date, _is_whole(tree, whole), as_text)
+    codes, found = pd.factorize(values)
+    kind = bool if tree.kind == "flag" else int
+    labels = tuple(v if isinstance(v, str) or v % 1 else kind(v) for v in found.tolist())
+    column = Column(name=str(tree.value), kind="category", values=labels, missing=True)
+    return _labels(column, np.where(codes < 0, np.nan, codes), as_text, mark)
 
 
-def _numbers(column: Column, values: np.ndarray, rounded: bool) -> Any:
-    values = _valid(column, values, rounded)
-    return _integers(values) if column.kind == "integer" else values
+def _is_whole(node: Node, whole: set[str]) -> bool:
+    """From the columns' types alone, so that every chunk is written alike."""
+    if node.kind in ("flag", "integer"):
+        return True
+    if node.op in ("column", "constant"):
+        return node.value in whole if node.op == "column" else not float(node.value) % 1
+    keeps = node.op in ("derived", "previous", "if", "+", "-", "*", "%", "negate", "abs", "min", "max")
+    return keeps and all(_is_whole(arg, whole) for arg in node.args[node.op == "if" :])
+
+
+def _figures(values: np.ndarray, is_date: bool, whole: bool, as_text: bool) -> Any:
+    # A real table's times may be off their grid.
+    whole = whole and not (values % 1 > 0).any()
+    if not is_date:
+        return _integers(values) if whole else values
+    if not as_text:
+        return moments(values)
+    text = np.datetime_as_string(moments(values), "D" if whole else "s")
+    return np.where(np.isnan(values), "", np.strings.replace(text, "T", " "))
 
 
 def _integers(values: np.ndarray) -> Any:
@@ -158,39 +168,3 @@ def _labels(column: Column, codes: np.ndarray, as_text: bool, mark: str) -> pd.S
 
 def _spelled(value: Value, mark: str) -> str:
     return repr(value).replace(".", mark) if isinstance(value, float) else escape(clean(str(value)))
-
-
-def _dates(seconds: np.ndarray, whole: bool, as_text: bool) -> np.ndarray:
-    moments = seconds.astype("datetime64[s]")
-    if not as_text:
-        return moments
-    text = np.datetime_as_string(moments, "D" if whole else "s")
-    return np.where(np.isnat(moments), "", np.strings.replace(text, "T", " "))
-
-
-def _times(
-    episodes: Episodes, clock: dict[str, tuple[Column, np.ndarray]], dates: bool, as_text: bool
-) -> Any:
-    """Counts in whole ticks, at least one for each step, so that no rounding can make two times equal."""
-    whole = all(column.kind == "integer" for column, _ in clock.values())
-    firsts, lengths = episodes.offsets[:-1], episodes.lengths
-    start, gaps = clock["start"][1][firsts], np.maximum(clock["gap"][1], 0)
-    gaps[firsts] = 0
-    if dates:
-        gaps = np.minimum(gaps, np.repeat((_LAST_DAY - _FIRST_DAY) // lengths - 1, lengths))
-        start = np.clip(start, _FIRST_DAY, _LAST_DAY - np.add.reduceat(gaps, firsts) - lengths)
-        per_unit = np.full(len(lengths), 1.0 if whole else _DAY)
-    else:
-        span = np.add.reduceat(gaps, firsts)
-        places = np.maximum(DIGITS - 2 - _magnitude(np.where(span > 0, span / lengths, abs(start))), 0)
-        # A float holds 15 digits, so ticks grow with very large times.
-        room = 14 - _magnitude(abs(start) + span)
-        per_unit = 10.0 ** np.minimum(0 if whole else np.minimum(places, 20), room)
-    each = np.repeat(per_unit, lengths)
-    steps = np.maximum(np.rint(gaps * each), 1).astype(np.int64)
-    steps[firsts] = 0
-    passed = np.cumsum(steps)
-    ticks = np.repeat(np.rint(start * per_unit).astype(np.int64) - passed[firsts], lengths) + passed
-    if dates:
-        return _dates(ticks * (_DAY / each), whole, as_text)
-    return _integers(np.rint(ticks / each)) if whole else ticks / each
