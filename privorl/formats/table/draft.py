@@ -40,8 +40,8 @@ _ROLES = {
 _FAULTY = " (some cells do not fit: `privorl inspect` names them)"
 _KNOWN = """\
 # What you know without looking at the data holds in every synthetic row, and costs no budget:
-# bounds and a grid for time, as in time = { column = "year", min = 1990, max = 2020, step = 1 },
-# rules = ["diastolic < systolic"], and at the end of the file a [derived] section with child = "age < 18"."""
+# bounds and a grid for time, as in time = { column = "...", min = ..., max = ..., step = ... },
+# rules = ["diastolic < systolic"], and in a last section, [derived], pulse = "systolic - diastolic"."""
 _COLUMNS = """\
 # type is "number" (the default), "integer", "category", "boolean" or "date".
 # missing = true allows blanks. static = true means constant through an episode.
