@@ -5,7 +5,7 @@ import toy
 from scipy import stats
 
 from privorl.estimation.pretraining import pretrain
-from privorl.models import curiosity, edm, fragments, trajectories
+from privorl.models import curiosity, edm, fragments, sampler, trajectories
 from privorl.models.discriminator import Discriminator
 from privorl.models.fragments import FragmentDataset
 from privorl.models.generator import Generator
@@ -16,8 +16,8 @@ from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
 
-@pytest.mark.parametrize(("sampler", "steps"), [(edm.multistep, 12), (edm.heun, 32)])
-def test_samplers_draw_a_known_mixture_given_its_exact_denoiser(sampler, steps):
+@pytest.mark.parametrize(("solver", "steps"), [(edm.multistep, 12), (edm.heun, 32)])
+def test_samplers_draw_a_known_mixture_given_its_exact_denoiser(solver, steps):
     deviation, centre = 0.5, 0.8
 
     def network(x, sigma):
@@ -25,7 +25,7 @@ def test_samplers_draw_a_known_mixture_given_its_exact_denoiser(sampler, steps):
         mean = centre * torch.tanh(centre * x / variance)
         return torch.cat([mean, torch.full_like(x, np.log(deviation) / 2), 0 * x], -1)
 
-    drawn = sampler(network, Seeded(0).normal(20_000, 1, 1, 1), edm.schedule(steps)).flatten()
+    drawn = solver(network, Seeded(0).normal(20_000, 1, 1, 1), edm.schedule(steps)).flatten()
     truth = lambda x: (stats.norm.cdf(x, centre, deviation) + stats.norm.cdf(x, -centre, deviation)) / 2  # noqa: E731
     assert stats.kstest(drawn, truth).statistic < 0.02
 
@@ -77,16 +77,16 @@ def test_the_discriminator_removes_the_states_that_it_rules_out(level):
 
 def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
     model = Generator(toy.network(Generator, "trajectory", effort=2).featurizer)
-    discriminator, starts = Discriminator(model.featurizer), trajectories.draw_starts
+    discriminator, starts = Discriminator(model.featurizer), sampler.draw_starts
     # The start at 8 passes, and no step from it does.
     discriminator.allows = lambda states: (states[:, 0] < 6) | (states[:, 0] == 8)
 
-    def some_stuck(*given):
-        states = starts(*given)
+    def some_stuck(*given, **named):
+        states = starts(*given, **named)
         states[10::10, 0] = 8
         return states
 
-    monkeypatch.setattr(trajectories, "draw_starts", some_stuck)
+    monkeypatch.setattr(sampler, "draw_starts", some_stuck)
     model.step.offsets[:, sum(model.step.sizes[:2])] = -100  # x never stays as it is
     draw = sample(model, discriminator, 100, Seeded(0))
     assert (

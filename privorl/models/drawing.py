@@ -1,15 +1,20 @@
 """What the samplers of transitions and of episodes share."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, concatenate
 from privorl.models.encoding import UNKNOWN
 from privorl.models.generator import Generator
 from privorl.models.random import Random
+
+# Draws this many first states.
+Starts = Callable[[int], Tensor]
 
 
 @dataclass(frozen=True)
@@ -17,6 +22,21 @@ class Draw:
     episodes: Episodes
     # Steps that the discriminator did not pass, kept because the effort allowed was used up.
     forced: int = 0
+    # Steps that were shown to the discriminator.
+    work: int = 0
+
+
+def join(draws: Sequence[Draw], count: int) -> Draw:
+    """The first `count` episodes of the draws."""
+    data = concatenate([draw.episodes for draw in draws])
+    kept = data if len(data) == count else data.select(np.arange(count))
+    forced = sum(draw.forced for draw in draws) * kept.steps / data.steps
+    return Draw(kept, round(forced), sum(draw.work for draw in draws))
+
+
+def enough(missing: int, found: int, tried: int, most: int) -> int:
+    """How many more to draw, at the rate so far."""
+    return min(most, math.ceil(max(missing, 1) * (tried + 1) / (found + 1)))
 
 
 def draw_starts(model: Generator, count: int, random: Random) -> Tensor:

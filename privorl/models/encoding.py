@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field, model_validator
 from torch import Tensor
 
 from privorl.data.layout import Column, Layout
+from privorl.data.rules import parse_rule
+from privorl.data.schema import MAX_EXPRESSIONS
+from privorl.data.times import TimeGrid
 from privorl.models.laws import Law, Projection
 
 # No score is larger, whatever the data holds.
@@ -53,6 +57,17 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     returns: tuple[tuple[float, ...], tuple[float, ...]] = ((), (1.0,))
     # Equations that every state meets.
     laws: tuple[Law, ...] = ()
+    # Rules and a grid that were found in the data. Sampling keeps them where it can.
+    rules: tuple[str, ...] = Field((), max_length=MAX_EXPRESSIONS)
+    times: TimeGrid | None = None
+
+    @model_validator(mode="after")
+    def _laws_fit(self) -> Self:
+        for text in self.rules:
+            parse_rule(text, self.layout)
+        if self.times and not any(column.clock for column in self.layout.observations):
+            raise ValueError("there is a grid for time, but no time")
+        return self
 
     @property
     def mean_length(self) -> float:

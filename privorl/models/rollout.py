@@ -6,34 +6,21 @@ import numpy as np
 import torch
 
 from privorl.data.episodes import Episodes, concatenate
+from privorl.models.constraints import Constraints
 from privorl.models.discriminator import Discriminator
 from privorl.models.drawing import Draw
 from privorl.models.generator import Generator
 from privorl.models.random import Random
 from privorl.models.returns import match_returns
-from privorl.models.trajectories import Rollout
-from privorl.models.transitions import draw_transitions
+from privorl.models.sampler import Sampler, chunk_size
 
 MOST_REDRAWS = 2
-# Episodes drawn side by side, and the cells that their buffers may hold.
-LARGEST_BATCH, MOST_CELLS = 2560, 20_000_000
-TRANSITIONS_A_CHUNK = 65_536
 
 
 @dataclass(frozen=True)
 class Trained:
     model: Generator
     discriminator: Discriminator | None = None
-
-
-def chunk_size(model: Generator) -> int:
-    """How many transitions or episodes to draw at once."""
-    featurizer = model.featurizer
-    if not featurizer.autoregressive:
-        return TRANSITIONS_A_CHUNK
-    width = featurizer.state.width + featurizer.action.width + featurizer.running_width + 3
-    fitting = min(LARGEST_BATCH, MOST_CELLS // (width * len(featurizer.encoding.lengths)))
-    return max(1, min(fitting, 8 * LARGEST_BATCH // featurizer.config.horizon))
 
 
 @torch.no_grad()
@@ -44,18 +31,21 @@ def sample(
     random: Random,
     fit_lengths: bool = False,
 ) -> Draw:
-    """Exactly `count` transitions or episodes. `fit_lengths` also sets the model's hazard offsets."""
+    """Exactly `count` transitions or episodes.
+
+    `fit_lengths` is for a pilot. It sets the model's hazard offsets, and keeps rules only as far as it can.
+    """
+    sampler = Sampler(model, discriminator, random, Constraints.if_any(model, random, not fit_lengths))
     if not model.featurizer.autoregressive:
-        return draw_transitions(model, discriminator, count, random)
-    first = Rollout(model, discriminator, count, random, fit_lengths)
-    draws = [first.run()]
+        return sampler.draw(count)
+    draws = [sampler.fit(count) if fit_lengths else sampler.draw(count)]
 
     def redraw() -> Episodes:
-        draws.append(Rollout(model, discriminator, count, random, fit=False).run())
+        draws.append(sampler.draw(count))
         return draws[-1].episodes
 
     # Further draws take only the effort that rejection left.
-    cost = max(1, int(first.work.sum()) / draws[0].episodes.steps)
+    cost = max(1, draws[0].work / draws[0].episodes.steps)
     redraws = 0 if fit_lengths else min(MOST_REDRAWS, int(model.featurizer.config.effort / cost) - 1)
     data = match_returns(draws[0].episodes, redraw, model.featurizer.encoding, redraws)
     forced = sum(d.forced for d in draws) / sum(d.episodes.steps for d in draws)

@@ -94,7 +94,9 @@ def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:
     )
     lengths = ((0.0, 0.0),) * (4 * config.horizon - 1) + ((0.0, 1.0),)
     scales = (Scale(),) * len(data.layout.columns)
-    encoding = Encoding(layout=data.layout, scales=scales, lengths=lengths, steps_per_unit=data.steps / count)
+    # Without the schema, whose rules a blank model might not meet.
+    layout = data.layout.model_copy(update={"table": None})
+    encoding = Encoding(layout=layout, scales=scales, lengths=lengths, steps_per_unit=data.steps / count)
     model = Generator(Featurizer(encoding, config, device))
 
     def step_seconds(name: str, module: torch.nn.Module, objective: Callable[[float], Objective]) -> float:

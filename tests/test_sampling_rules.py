@@ -1,0 +1,160 @@
+import numpy as np
+import pytest
+import torch
+import toy
+from pydantic import ValidationError
+from toy_cohort import drawn, model
+
+from privorl.data.times import TimeGrid
+from privorl.errors import InputError
+from privorl.models.discriminator import Discriminator
+from privorl.models.generator import Featurizer, Generator
+from privorl.models.random import Seeded
+from privorl.models.rollout import sample, unfiltered
+
+
+def change(frame, name):
+    return frame.groupby("id")[name].diff().dropna()
+
+
+def near(left, right):
+    return ~(abs(left - right) > 1e-9)
+
+
+# Each rule, and the same in pandas.
+LAWS = {
+    "not (married and never)": lambda t: ~(t.married & t.never),
+    "-1 <= year - born - age <= 2": lambda t: (t.year - t.born - t.age).between(-1 - 1e-9, 2 + 1e-9),
+    "`total` == 1.0*`a` + 1.0*`b`": lambda t: near(t.total, t.a + t.b),
+    "a >= previous(a)": lambda t: change(t, "a") >= 0,
+    "arm == 'drug' or dose == 0": lambda t: (t.arm == "drug") | (t.dose == 0),
+}
+RULES = LAWS | {
+    "age == previous(age) + 1": lambda t: change(t, "age") == 1,
+    "abs(total - 0.5*a - 2*dose - 3) <= 0.1": lambda t: (
+        abs(t.total - 0.5 * t.a - 2 * t.dose - 3) <= 0.1 + 1e-9
+    ),
+    "total == a / (1 + dose) ** 2": lambda t: near(t.total, t.a / (1 + t.dose) ** 2),
+    "a + dose == 105": lambda t: near(t.a + t.dose, 105),
+    "a > previous(a) and b > 1000": lambda t: (change(t, "a") > 0).all() & ~(t.b <= 1000),
+    "age % 5 == 0 and born in [3, 39]": lambda t: (t.age % 5 == 0) & t.born.isin([3, 39]),
+    "missing(b) == married": lambda t: t.b.isna() == t.married,
+    "year == previous(year) + 7": lambda t: near(change(t, "year"), 7),
+    "year < 76": lambda t: t.year < 76,
+    "not (died and site == 'north')": lambda t: ~((t.died == 1) & (t.site == "north")),
+    "died == (total < -5)": lambda t: (t.died == 1) == (t.total < -5),
+    "age >= previous(age) + 30": lambda t: change(t, "age") >= 30,
+}
+
+
+def wary(generator):
+    discriminator = Discriminator(generator.featurizer)
+    discriminator.logits = lambda states: states[:, 5].float()
+    discriminator.floor.fill_(25)
+    discriminator.edges.fill_(25)
+    discriminator.ratios[0] = 0
+    return discriminator
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_a_declared_rule_holds_in_every_row_of_an_untrained_model(rule):
+    assert not np.all(RULES[rule](drawn(model())))
+    table = drawn(model(schema={"rules": [rule]}))
+    assert table.id.nunique() == 200 and len(table) > 300 and np.all(RULES[rule](table))
+    assert table.a.between(0, 100).all() and table.dose.between(0, 10).all() and (table.age <= 120).all()
+    assert (change(table, "year") > 0).all() and not change(table, "born").any()
+
+
+@pytest.mark.parametrize("judged", [False, True])
+@pytest.mark.parametrize(("level", "horizon"), [("transition", 1), ("trajectory", 1), ("trajectory", 3)])
+def test_rules_and_a_grid_hold_together(level, horizon, judged):
+    schema = {"rules": list(LAWS), "time": {"column": "year", "min": 70, "max": 85, "step": 0.5}}
+    generator = model(level, schema, {"horizon": horizon, "effort": 2})
+    unfiltered(generator, 30, Seeded(1))
+    draw = sample(generator, wary(generator) if judged else None, 150, Seeded(0)).episodes
+    table = draw.to_dataframe()
+    assert len(draw) == 150 and all(np.all(check(table)) for check in LAWS.values())
+    assert table.year.isin(np.arange(70, 85.1, 0.5)).all() and (change(table, "year") > 0).all()
+    inside = ~draw.at_ends(True)[:-1]
+    np.testing.assert_array_equal(draw.next_observations[:-1][inside], draw.observations[1:][inside])
+    going = ~draw.at_ends(draw.terminated)
+    assert (draw.next_observations[going, 5] >= draw.observations[going, 5]).all()
+
+
+@pytest.mark.parametrize("count", [1, 300])
+@pytest.mark.parametrize(
+    ("level", "rules"),
+    [
+        ("trajectory", ["a > 200"]),
+        ("transition", ["dose > 20"]),
+        ("trajectory", ["a < previous(a) - 200"]),
+        ("trajectory", ["dose < previous(dose) - 20"]),
+        ("trajectory", ["dose > 6", "dose < 5"]),
+    ],
+)
+def test_a_rule_that_cannot_be_met_is_named(level, rules, count):
+    generator = model(level, {"rules": ["not (married and never)", *rules]}, lengths=((0, 0.02), (0, 0.98)))
+    with pytest.raises(InputError, match=f'The rule "{rules[0][:4]}.*cannot be met'):
+        drawn(generator, count)
+    assert len(unfiltered(generator, count, Seeded(0))) == count
+
+
+def test_found_laws_hold_and_give_way_to_declared_ones():
+    table = drawn(model(rules=tuple(LAWS)))
+    assert all(np.mean(check(table)) > 0.99 for check in LAWS.values())
+    found = {
+        "rules": ("dose >= 8", "a > 200", "total == a + b"),
+        "times": TimeGrid(values=(60, 71, 72.5, 74)),
+    }
+    declared = {"rules": ["dose <= 3"], "time": {"column": "year", "min": 70, "step": 1}}
+    table = drawn(model(schema=declared, **found))
+    assert (
+        table.id.nunique() == 200 and (table.dose <= 3).all() and near(table.total, table.a + table.b).all()
+    )
+    assert set(table.year) == {71, 74}
+
+
+@pytest.mark.parametrize("rule", ["a >", "nobody > 1", "__import__('os')", "arm == 'east'"])
+def test_a_malformed_law_is_refused(rule):
+    with pytest.raises(ValidationError):
+        model(rules=(rule,))
+
+
+def test_laws_hold_in_arrays():
+    generator = toy.network(Generator, "trajectory")
+    encoding = toy.ENCODING.model_copy(update={"rules": ("x >= previous(x)", "abs(reward - push) <= 0.01")})
+    data = unfiltered(Generator(Featurizer(encoding, generator.featurizer.config)), 100, Seeded(0))
+    assert (data.next_observations[:, 0] >= data.observations[:, 0]).all()
+    assert abs(data.rewards - data.actions[:, 0]).max() < 0.01001
+
+
+def test_redrawing_keeps_the_conditional_distribution():
+    free, kept = (drawn(model("transition", {"rules": rules}), 4000) for rules in ([], ["dose <= 6.5"]))
+    assert (free.dose > 6.5).mean() > 0.15 and (kept.dose == 6.5).mean() < 0.01
+    assert kept.dose.mean() == pytest.approx(free.dose[free.dose <= 6.5].mean(), abs=0.12)
+
+
+@pytest.mark.parametrize("horizon", [1, 2])
+@pytest.mark.parametrize("ending", [(0, 1), (1, 0)])
+def test_lengths_match_their_histogram_although_the_last_time_ends_some(ending, horizon):
+    shares = np.array([0.3, 0.3, 0.2, 0.2])
+    lengths = tuple(map(tuple, np.outer(shares, ending)))
+    generator = model(config={"horizon": horizon}, lengths=lengths, times=TimeGrid(max=82))
+    unfiltered(generator, 2000, Seeded(1))
+    data = sample(generator, None, 2500, Seeded(0)).episodes
+    assert data.to_dataframe().year.max() <= 82 and (data.terminated == bool(ending[0])).all()
+    np.testing.assert_allclose(np.bincount(data.lengths)[1:] / len(data), shares, atol=0.035)
+
+
+def test_a_balanced_panel_stays_balanced():
+    table = drawn(model(lengths=((0, 0),) * 3 + ((0, 1),), times=TimeGrid(values=(70, 72, 73, 80))))
+    assert table.year.tolist() == [70, 72, 73, 80] * 200
+
+
+def test_the_model_goes_on_from_the_repaired_values(monkeypatch):
+    generator, seen = model(schema={"rules": ["a == 7", "dose == 3"]}), []
+    original = generator.draw_steps
+    monkeypatch.setattr(generator, "draw_steps", lambda *given: seen.append(given) or original(*given))
+    drawn(generator)
+    states, doses = torch.cat([s[0] for s in seen]), torch.cat([s[1].action[s[1].time > 0] for s in seen])
+    assert (states[:, 5] == 7).all() and (doses[:, 1] == 3).all()
