@@ -47,13 +47,17 @@ def conflict(trees: Sequence[Node], domains: Mapping[str, Domain]) -> list[int]:
         problem = _Problem([trees[i] for i in chosen], domains)
         return not search.possible(problem.formulas, problem.whole)
 
-    for index in range(len(trees)):
-        if impossible([index]):
-            return [index]
+    indices = range(len(trees))
+    pairs = ([i, j] for i, j in itertools.combinations(indices, 2) if trees[i].columns & trees[j].columns)
+    # Small sets come first, since the choices of unrelated rules can use up a search.
+    for candidates in ([i] for i in indices), pairs:
+        if found := next(filter(impossible, candidates), None):
+            return found
+        search = Search()
     groups: list[tuple[frozenset[str], list[int]]] = []
     for index, tree in enumerate(trees):
         linked = [group for group in groups if group[0] & tree.columns]
-        members = sorted([index, *(i for _, indices in linked for i in indices)])
+        members = sorted([index, *(i for _, others in linked for i in others)])
         groups = [group for group in groups if group not in linked]
         groups.append((tree.columns.union(*(columns for columns, _ in linked)), members))
     for _, members in groups:

@@ -9,8 +9,8 @@ from fractions import Fraction
 # A weight for each variable. The constant is the weight of ONE.
 Linear = dict[Hashable, Fraction]
 ONE = "1"
-# About a second's worth of terms. Past it, everything counts as possible.
-EFFORT = 150_000
+# How many terms a search may handle. Past it, everything counts as possible.
+EFFORT = 100_000
 MAX_CHOICES = 200
 
 

@@ -24,12 +24,13 @@ def written_rows(episodes: Episodes, schema: Schema, rounded: bool) -> Rows:
     def everywhere(flags: np.ndarray) -> np.ndarray:
         return np.repeat(np.logical_or.reduceat(flags, episodes.offsets[:-1]), episodes.lengths)
 
+    dated = {name for name, entry in schema.entries.items() if entry.type == "date"}
     exact, short = dict(drawn.columns), {}
     named = [(column.name, column) for column in (*layout.observations, *layout.actions)]
     for name, column in named + ([(schema.reward.column, layout.reward)] if schema.reward else []):
         values = np.asarray(exact[name][starts] if column.static else exact[name], np.float64)
         exact[name] = values if column.kind == "category" else _valid(column, values, rounded=False)
-        if name in schema.entries and schema.entries[name].type == "date":
+        if name in dated:
             exact[name] = np.rint(np.clip(exact[name], FIRST_DAY, LAST_DAY) * DAY) / DAY
         elif rounded and column.kind == "number" and not column.clock:
             short[name] = _valid(column, values, rounded=True)
