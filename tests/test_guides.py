@@ -38,15 +38,32 @@ def follow(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
     Path("data").symlink_to(ROOT / "data")
-    return lambda guide: {line: run(line) for line in "".join(blocks(guide, "sh")).splitlines()}
+
+    def follow(guide, edit=lambda line: None):
+        outputs = {}
+        for line in "".join(blocks(guide, "sh")).splitlines():
+            outputs[line] = run(line)
+            edit(line)
+        return outputs
+
+    return follow
+
+
+def edit_the_draft(line):
+    if line.startswith("privorl init"):
+        dose, top, end = blocks("guide-table.md", "toml")
+        draft = Path("runs/clinic.toml")
+        draft.write_text(top + re.sub(r"(?m)^(time|dose) = .*", "", draft.read_text()) + dose + end)
 
 
 def test_the_table_guide_goes_from_init_to_evaluate(follow):
-    assert any("People: 3,200" in output for output in follow("guide-table.md").values())
+    outputs = "".join(follow("guide-table.md", edit_the_draft).values())
+    assert "People: 3,200" in outputs and 'Rows that break the rule "marker >= 1": 0' in outputs
     table = pd.read_csv("runs/clinic/release/synthetic.csv", parse_dates=["date"], date_format="%Y-%m-%d")
-    assert list(table) == list(pd.read_csv("data/clinic.csv")) and table.patient.nunique() == 300
+    assert list(table) == [*pd.read_csv("data/clinic.csv"), "senior"] and table.patient.nunique() == 300
     people = table.groupby("patient")
-    assert (people.date.diff().dropna() > pd.Timedelta(0)).all()
+    assert (people.date.diff().dropna() >= pd.Timedelta(days=7)).all() and table.date.min().year >= 2023
+    assert table.marker.min() >= 1 and (table.senior == (table.age >= 65)).all()
     assert (people[["site", "age"]].nunique() == 1).all(axis=None) and table.age.dtype.kind == "i"
     assert not table.done[people.cumcount(ascending=False) > 0].any() and table.done.any()
     assert set(table.dose) <= {0, 10, 20, 40} and table.marker.isna().any()

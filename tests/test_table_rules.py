@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from release_parts import provenance, rehash, saver
 from typer.testing import CliRunner
 
 import privorl
@@ -19,6 +20,7 @@ from privorl.data.episodes import ARRAYS
 from privorl.data.schema import Schema, read_schema
 from privorl.errors import InputError
 from privorl.formats.table import TableWriter, read_written
+from privorl.release.write import write_release
 from privorl.sources import inspect
 
 TABLE = """\
@@ -223,3 +225,39 @@ def test_derived_dates_and_gaps_are_written_in_their_own_types(tmp_path):
         "0,2024-03-02,1.0,1.0,2024-03-05,2024-03-02 12:00:00,2024-02-27,4",
     ]
     assert not any(check.rows for check in read_written(path, data.layout.table).checks)
+
+
+def release_of(run, level="trajectory", **columns):
+    frame = pd.DataFrame({"t": [1, 2, 4], "age": [17.0, 18, 20], "dose": 1.0} | columns)
+    keys = {"person": None, "time": {"column": "t", "max": 5, "step": 1}, "derived": {"child": "age < 18"}}
+    data = privorl.load(frame, PLAIN | keys | {"rules": ["age - t == 16"]})
+    if level == "transition":
+        data = privorl.load(frame.assign(id=range(3)), dict(data.layout.table) | {"episode": "id"})
+    origin = provenance(level, layout=data.layout)
+    write_release(run / "release", origin, [replace(data, has_final=~data.has_final)], saver(origin))
+    return run / "release"
+
+
+@pytest.mark.parametrize("level", ["transition", "trajectory"])
+def test_verify_checks_what_the_schema_declares(tmp_path, level):
+    result = privorl.verify(release_of(tmp_path, level))
+    assert result.problems == [] and "rules, times, derived columns" in result.summary()
+
+
+@pytest.mark.parametrize(
+    "columns, edit, problem",
+    [
+        ({"age": [17, 18, 20.0000001]}, ("", ""), 'arrays break the rule "age - t == 16"'),
+        ({"t": [1, 2, 6], "age": [17, 18, 22]}, ("", ""), "a time that the schema does not allow"),
+        ({}, ("0,4,", "0,3,"), 'break the rule "age - t == 16": 1, first on line 4'),
+        ({}, ("0,4,", "0,4.5,"), "off its grid"),
+        ({}, ("True", "False"), "line 2, is not the data"),
+    ],
+)
+def test_verify_refuses_rows_that_go_against_the_schema(tmp_path, columns, edit, problem):
+    release = release_of(tmp_path, **columns)
+    table = release / "synthetic.csv"
+    table.write_text(table.read_text().replace(*edit))
+    rehash(release, table.name)
+    (found,) = privorl.verify(release).problems
+    assert problem in found

@@ -14,13 +14,15 @@ import h5py
 import numpy as np
 
 from privorl.data.episodes import Episodes
+from privorl.data.expressions import quote
 from privorl.data.layout import FOR_EVALUATION, Column, Layout
+from privorl.data.rules import declared_rules, episode_rows
 from privorl.data.schema import Schema
 from privorl.formats import record
 from privorl.formats.coding import Coding
 from privorl.formats.minari import hdf5_name
 from privorl.formats.spaces import leaves
-from privorl.formats.table import TableWriter
+from privorl.formats.table import TableWriter, read_written
 from privorl.formats.table.write import written_header
 from privorl.release.label import MINARI, MODEL, TABLE, TRANSITIONS, Label, strict_json
 
@@ -47,6 +49,7 @@ def open_data(release: Path, label: Label, layout: Layout) -> str:
                 episodes, steps = episodes + len(block), steps + block.steps
                 if table:
                     table.write(block)
+                    _check_arrays(block)
         _expect("episodes", episodes, label.episodes)
         _expect("steps", steps, label.steps)
         if layout.table:
@@ -54,6 +57,27 @@ def open_data(release: Path, label: Label, layout: Layout) -> str:
     if label.level == "transition":
         return f"{label.steps:,} transitions"
     return f"{label.episodes:,} episodes, {label.steps:,} steps"
+
+
+def check_declared(release: Path, schema: Schema) -> str:
+    """Reads the table as a recipient would, and counts as `inspect` does."""
+    if failed := [str(check) for check in read_written(release / TABLE, schema).checks if check.rows]:
+        raise ValueError(f"{TABLE} goes against its schema. {'. '.join(failed[:3])}")
+    parts = {"rules": schema.rules, "times": schema.time_grid, "derived columns": schema.derived}
+    return f"every row keeps to what the schema declares: {', '.join(name for name in parts if parts[name])}"
+
+
+def _check_arrays(block: Episodes) -> None:
+    """The arrays have more digits than the table, and their times are not compared with its own."""
+    schema = block.layout.table
+    if schema is None or not schema.declares:
+        return
+    rows = episode_rows(block)
+    for rule in declared_rules(block.layout):
+        if not rule.holds(rows).all():
+            raise ValueError(f"the arrays break the rule {quote(rule.text)}")
+    if schema.time is not None and schema.time_grid and not schema.time_grid.allows(rows[schema.time]).all():
+        raise ValueError("the arrays have a time that the schema does not allow")
 
 
 def _transitions(release: Path, label: Label, layout: Layout) -> Iterator[Episodes]:

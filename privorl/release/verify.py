@@ -133,7 +133,9 @@ def verify(path: Path | str) -> Verification:
     if model is not None:
         layout = model.layout
         run("card", lambda: _check_card(release, render_card(label, layout)))
-        run("data", lambda: contents.open_data(release, label, layout))
+        opened = run("data", lambda: contents.open_data(release, label, layout))
+        if opened and (schema := layout.table) and schema.declares:
+            run("rules", lambda: contents.check_declared(release, schema))
     digest = hashlib.sha256(text).hexdigest()
     return Verification(release, tuple(checks), label, digest, epsilon if math.isfinite(epsilon) else None)
 
