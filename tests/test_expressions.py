@@ -131,6 +131,8 @@ def test_dates_agree_with_python(moment):
     parts = [value(f"{name}(day)", day=days(moment)) for name in ("year", "month", "day", "weekday", "hour")]
     assert parts == [moment.year, moment.month, moment.day, moment.isoweekday(), moment.hour]
     assert value(f"day == {moment} and day - 1 < '{moment.date()}'", day=days(moment)) == 1
+    later = moment + datetime.timedelta(hours=4)
+    assert value(f"({later} - day) * 24", day=days(moment)) == 4
     since = (moment - datetime.datetime(2024, 10, 12)) / datetime.timedelta(1)
     assert value("day - 2024-10-12", day=days(moment)) == pytest.approx(since)
 

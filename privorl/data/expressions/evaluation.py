@@ -9,7 +9,7 @@ import numpy as np
 
 from privorl.data.expressions.scope import COMPARISONS
 from privorl.data.expressions.syntax import Node, label
-from privorl.data.times import moments
+from privorl.data.times import DAY, moments
 
 # Two sides are equal within this share of their terms' sizes, as 0.1 + 0.2 and 0.3 are.
 TOLERANCE = 1e-13
@@ -137,6 +137,9 @@ class _Evaluation:
         if op in COMPARISONS:
             return self._compare(op, *args)
         numbers = [self._number(arg) for arg in args]
+        if op == "-" and args[0].kind == args[1].kind == "date":
+            # Days since 1970 are exact to a microsecond at best, which would show in hours = (b - a) * 24.
+            return np.rint((numbers[0] - numbers[1]) * (1000 * DAY)) / (1000 * DAY)
         if op == "round":
             return np.round(numbers[0], int(args[1].value) if args[1:] else 0)
         if op in _CALENDAR:
