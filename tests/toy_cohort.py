@@ -6,6 +6,7 @@ import torch
 import toy
 
 from privorl.config import Config
+from privorl.data.schema import validate
 from privorl.formats.table import to_frame
 from privorl.models.encoding import Encoding, Scale
 from privorl.models.generator import Featurizer, Generator
@@ -57,7 +58,8 @@ def table(people=40, seed=0):
 
 def model(level="trajectory", schema=None, config=None, **found):
     """With random weights, which keep no rule of their own accord."""
-    layout = load(table(), SCHEMA | (schema or {})).layout
+    # Not through read_schema, which would refuse the impossible rules that some tests need.
+    layout = load(table(), validate(SCHEMA | (schema or {}))).layout
     scales = tuple(SCALES.get(column.name, Scale()) for column in layout.columns)
     encoding = Encoding(layout=layout, scales=scales, **{"lengths": ((0.025, 0.1),) * 8} | found)
     with torch.random.fork_rng():
