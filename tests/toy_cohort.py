@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import torch
 import toy
+from release_parts import provenance
 
 from privorl.config import Config
 from privorl.data.schema import validate
@@ -12,7 +13,9 @@ from privorl.models.encoding import Encoding, Scale
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.hazards import hazards
 from privorl.models.random import Seeded
-from privorl.models.rollout import sample
+from privorl.models.rollout import Trained, sample
+from privorl.release.model import save_model
+from privorl.release.write import write_release
 from privorl.sources import load
 
 SCHEMA = {
@@ -71,3 +74,15 @@ def model(level="trajectory", schema=None, config=None, **found):
 
 def drawn(model, count=200, discriminator=None, **options):
     return to_frame(sample(model, discriminator, count, Seeded(0), **options).episodes)
+
+
+def release(run, level="trajectory", schema=None, **found):
+    """A run whose release holds that model, and verifies."""
+    listed = {"site": {"values": ["north", "south"], "static": True}}
+    schema = {"observations": SCHEMA["observations"] | listed} | (schema or {})
+    generator = model(level, schema, {"steps": 4}, **found)
+    featurizer = generator.featurizer
+    origin = provenance(level, layout=featurizer.encoding.layout, settings=featurizer.config.model_dump())
+    chunks = [sample(generator, None, 5, Seeded(0)).episodes]
+    write_release(run / "release", origin, chunks, lambda folder: save_model(folder, Trained(generator), ()))
+    return run

@@ -105,12 +105,16 @@ def sample(
     run: RunFolder,
     size: Annotated[int, _option("N", "Episodes or transitions to write.")],
     out: Annotated[Path, _option("RUN2", "The new run's folder.")],
+    where: Annotated[
+        str | None, _option("RULE", "Keep the episodes whose first step meets this rule.")
+    ] = None,
     seed: Seed = None,
     device: Device = "auto",
     as_json: Json = False,
 ) -> None:
     """Draw more data from a run's model, at no cost in budget."""
-    _show(privorl.sample(run, size=size, out=out, seed=seed, device=device), as_json)
+    options = {name: value for name, value in locals().items() if name != "as_json"}
+    _show(privorl.sample(**options), as_json)
 
 
 @app.command()

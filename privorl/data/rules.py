@@ -111,6 +111,15 @@ def episode_rows(episodes: Episodes, time: np.ndarray | None = None) -> Rows:
     return Rows(rows.size, rows.columns, rows.labels, "above", first)
 
 
+def first_steps_meet(where: Rule, data: Episodes, unfinished: np.ndarray | None = None) -> np.ndarray:
+    """For each episode. An `unfinished` one goes on after its last step here."""
+    layout, first = data.layout, data.offsets[:-1]
+    states, ends = data.observations[first], (data.lengths == 1) & (unfinished is None or ~unfinished)
+    time = next((states[:, i] for i, c in enumerate(layout.observations) if c.clock == "start"), None)
+    flags = {"terminated": ends & data.terminated, "truncated": ends & ~data.terminated}
+    return where.met(named_rows(layout, states, data.actions[first], data.rewards[first], time, **flags))
+
+
 def row_times(episodes: Episodes) -> np.ndarray | None:
     """Each row's time, if the episodes have any. One that is on the declared grid is exactly on it."""
     clock = {column.clock: i for i, column in enumerate(episodes.layout.observations) if column.clock}

@@ -1,13 +1,16 @@
 """Draws episodes that keep the rules and the time grid."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from privorl.data.episodes import Episodes
 from privorl.models.conditional import CONTINUES, TERMINATES, TRUNCATES
 from privorl.models.constraints import REDRAWS, Constraints
 from privorl.models.discriminator import Discriminator
-from privorl.models.drawing import Starts
+from privorl.models.drawing import Draw, Starts
 from privorl.models.rows import Draft
 from privorl.models.trajectories import Rollout
 
@@ -30,6 +33,37 @@ class ConstrainedRollout(Rollout):
         self.limit = torch.full_like(self.time, self.longest)
         # At each time, the steps that were drawn to continue, and those of them that passed the last time.
         self._continuing, self._passing = np.zeros((2, self.longest))
+
+    def begin(self) -> Draw:
+        """First steps alone. Most may be rejected, so little is spent on any."""
+        self.head_start = 2
+        self._start(torch.arange(len(self.time), device=self.time.device))
+        self._advance(1)
+        return replace(self._result(), unfinished=(self.ends == CONTINUES)[self.time > 0].cpu().numpy())
+
+    def resume(self, data: Episodes, unfinished: np.ndarray) -> Draw:
+        """Goes on from these episodes, which stay as they are."""
+        lanes = np.repeat(np.arange(len(data)), data.lengths)
+        time = np.arange(data.steps) - data.offsets[lanes]
+        arrays = (data.observations, data.actions, data.rewards[:, None], data.next_observations)
+        state, action, reward, after = (self._tensor(x.astype(np.float64)) for x in arrays)
+        self.states[time + 1, lanes] = after
+        self.states[time, lanes], self.actions[time + 1, lanes], self.rewards[time + 1, lanes] = (
+            state,
+            action,
+            reward,
+        )
+        if self.featurizer.remembers:
+            self.running_sums[time + 1, lanes] = self.featurizer.running_features(action, reward)
+            self.running_sums.cumsum_(0)
+        if clock := self.constraints.clock:
+            self.clock = self.states[0, :, clock.start] + self.states[:, :, clock.gap].cumsum(0)
+        self.floor = self._tensor(data.lengths - ~data.has_final)
+        self.time, self.furthest, self.most_restarts = self.floor.clone(), self.floor.clone(), 0
+        ends = np.where(unfinished, CONTINUES, np.where(data.terminated, TERMINATES, TRUNCATES))
+        self.ends = self._tensor(ends)
+        self._advance(self.longest)
+        return self._result()
 
     @property
     def overruns(self) -> Tensor:

@@ -24,14 +24,21 @@ class Draw:
     forced: int = 0
     # Steps that were shown to the discriminator.
     work: int = 0
+    # For episodes that were only begun, which of them go on.
+    unfinished: np.ndarray | None = None
+
+    def select(self, chosen: np.ndarray) -> "Draw":
+        data = self.episodes.select(chosen)
+        forced = round(self.forced * data.steps / self.episodes.steps)
+        return Draw(data, forced, self.work, None if self.unfinished is None else self.unfinished[chosen])
 
 
 def join(draws: Sequence[Draw], count: int) -> Draw:
     """The first `count` episodes of the draws."""
     data = concatenate([draw.episodes for draw in draws])
-    kept = data if len(data) == count else data.select(np.arange(count))
-    forced = sum(draw.forced for draw in draws) * kept.steps / data.steps
-    return Draw(kept, round(forced), sum(draw.work for draw in draws))
+    begun = [draw.unfinished for draw in draws if draw.unfinished is not None]
+    forced, work = sum(draw.forced for draw in draws), sum(draw.work for draw in draws)
+    return Draw(data, forced, work, np.concatenate(begun) if begun else None).select(np.arange(count))
 
 
 def enough(missing: int, found: int, tried: int, most: int) -> int:

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from privorl.data.episodes import Episodes, concatenate
+from privorl.data.rules import Rule
 from privorl.models.constraints import Constraints
 from privorl.models.discriminator import Discriminator
 from privorl.models.drawing import Draw
@@ -13,6 +14,7 @@ from privorl.models.generator import Generator
 from privorl.models.random import Random
 from privorl.models.returns import match_returns
 from privorl.models.sampler import Sampler, chunk_size
+from privorl.models.subgroup import Subgroup
 
 MOST_REDRAWS = 2
 
@@ -30,11 +32,16 @@ def sample(
     count: int,
     random: Random,
     fit_lengths: bool = False,
+    where: Rule | None = None,
 ) -> Draw:
     """Exactly `count` transitions or episodes.
 
     `fit_lengths` is for a pilot. It sets the model's hazard offsets, and keeps rules only as far as it can.
+    With `where`, every first step meets that rule.
     """
+    if where:
+        # The histogram of returns is the whole population's, so a subgroup is not matched to it.
+        return Subgroup(Constraints(model, random), discriminator, where).draw(count)
     sampler = Sampler(model, discriminator, random, Constraints.if_any(model, random, not fit_lengths))
     if not model.featurizer.autoregressive:
         return sampler.draw(count)

@@ -39,6 +39,8 @@ class Rollout:
         self.time, self.furthest, self.work, self.restarts = (history.time.clone() for _ in range(4))
         # No episode is rewound beyond this.
         self.floor = torch.zeros_like(self.time)
+        # An episode may redraw as if it were this many steps longer, and restart this often.
+        self.head_start, self.most_restarts = 4 * MOST_REWIND, MOST_RESTARTS
         self.ends = torch.full_like(self.time, CONTINUES)
         # Drawn once, so that a rejected last step is redrawn as a last step.
         self.uniforms = random.uniform(self.longest, count)
@@ -151,11 +153,12 @@ class Rollout:
 
     def _undo(self, batch: Tensor) -> Tensor:
         """Rewinds or restarts these episodes as far as the effort allows, and says which it did that to."""
-        allowance = self.featurizer.config.effort * (self.furthest + 4 * MOST_REWIND)
+        allowance = self.featurizer.config.effort * (self.furthest + self.head_start)
         rewound = self.work[batch] < allowance[batch] * (1 + self.restarts[batch])
         # One episode forced through a wall teaches a shortcut, so a stuck one spends what others have saved.
-        restarted = ~rewound & (self.restarts[batch] < MOST_RESTARTS) & (self.work.sum() < allowance.sum())
-        restarted &= self.floor[batch] == 0
+        restarted = (
+            ~rewound & (self.restarts[batch] < self.most_restarts) & (self.work.sum() < allowance.sum())
+        )
         back = 1 + (self.random.uniform(len(batch)) * (MOST_REWIND + 1)).long()
         self.time[batch] = (self.time[batch] - back * rewound).clamp(min=self.floor[batch])
         if restarted.any():

@@ -51,8 +51,8 @@ def check_claims(label: Label) -> str:
     for name, words in wording.statements(label.plan, label.format).items():
         if getattr(label, name) != words:
             raise ValueError(f'"{name}" is not what label format {label.format} says of such a run')
-    if label.format == 1 and (label.reading or label.about.model_dump()):
-        raise ValueError('label format 1 has no "reading" and no "about"')
+    if label.format == 1 and (label.reading or label.about.model_dump() or label.where is not None):
+        raise ValueError('label format 1 has no "reading", no "about" and no "where"')
     return "the figures and the statements follow from the mechanisms and the unit"
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.data.expressions import quote
 from privorl.data.layout import FOR_EVALUATION, Column, Layout
-from privorl.data.rules import declared_rules, episode_rows
+from privorl.data.rules import declared_rules, episode_rows, first_steps_meet, parse_rule
 from privorl.data.schema import Schema
 from privorl.formats import record
 from privorl.formats.coding import Coding
@@ -41,12 +41,15 @@ def open_data(release: Path, label: Label, layout: Layout) -> str:
     if not all(column.declared for column in layout.columns):
         raise ValueError(f"{MODEL} lists categories that were read off the sensitive data")
     read = _transitions if label.level == "transition" else _episodes
+    where = None if label.where is None else parse_rule(label.where, layout, "the subgroup's rule")
     episodes = steps = 0
     with contextlib.ExitStack() as stack:
         again = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="privorl-")), TABLE)
         with TableWriter(again, layout) if layout.table else contextlib.nullcontext() as table:
             for block in read(release, label, layout):
                 episodes, steps = episodes + len(block), steps + block.steps
+                if where and not first_steps_meet(where, block).all():
+                    raise ValueError(f"a first step does not meet the subgroup's rule {quote(where.text)}")
                 if table:
                     table.write(block)
                     _check_arrays(block)

@@ -40,6 +40,8 @@ class Provenance(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="const
     layout: Layout
     run_id: str
     about: About = About()
+    # For a subgroup, the rule that every first step meets.
+    where: str | None = None
     # How the file was read, in short plain words. None of it may come from the rows.
     reading: dict[str, str] = {}
     public_data: tuple[str, ...] = ()
@@ -63,6 +65,8 @@ class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     created: str = Field(pattern=r"^\d{4}-\d\d-\d\d$")
     episodes: int = Field(ge=0)
     steps: int = Field(ge=0)
+    # For a subgroup, the rule that every first step meets.
+    where: str | None = None
     # The next nine state the guarantee, so a run without privacy leaves them out.
     definition: str | None = None
     neighbours: str | None = None
@@ -126,6 +130,7 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
         created=datetime.now(UTC).date().isoformat(),
         episodes=episodes,
         steps=steps,
+        where=provenance.where,
         reading=portable(provenance.reading),
         public_data=portable(provenance.public_data),
         steps_per_episode=provenance.steps_per_episode,

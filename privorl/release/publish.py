@@ -151,6 +151,8 @@ def _describe(label: Label, sizes: dict[str, int], target: Target) -> str:
     from rich.filesize import decimal
 
     lines = [f"The release verifies, at {label.terms} for one {NOUNS[label.unit]}."]
+    if label.where is not None:
+        lines.append(f"It is a subgroup, and its label and card show the rule: {printable(label.where)}")
     lines += [headed(printable(warning)) for warning in label.warnings]
     lines += [f"These files will go to {target.location}:"]
     lines += [f"  {name:<24}{decimal(size):>10}" for name, size in sizes.items()]

@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from privorl.data.episodes import Episodes
+from privorl.data.expressions import quote
 from privorl.data.options import Options
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
@@ -99,7 +100,18 @@ class Run(os.PathLike):
         return load_model(self.release, self._card, device)
 
     def to_dict(self) -> dict[str, Any]:
-        fields = {"private", "unit", "level", "epsilon", "delta", "episodes", "steps", "warnings", "run_id"}
+        fields = {
+            "private",
+            "unit",
+            "level",
+            "epsilon",
+            "delta",
+            "episodes",
+            "steps",
+            "where",
+            "warnings",
+            "run_id",
+        }
         return {
             "run": str(self.path),
             "release": str(self.release),
@@ -111,6 +123,8 @@ class Run(os.PathLike):
         size = f"{label.steps:,} transitions"
         if label.level == "trajectory":
             size = f"{label.episodes:,} episodes ({label.steps:,} steps)"
+        if label.where is not None:
+            size += f" of the subgroup {quote(label.where)}"
         guarantee = (
             f"{label.terms} for one {NOUNS[label.unit]}" if label.private else "NONE. Do not share this."
         )

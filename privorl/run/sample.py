@@ -11,6 +11,8 @@ from pydantic import BaseModel
 
 from privorl.config import Level
 from privorl.data.episodes import ARRAYS, Episodes
+from privorl.data.rules import Rule, parse_rule
+from privorl.errors import InputError
 from privorl.models import rollout
 from privorl.models.encoding import Encoding
 from privorl.models.random import Seeded
@@ -43,7 +45,7 @@ def release_samples(
     run: Run, trained: Trained, provenance: Provenance, size: int, seed: int, saved: Checkpoints
 ) -> None:
     """Chunks go to disk as they are drawn, so memory stays flat and a resumed run keeps them."""
-    cluster = saved.cluster
+    cluster, where = saved.cluster, _subgroup(provenance)
     fair = Chunking(size=min(chunk_size(trained.model), -(-size // cluster.size)))
     each = saved.record("chunking", Chunking, lambda: fair).size
     counts = {f"samples-{n}": min(each, size - first) for n, first in enumerate(range(0, size, each))}
@@ -56,11 +58,21 @@ def release_samples(
             if cluster.rank < len(shared):
                 number, name = shared[cluster.rank]
                 random = Seeded(seed, 1, number, device=cluster.device)
-                drawn = _tensors(rollout.sample(trained.model, trained.discriminator, counts[name], random))
+                networks = trained.model, trained.discriminator
+                drawn = _tensors(rollout.sample(*networks, counts[name], random, where=where))
             for (_, name), tensors in zip(shared, cluster.gather(drawn), strict=False):
                 saved.save(name, tensors or {})
                 advance(counts[name])
     cluster.on_rank_zero(lambda: _write(run, trained, provenance, list(counts), saved))
+
+
+def _subgroup(provenance: Provenance) -> Rule | None:
+    if provenance.where is None:
+        return None
+    rule = parse_rule(provenance.where, provenance.layout, "--where")
+    if rule.uses_previous:
+        raise InputError("--where is about a first step, and that has no previous one. Leave out previous().")
+    return rule
 
 
 def _tensors(draw: Draw) -> Tensors:
@@ -100,11 +112,19 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
 
 
 def sample(
-    run: str | Path | Run, *, size: int, out: str | Path, seed: int | None = None, device: str = "auto"
+    run: str | Path | Run,
+    *,
+    size: int,
+    out: str | Path,
+    where: str | None = None,
+    seed: int | None = None,
+    device: str = "auto",
 ) -> Run:
     """More data from a run's model, as `privorl sample` does. It needs only the release."""
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
+    if not isinstance(where, str | None):
+        raise InputError('--where takes a rule as text, such as "age >= 65".')
     old, new = Run(Path(run)), Run(Path(out))
     refuse_existing(new.release)
     refuse_existing(new.owner)
@@ -113,6 +133,7 @@ def sample(
     label = old.label
     provenance = Provenance(
         plan=label.plan,
+        where=where,
         layout=old._card.encoding.layout,
         warnings=old._card.warnings,
         **label.model_dump(
@@ -128,6 +149,7 @@ def sample(
             }
         ),
     )
+    _subgroup(provenance)
     with process_group(device) as cluster:
         chosen = cluster.on_rank_zero(lambda: secrets.randbelow(MOST_SEED) if seed is None else seed)
         new.path.mkdir(parents=True, exist_ok=True)
