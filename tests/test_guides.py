@@ -73,6 +73,9 @@ def test_the_table_guide_goes_from_init_to_evaluate(follow):
 def test_the_release_guide_goes_from_a_limit_to_a_recipient(follow):
     outputs = follow("guide-release.md")
     assert "Verified" in outputs["privorl verify runs/outbox"]
+    assert pd.read_csv("runs/seniors/release/synthetic.csv").age.min() >= 65
+    futures = pd.read_csv("runs/futures/continued.csv")
+    assert futures.given.sum() == 300 and futures.query("given == 0").continuation.nunique() == 100
     assert json.loads(run("privorl budget runs/patients.sqlite --json"))["remaining"]["epsilon"] == 2
     with pytest.raises(InputError, match="2 of the limit of 12 is left"):
         run(next(line for line in outputs if "synthesize" in line) + "-again")

@@ -4,7 +4,7 @@ import pytest
 from release_parts import edit_label, rehash
 from scipy.stats import ks_2samp
 from test_sampling_rules import LAWS, wary
-from toy_cohort import drawn, model, release
+from toy_cohort import drawn, model, release, table
 
 import privorl
 from privorl.data.rules import parse_rule
@@ -28,8 +28,8 @@ def subgroup(generator, text, count=200, discriminator=None):
     )
 
 
-def firsts(table):
-    return table.drop_duplicates("id")
+def firsts(frame):
+    return frame.drop_duplicates("id")
 
 
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
@@ -57,11 +57,11 @@ def test_a_subgroup_is_distributed_as_the_filtered_population(rule):
 def test_rules_and_the_grid_hold_in_a_subgroup(horizon):
     schema = {"rules": list(LAWS), "time": {"column": "year", "min": 70, "max": 85, "step": 0.5}}
     generator = model(schema=schema, config={"horizon": horizon, "effort": 2})
-    table = subgroup(generator, "dose > 5 and married", 60, wary(generator))
-    assert len(firsts(table).query("dose > 5 and married")) == 60
+    frame = subgroup(generator, "dose > 5 and married", 60, wary(generator))
+    assert len(firsts(frame).query("dose > 5 and married")) == 60
     assert (
-        all(np.all(check(table)) for check in LAWS.values())
-        and table.year.isin(np.arange(70, 85.1, 0.5)).all()
+        all(np.all(check(frame)) for check in LAWS.values())
+        and frame.year.isin(np.arange(70, 85.1, 0.5)).all()
     )
 
 
@@ -88,6 +88,18 @@ def test_a_subgroup_is_a_release_that_says_so(run, tmp_path):
     assert privorl.verify(new).problems == [
         'data: a first step does not meet the subgroup\'s rule "age < 60"'
     ]
+
+
+@pytest.mark.parametrize(("level", "episodes"), [("trajectory", 20), ("transition", 80)])
+def test_a_subgroup_is_evaluated_against_the_real_one(level, episodes, tmp_path, monkeypatch):
+    def stop(real, *_, **__):
+        raise LookupError(real.to_dataframe().site.unique().tolist(), len(real))
+
+    monkeypatch.setattr("privorl.evaluation.evaluate.by_fqe", stop)
+    new = privorl.sample(release(tmp_path, level), size=9, where="site == 'south'", out=tmp_path / "south")
+    with pytest.raises(LookupError) as seen:
+        privorl.evaluate(new, real=table(40))
+    assert seen.value.args == (["south"], episodes)
 
 
 @pytest.mark.parametrize(

@@ -103,11 +103,22 @@ def synthesize(
 @app.command()
 def sample(
     run: RunFolder,
-    size: Annotated[int, _option("N", "Episodes or transitions to write.")],
     out: Annotated[Path, _option("RUN2", "The new run's folder.")],
+    size: Annotated[
+        int | None,
+        _option("N", "Episodes or transitions to write. With --given, for each episode: by default 1."),
+    ] = None,
     where: Annotated[
         str | None, _option("RULE", "Keep the episodes whose first step meets this rule.")
     ] = None,
+    given: Annotated[
+        str | None, _option("DATA", "Continue these real episodes. The result is not a release.")
+    ] = None,
+    schema: Annotated[Path | None, _option("FILE", "The schema of --given. By default, the run's.")] = None,
+    ends: Ends = None,
+    finals: Finals = None,
+    actions: Actions = None,
+    precision: Precision = None,
     seed: Seed = None,
     device: Device = "auto",
     as_json: Json = False,

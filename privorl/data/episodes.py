@@ -146,6 +146,17 @@ def recorded_steps(data: Episodes) -> np.ndarray:
     return np.isfinite(data.actions).all(1) & np.isfinite(data.rewards)
 
 
+def as_transitions(data: Episodes) -> Episodes:
+    """Each step as an episode of its own."""
+    return replace(
+        data,
+        lengths=np.ones(data.steps, np.int64),
+        terminated=data.at_ends(data.terminated),
+        has_final=~data.at_ends(~data.has_final),
+        people=None if data.people is None else np.repeat(data.people, data.lengths),
+    )
+
+
 def concatenate(parts: Sequence[Episodes]) -> Episodes:
     """Joins parts that share a layout. People are dropped."""
     if len(parts) == 1:

@@ -10,9 +10,10 @@ from typing import Any
 import pandas as pd
 
 from privorl import sources
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, as_transitions
 from privorl.data.fingerprint import matches
 from privorl.data.options import Options
+from privorl.data.rules import first_steps_meet, parse_rule
 from privorl.errors import InputError, PrivorlError
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.measures import measure
@@ -65,6 +66,9 @@ def evaluate(
     source = run.source()
     if real is None and source and not matches(data, source.fingerprint, synthetic.layout.table):
         notes += ("The real data, or the way that it is read, has changed since the run was made.",)
+    if (where := run.label.where) is not None:
+        data = _subgroup(data, where, synthetic, whole_episodes)
+        notes += (f"The release is a subgroup, so the real data was cut down to the same rule: {where}",)
     settings: dict[str, Any] = {"agents": agents, "seeds": seeds, "updates": updates}
     if simulator is None:
         utility = by_fqe(data, synthetic, whole_episodes=whole_episodes, **settings)
@@ -106,6 +110,19 @@ def _real_data(run: Run, real: Any, schema: Any, given: Options, synthetic: Epis
         if real is not None:
             raise
         raise InputError(f"{error} {run.path} was made from this data; if it moved, pass --real.") from None
+
+
+def _subgroup(real: Episodes, where: str, synthetic: Episodes, whole_episodes: bool) -> Episodes:
+    if not whole_episodes:
+        real = as_transitions(real)
+    # The same arrays are named differently in each file format.
+    named = real if real.layout.table else replace(real, layout=synthetic.layout)
+    met = first_steps_meet(parse_rule(where, synthetic.layout), named)
+    if not met.any():
+        raise InputError(
+            "The release is a subgroup that the real data lacks. Evaluate the run that it came from."
+        )
+    return real.select(met.nonzero()[0])
 
 
 def _check_columns(real: Episodes, synthetic: Episodes) -> None:

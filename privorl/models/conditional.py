@@ -199,12 +199,16 @@ class ConditionalModel(nn.Module):
         random: Random,
         pick_end: PickEnd | None = None,
         settle: Settle | None = None,
+        first: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """For links (row, feature), values (row, step, number) and classes (row, step, variable)."""
+        """For links (row, feature), values (row, step, number) and classes (row, step, variable).
+
+        The classes in `first` that are not unknown are the first step's.
+        """
         link = link[:, None]
         classes = torch.full((len(link), 1, self.horizon, len(self.sizes)), UNKNOWN, device=link.device)
         if self.sizes:
-            self._choose(classes, self._head_context(link), previous[:, None, None], random, pick_end)
+            self._choose(classes, self._head_context(link), previous[:, None, None], random, pick_end, first)
         given = self._indicators(classes)
         values = given.new_empty((*given.shape[:3], self.numbers))
         for stage, part in zip(self.stages, self.parts, strict=True):
@@ -221,6 +225,7 @@ class ConditionalModel(nn.Module):
         previous: Tensor,
         random: Random,
         pick_end: PickEnd | None,
+        first: Tensor | None,
     ) -> None:
         for step in range(self.horizon):
             here = slice(step, step + 1)
@@ -234,6 +239,10 @@ class ConditionalModel(nn.Module):
                     chosen[:, 0, 0, 0] = pick_end(step, logits)
                 else:
                     chosen[:, 0, 0, variable] = draw(logits, random.uniform(len(logits)))
+                if first is not None and step == 0:
+                    chosen[:, 0, 0, variable] = first[:, variable].where(
+                        first[:, variable] != UNKNOWN, chosen[:, 0, 0, variable]
+                    )
             previous = chosen
 
 

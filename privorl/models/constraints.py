@@ -69,6 +69,9 @@ class Constraints:
         self.on_state = [rule for rule in self.rules if (known | form.static)[form.read_by(rule.tree)].all()]
         self.on_row = [rule for rule in self.rules if rule in self.declared or rule not in self.on_start]
         named = {form.places[name] for rule in self.declared for name in rule.columns}
+        if separate and layout.table:
+            # Given rows keep all their digits, so the table's writer rounds nothing.
+            named |= {i for i, column in enumerate(layout.columns) if not column.clock}
         self.shown = [i for i, column in enumerate(layout.columns) if i in named and column.kind == "number"]
         self.unmet: Counter[str] = Counter()
         self._tallies: dict[str, np.ndarray] = {}

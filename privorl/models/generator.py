@@ -142,6 +142,24 @@ class Generator(nn.Module):
         link, previous = featurizer.link(state, history), featurizer.previous(state, history)
         return self.step.sample(link, previous, random, pick_end, settle)
 
+    def draw_outcomes(
+        self, state: Tensor, history: History, values: Tensor, known: Tensor, classes: Tensor, random: Random
+    ) -> tuple[Tensor, Tensor]:
+        """One step from each state that continues, given its action and reward as `Codec.encode` has them."""
+        featurizer, numbers = self.featurizer, len(self.featurizer.action.drawn)
+        given = torch.full((len(state), len(featurizer.step_sizes)), UNKNOWN, device=state.device)
+        given[:, 0], given[:, 1 : 1 + classes.shape[1]] = CONTINUES, classes
+
+        def settle(part: slice, drawn: Tensor, _: Tensor) -> Tensor:
+            if part == slice(0, numbers):
+                first = drawn[:: self.step.horizon]
+                first.copy_(values[:, part].where(known[:, part], first))
+            return drawn
+
+        link, previous = featurizer.link(state, history), featurizer.previous(state, history)
+        drawn, chosen = self.step.sample(link, previous, random, None, settle, given)
+        return drawn[:, 0], chosen[:, 0]
+
     def forward(self, batch: Batch, random: Random) -> Tensor:
         """One loss for each unit."""
         starts, steps = self.start.loss(batch.starts, random), self.step.loss(batch.steps, random)

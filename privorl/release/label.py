@@ -24,6 +24,8 @@ FORMAT = 2
 LABEL, CARD, TABLE = "privacy.json", "README.md", "synthetic.csv"
 MINARI, TRANSITIONS = "data", "transitions.hdf5"
 WEIGHTS, MODEL = "model.safetensors", "model.json"
+# It marks the output of `sample --given`, which has no label.
+CONTINUATION = "continuation.json"
 LARGEST_LABEL = 16 << 20
 LIBRARIES = ("opacus", "opendp", "torch", "numpy", "cryptography", "minari", "h5py", "safetensors")
 

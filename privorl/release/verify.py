@@ -15,6 +15,7 @@ from privorl.release import claims, contents, wording
 from privorl.release.card import render_card
 from privorl.release.label import (
     CARD,
+    CONTINUATION,
     LABEL,
     MODEL,
     TABLE,
@@ -84,6 +85,11 @@ def find_release(path: Path | str) -> Path:
     # A release that has lost its label is damaged, which is a failed check and not a wrong path.
     if any(os.path.lexists(path / name) for name in (LABEL, WEIGHTS)):
         return path
+    if os.path.lexists(path / CONTINUATION):
+        raise InputError(
+            f"{path} is not a release: `sample --given` made it from real episodes, so it is not private for "
+            "the people in them. Use the run that it was drawn from."
+        )
     raise InputError(f"{path} holds no release. Give the folder of a finished run, or the one with {LABEL}.")
 
 

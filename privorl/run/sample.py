@@ -5,12 +5,14 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic import BaseModel
 
 from privorl.config import Level
 from privorl.data.episodes import ARRAYS, Episodes
+from privorl.data.options import Options
 from privorl.data.rules import Rule, parse_rule
 from privorl.errors import InputError
 from privorl.models import rollout
@@ -21,11 +23,12 @@ from privorl.release.label import Provenance
 from privorl.release.model import save_model
 from privorl.release.verify import require_verified
 from privorl.release.write import refuse_inside_release, write_release
+from privorl.run.continuation import Continuation, continue_given
 from privorl.run.folder import Run
 from privorl.run.job import check_whole
 from privorl.runtime.checkpoints import Checkpoints, Tensors, save_record
 from privorl.runtime.cluster import process_group
-from privorl.runtime.files import refuse_existing
+from privorl.runtime.files import expanded, refuse_existing
 from privorl.runtime.notices import headed
 from privorl.runtime.progress import progress, say
 
@@ -114,18 +117,50 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
 def sample(
     run: str | Path | Run,
     *,
-    size: int,
+    size: int | None = None,
     out: str | Path,
     where: str | None = None,
+    given: Any = None,
+    schema: Any = None,
+    ends: str | int | None = None,
+    finals: str | None = None,
+    actions: str | None = None,
+    precision: int | None = None,
     seed: int | None = None,
     device: str = "auto",
-) -> Run:
-    """More data from a run's model, as `privorl sample` does. It needs only the release."""
+) -> Run | Continuation:
+    """More data from a run's model, as `privorl sample` does. It needs only the release.
+
+    With `where`, it is a subgroup. With `given`, which is read as `load` reads it, it is `size`
+    continuations of each real episode, and not a release.
+    """
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
+    old, options = Run(Path(run)), Options(ends, finals, actions, precision, schema=schema)
     if not isinstance(where, str | None):
         raise InputError('--where takes a rule as text, such as "age >= 65".')
-    old, new = Run(Path(run)), Run(Path(out))
+    if given is None:
+        if unused := [*options.declared, *["schema"] * (schema is not None)]:
+            raise InputError(f"--{unused[0]} says how --given is read. Leave it out, or pass --given.")
+        if size is None:
+            raise InputError("Pass --size, the number of episodes or transitions to write.")
+        return _new_release(old, Run(Path(out)), size, where, seed, device)
+    if where is not None:
+        raise InputError("--where chooses first steps, and --given brings its own. Pass only one of them.")
+    refuse_existing(target := expanded(out))
+    refuse_inside_release(target)
+    require_verified(old.path)
+    with process_group(device) as cluster:
+        return cluster.on_rank_zero(
+            lambda: continue_given(old, given, options, size or 1, target, _seed(seed), cluster.device)
+        )
+
+
+def _seed(seed: int | None) -> int:
+    return secrets.randbelow(MOST_SEED) if seed is None else seed
+
+
+def _new_release(old: Run, new: Run, size: int, where: str | None, seed: int | None, device: str) -> Run:
     refuse_existing(new.release)
     refuse_existing(new.owner)
     refuse_inside_release(new.owner)
@@ -151,7 +186,7 @@ def sample(
     )
     _subgroup(provenance)
     with process_group(device) as cluster:
-        chosen = cluster.on_rank_zero(lambda: secrets.randbelow(MOST_SEED) if seed is None else seed)
+        chosen = cluster.on_rank_zero(lambda: _seed(seed))
         new.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".samples-", dir=new.path) as scratch:
             release_samples(

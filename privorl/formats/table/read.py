@@ -19,7 +19,7 @@ from privorl.formats.table.header import has_units_row
 from privorl.formats.table.labels import read_categories, read_flags, read_ids
 from privorl.formats.table.names import may_identify
 from privorl.formats.table.order import Arrangement, arrange
-from privorl.formats.table.text import count, show
+from privorl.formats.table.text import as_text, count, escape, show, unescape
 from privorl.formats.table.write import written_header
 
 
@@ -27,6 +27,25 @@ def read_table(
     source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None, earlier: bool = False
 ) -> Episodes:
     """`earlier` is for a run that privorl 0.1 began. It lifts the refusals that were added since."""
+    return _read(source, schema, earlier)[0]
+
+
+def read_with_ids(
+    source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None
+) -> tuple[Episodes, pd.DataFrame]:
+    """With each episode's own ids, as cells for a CSV file."""
+    episodes, grid, order = _read(source, schema, earlier=False)
+    assert schema is not None
+    firsts, names = order.rows[order.starts], filter(None, (schema.person, schema.episode))
+    ids = {
+        name: grid.cells(name, firsts).map(lambda c: escape(unescape(as_text(c))), object) for name in names
+    }
+    return episodes, pd.DataFrame(ids)
+
+
+def _read(
+    source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None, earlier: bool
+) -> tuple[Episodes, Grid, Arrangement]:
     if schema is None:
         if isinstance(source, pd.DataFrame):
             raise InputError("A DataFrame needs a schema that gives its columns' roles. Pass one as schema=.")
@@ -74,7 +93,7 @@ def read_table(
         table=schema,
         max_steps=schema.max_steps,
     )
-    return Episodes(
+    episodes = Episodes(
         layout,
         observations,
         np.column_stack(list(steps.values())),
@@ -91,6 +110,7 @@ def read_table(
         warnings=_warnings(grid, schema),
         checks=check_declared(grid, layout, given, order),
     )
+    return episodes, grid, order
 
 
 def read_written(path: str | os.PathLike[str], schema: Schema) -> Episodes:

@@ -16,8 +16,8 @@ from privorl.formats.table.text import show
 DIGITS, DERIVED_DIGITS = 6, 12
 
 
-def written_rows(episodes: Episodes, schema: Schema, rounded: bool) -> Rows:
-    """Valid whatever a model drew. Times and dates are rounded in any case."""
+def written_rows(episodes: Episodes, schema: Schema, rounded: bool, real: bool = False) -> Rows:
+    """Valid whatever a model drew. Times are rounded in any case, unless some rows are `real` ones."""
     layout, drawn = episodes.layout, episode_rows(episodes)
     starts = np.repeat(episodes.offsets[:-1], episodes.lengths)
 
@@ -45,6 +45,10 @@ def written_rows(episodes: Episodes, schema: Schema, rounded: bool) -> Rows:
             off = everywhere(~grid.allows(ticks)) | grid.discrete
             ticks = np.where(off & ~everywhere(~grid.allows(times)), times, ticks)
         exact[schema.time], short[schema.time] = times, ticks
+
+    if real:
+        times_only = schema.time is not None and schema.time_type != "date"
+        short = {str(schema.time): tidy(exact[str(schema.time)])} if times_only else {}
 
     rows = replace(drawn, columns=exact | short)
     if rules := declared_rules(layout):

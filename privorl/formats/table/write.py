@@ -20,7 +20,7 @@ from privorl.formats.table.text import WITHHELD, clean, escape
 
 def to_frame(episodes: Episodes, first_id: int = 0) -> pd.DataFrame:
     """The schema's columns in the source's order, with new ids from `first_id` and unrounded numbers."""
-    return _frame(episodes, first_id, as_text=False)
+    return frame(episodes, first_id, as_text=False)
 
 
 class TableWriter:
@@ -29,6 +29,7 @@ class TableWriter:
     def __init__(self, path: str | os.PathLike[str], layout: Layout) -> None:
         self.path, self.layout = Path(path), layout
         self._schema = _schema(layout)
+        self.names = list(written_header(self._schema).values())
         self._episodes = 0
 
     def __enter__(self) -> Self:
@@ -36,20 +37,19 @@ class TableWriter:
             self._file = self.path.open("x", encoding="utf-8", newline="")
         except OSError as error:
             raise InputError(f"{self.path}: {error.strerror}. Choose another path.") from None
-        names = [escape(spelled) for spelled in written_header(self._schema).values()]
-        self._append(pd.DataFrame(columns=names), header=True)
+        self._append(pd.DataFrame(columns=[*map(escape, self.names)]), header=True)
         return self
 
     def write(self, chunk: Episodes) -> None:
         if len(chunk):
-            self._append(_frame(chunk, self._episodes, as_text=True), header=False)
+            self._append(frame(chunk, self._episodes, as_text=True), header=False)
             self._episodes += len(chunk)
 
-    def _append(self, frame: pd.DataFrame, header: bool) -> None:
+    def _append(self, table: pd.DataFrame, header: bool) -> None:
         # The schema must fit the new file too, and so does the spreadsheet of whoever wrote it.
         mark = self._schema.decimal or "."
         separator = ";" if mark == "," else ","
-        frame.to_csv(self._file, header=header, index=False, sep=separator, decimal=mark, lineterminator="\n")
+        table.to_csv(self._file, header=header, index=False, sep=separator, decimal=mark, lineterminator="\n")
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._file.close()
@@ -76,10 +76,10 @@ def written_header(schema: Schema) -> dict[str | None, str]:
     return {None: name, **header}
 
 
-def _frame(episodes: Episodes, first_id: int, as_text: bool) -> pd.DataFrame:
+def frame(episodes: Episodes, first_id: int, as_text: bool, real: bool = False) -> pd.DataFrame:
     layout, lengths = episodes.layout, episodes.lengths
     schema = _schema(layout)
-    rows, mark = written_rows(episodes, schema, rounded=as_text), schema.decimal or "."
+    rows, mark = written_rows(episodes, schema, as_text, real), schema.decimal or "."
     columns: dict[str | None, Any] = {}
     dates = {name: entry.type == "date" for name, entry in schema.entries.items()}
     whole = {c.name for c in (*layout.observations, *layout.actions) if c.kind == "integer"}
