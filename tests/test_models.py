@@ -4,8 +4,10 @@ import torch
 import toy
 from scipy import stats
 
+from privorl.config import Config
 from privorl.estimation.pretraining import pretrain
 from privorl.models import curiosity, edm, fragments, sampler, trajectories
+from privorl.models.conditional import ConditionalModel, draw
 from privorl.models.discriminator import Discriminator
 from privorl.models.fragments import FragmentDataset
 from privorl.models.generator import Generator
@@ -130,3 +132,21 @@ def test_stray_states_are_dropped_and_a_tail_beyond_the_span_stays():
     scale = toy.ENCODING.scales[1].model_copy(update={"span": (-1, 1)})
     kept = _without_strays(states, toy.ENCODING.model_copy(update={"scales": (scale,) * 6}))
     assert torch.equal(kept, states[2:])
+
+
+@pytest.mark.parametrize("horizon", [1, 2])
+def test_classes_are_drawn_from_the_logits_that_were_trained(horizon, monkeypatch):
+    part = ConditionalModel(4, [], [3, 2, 5], Config(level="trajectory", horizon=horizon), ends=True)
+    random, seen = Seeded(0), []
+    for weights in part.parameters():
+        weights.data = 0.3 * random.normal(*weights.shape)
+    monkeypatch.setattr("privorl.models.conditional.draw", lambda x, u: seen.append(x) or draw(x, u))
+    link, previous = random.normal(9, 4), (2 * random.uniform(9, 3)).long()
+    classes = part.sample(link, previous, random)[1][:, None]
+    before = torch.cat([previous[:, None, None], classes[:, :, :-1]], 2)
+    for variable in range(3):
+        shown = classes.masked_fill(torch.arange(3) >= variable, -1)
+        logits = part._logits(part._head_context(link[:, None]), shown, before, slice(None))
+        torch.testing.assert_close(
+            torch.stack(seen[variable::3], 1), logits[:, 0].split(part.sizes, -1)[variable]
+        )

@@ -3,14 +3,18 @@ import pytest
 import torch
 import toy
 from pydantic import ValidationError
-from toy_cohort import drawn, model
+from toy_cohort import SCALES, drawn, model
 
+from privorl.data.rules import breaches, parse_rule
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
 from privorl.models.discriminator import Discriminator
+from privorl.models.encoding import Scale
+from privorl.models.exchange import exchange
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
 from privorl.models.rollout import sample, unfiltered
+from privorl.models.rows import Draft, RowFormat
 
 
 def change(frame, name):
@@ -112,6 +116,47 @@ def test_found_laws_hold_and_give_way_to_declared_ones():
         table.id.nunique() == 200 and (table.dose <= 3).all() and near(table.total, table.a + table.b).all()
     )
     assert set(table.year) == {71, 74}
+
+
+@pytest.mark.parametrize("level", ["transition", "trajectory"])
+def test_a_forbidden_pair_leaves_the_share_of_each_category(level):
+    def shares(rules):
+        generator = model(level, rules=rules)
+        # A third are married and a third never were, and nothing ties the two.
+        for part, first in (generator.start, 2), (generator.step, 5):
+            assert part.sizes[1 + (part is generator.step) :][:2] == [2, 2]
+            part.offsets[:, [first, first + 2]] = np.log(2)
+        table = drawn(generator, 3000)
+        return table.married.mean(), table.never.mean(), (table.married & table.never).mean()
+
+    assert shares(()) == pytest.approx((1 / 3, 1 / 3, 1 / 9), abs=0.025)
+    # Rejection would leave a quarter of each.
+    assert shares(("not (married and never)",)) == pytest.approx((1 / 3, 1 / 3, 0), abs=0.025)
+
+
+def test_an_exchange_keeps_each_change_of_category_and_breaks_no_rule():
+    layout = model().featurizer.encoding.layout
+    form, rng = RowFormat(layout), np.random.default_rng(0)
+    rules = [parse_rule(text, layout) for text in ("not (married and never)", "married or site == 'north'")]
+    rows, before = (rng.random((2, 2000, form.width)) < 0.35).astype(float)
+    rows[::50, 3], free = np.nan, np.tile(~form.static, (2000, 1))
+    draft, broken = Draft(rows.copy(), before, free * 1.0, free), breaches(rules, form.named(rows)).T
+    earlier = broken.copy()
+    changed = exchange(draft, rules, broken, free, form, Seeded(0))
+    np.testing.assert_array_equal(broken, breaches(rules, form.named(draft.rows)).T)
+    assert not (broken & ~earlier).any() and broken[:, 0].sum() < earlier[:, 0].sum() / 10
+    np.testing.assert_array_equal(draft.rows[~changed], rows[~changed])
+    np.testing.assert_array_equal(draft.rows[:, form.static], rows[:, form.static])
+    np.testing.assert_array_equal(*(np.sort(x + 2 * before, 0) for x in (draft.rows, rows)))
+
+
+def test_a_found_law_reaches_just_past_the_common_values_of_a_column(monkeypatch):
+    ages = Scale(low=45, high=60, mean=52, deviation=5, atoms=tuple(range(45, 61)), continuous=False)
+    monkeypatch.setitem(SCALES, "age", ages)
+    table = drawn(model(rules=("age == year - born",), times=TimeGrid(min=70, max=80, step=1)))
+    reachable = (table.year - table.born).between(40, 65)
+    assert (table.age == table.year - table.born)[reachable].all() and table.age.between(40, 65).all()
+    assert reachable.mean() > 0.9 and not table.age.between(45, 60).all()
 
 
 @pytest.mark.parametrize("rule", ["a >", "nobody > 1", "__import__('os')", "arm == 'east'"])

@@ -1,11 +1,12 @@
 """Rules and derived columns, on the rows of any layout."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import ExpressionError, Node, Rows, Scope, evaluate, quote, variable
+from privorl.data.expressions import ExpressionError, Node, Rows, Scope, evaluate, falsified, quote, variable
 from privorl.data.layout import Column, Layout
 from privorl.errors import InputError
 
@@ -31,11 +32,16 @@ class Rule:
 
     def holds(self, rows: Rows) -> np.ndarray:
         """True or unknown, as a schema's rule has to be."""
-        return self.evaluate(rows) != 0
+        return ~falsified([self.tree], rows)[0]
 
     def met(self, rows: Rows) -> np.ndarray:
         """Known to be true, as a filter has to be."""
         return self.evaluate(rows) == 1
+
+
+def breaches(rules: Iterable[Rule], rows: Rows) -> np.ndarray:
+    """(rule, row): where each does not hold."""
+    return falsified([rule.tree for rule in rules], rows)
 
 
 def declared_rules(layout: Layout) -> tuple[Rule, ...]:

@@ -1,5 +1,6 @@
 """A conditional model of mixed values: the classes one after another, then the numbers by diffusion."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import torch
 from einops import reduce
 from torch import Tensor, nn
-from torch.nn.functional import hardswish
+from torch.nn.functional import hardswish, linear
 
 from privorl.config import DENOISERS, Config
 from privorl.models import edm
@@ -169,27 +170,17 @@ class ConditionalModel(nn.Module):
     def _head_context(self, link: Tensor) -> Tensor | float:
         return self.head_link(rows(link)).view(*link.shape[:2], 1, -1) if self.head_link else 0.0
 
-    def _logits(
-        self,
-        context: Tensor | float,
-        shown: Tensor,
-        previous: Tensor,
-        steps: slice,
-        offsets: Tensor | float = 0.0,
-    ) -> Tensor:
-        before = one_hot(previous, self.sizes)
-        inputs = [one_hot(shown, self.sizes), before, (shown >= 0).float()]
+    def _hidden(self, context: Tensor | float, shown: Tensor, previous: Tensor, steps: slice) -> Tensor:
+        inputs = [one_hot(shown, self.sizes), one_hot(previous, self.sizes), (shown >= 0).float()]
         if self.horizon > 1:
             inputs.append(position_features(self.horizon, shown.device)[steps].expand(*shown.shape[:3], -1))
-        hidden = self.head(rows(torch.cat(inputs, -1))).view(*shown.shape[:3], -1) + context
-        outputs = (
-            self.head_last(2 * OUTPUT_SCALE * hardswish(rows(hidden)))
-            .view(*shown.shape[:3], -1)
-            .clamp(-25, 25)
-            + offsets
-        )
-        logits, repeat = outputs.split([len(self.variable_of), len(self.sizes)], -1)
-        return logits + before * repeat.index_select(-1, self.variable_of)
+        return self.head(rows(torch.cat(inputs, -1))).view(*shown.shape[:3], -1) + context
+
+    def _logits(self, context: Tensor | float, shown: Tensor, previous: Tensor, steps: slice) -> Tensor:
+        hidden = self._hidden(context, shown, previous, steps)
+        outputs = self.head_last(2 * OUTPUT_SCALE * hardswish(rows(hidden))).view(*shown.shape[:3], -1)
+        logits, repeat = outputs.clamp(-25, 25).split([len(self.variable_of), len(self.sizes)], -1)
+        return logits + one_hot(previous, self.sizes) * repeat.index_select(-1, self.variable_of)
 
     @torch.no_grad()
     def sample(
@@ -208,7 +199,7 @@ class ConditionalModel(nn.Module):
         link = link[:, None]
         classes = torch.full((len(link), 1, self.horizon, len(self.sizes)), UNKNOWN, device=link.device)
         if self.sizes:
-            self._choose(classes, self._head_context(link), previous[:, None, None], random, pick_end, first)
+            self._choose(classes, self._head_context(link), previous, random, pick_end, first)
         given = self._indicators(classes)
         values = given.new_empty((*given.shape[:3], self.numbers))
         for stage, part in zip(self.stages, self.parts, strict=True):
@@ -227,22 +218,29 @@ class ConditionalModel(nn.Module):
         pick_end: PickEnd | None,
         first: Tensor | None,
     ) -> None:
+        """As `_logits` for one variable after another, where each choice only adds to the hidden layer."""
+        total, weights, last = len(self.variable_of), self.head.weight.T, self.head_last
+        edges = list(itertools.accumulate(self.sizes, initial=0))
+        effects = weights[:total] + weights[2 * total + self.variable_of]
         for step in range(self.horizon):
+            chosen = classes[:, 0, step]
             here = slice(step, step + 1)
-            chosen = classes[:, :, here]
-            for variable in range(len(self.sizes)):
-                offsets = self.offsets[chosen[..., 0].clamp(min=0) if self.ends else 0]
-                logits = self._logits(context, chosen, previous, here, offsets)[:, 0, 0].split(
-                    self.sizes, -1
-                )[variable]
+            hidden = self._hidden(context, classes[:, :, here], previous[:, None, None], here)[:, 0, 0]
+            before = one_hot(previous, self.sizes)
+            for variable, (low, high) in enumerate(itertools.pairwise(edges)):
+                wanted = [*range(low, high), total + variable]
+                outputs = linear(hardswish(hidden), 2 * OUTPUT_SCALE * last.weight[wanted], last.bias[wanted])
+                ending = chosen[:, 0].clamp(min=0) if self.ends else 0
+                outputs = outputs.clamp(-25, 25) + self.offsets[:, wanted][ending]
+                logits = outputs[:, :-1] + before[:, low:high] * outputs[:, -1:]
                 if variable == 0 and pick_end:
-                    chosen[:, 0, 0, 0] = pick_end(step, logits)
+                    picked = pick_end(step, logits)
                 else:
-                    chosen[:, 0, 0, variable] = draw(logits, random.uniform(len(logits)))
+                    picked = draw(logits, random.uniform(len(logits)))
                 if first is not None and step == 0:
-                    chosen[:, 0, 0, variable] = first[:, variable].where(
-                        first[:, variable] != UNKNOWN, chosen[:, 0, 0, variable]
-                    )
+                    picked = first[:, variable].where(first[:, variable] != UNKNOWN, picked)
+                chosen[:, variable] = picked
+                hidden += effects[low + picked]
             previous = chosen
 
 

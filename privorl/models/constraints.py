@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from privorl.data.expressions import quote
-from privorl.data.rules import Rule, declared_rules, parse_rule
+from privorl.data.rules import Rule, breaches, declared_rules, parse_rule
 from privorl.errors import InputError
 from privorl.models.clock import Clock
 from privorl.models.conditional import CONTINUES, TERMINATES, TRUNCATES
 from privorl.models.drawing import draw_starts
+from privorl.models.exchange import exchange
 from privorl.models.generator import Generator
 from privorl.models.random import Random
 from privorl.models.repair import LAST_RESORT, Repair
@@ -22,7 +23,7 @@ from privorl.models.rows import Draft, RowFormat
 REDRAWS = 3
 # Redrawing keeps the model's conditional distribution, which repair does not. This share of rows may take it.
 REDRAWN_SHARE = 0.5
-# What later values were drawn from moves less readily than what was just drawn.
+# What later values are drawn from moves less readily than what was just drawn.
 EARLIER = 100.0
 
 
@@ -73,6 +74,7 @@ class Constraints:
             # Given rows keep all their digits, so the table's writer rounds nothing.
             named |= {i for i, column in enumerate(layout.columns) if not column.clock}
         self.shown = [i for i, column in enumerate(layout.columns) if i in named and column.kind == "number"]
+        self.redrawn = set(filter(self._may_redraw, self.rules))
         self.unmet: Counter[str] = Counter()
         self._tallies: dict[str, np.ndarray] = {}
 
@@ -95,7 +97,7 @@ class Constraints:
         rows, pending = form.blank(count), np.arange(count)
         costs = np.full(form.width, np.inf)
         costs[form.state], costs[form.time] = 1, LAST_RESORT if clock else np.inf
-        costs[form.static] *= LAST_RESORT
+        costs[form.static] *= EARLIER
         for redraws in range(REDRAWS, -1, -1):
             drawn = form.blank(len(pending))
             drawn[:, form.state] = draw_starts(self.model, len(pending), self.random).cpu().numpy()
@@ -173,7 +175,7 @@ class Constraints:
         wanted: np.ndarray,
         counted: np.ndarray | bool = True,
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Repairs the `wanted` rows in place. Says which to draw again, which it repaired, and which fail."""
+        """Mends the `wanted` rows in place. Says which to draw again, which it changed, and which fail."""
         rows, failed = draft.rows, np.zeros(len(draft.rows), bool)
         for place in self.shown:
             # Rounding afterwards could break a rule.
@@ -183,7 +185,13 @@ class Constraints:
         if not rules:
             return failed, failed.copy(), failed.copy()
         named = self.form.named(rows, draft.before)
-        broken = np.column_stack([~rule.holds(named) for rule in rules]) & wanted[:, None]
+        broken = breaches(rules, named).T & wanted[:, None]
+        exchanged = failed.copy()
+        if broken.any() and not self.separate:
+            free = (draft.costs < LAST_RESORT) & (wanted & counted)[:, None]
+            # The rest of a row was drawn given its state.
+            free[:, self.form.state] &= stage != "row"
+            exchanged = exchange(draft, rules, broken, free, self.form, self.random)
         again = patient & broken[:, self._worth_redrawing(stage, rules, broken[wanted & counted])].any(1)
         repaired = broken.any(1) & ~again
         if repaired.any():
@@ -195,17 +203,24 @@ class Constraints:
                 unmet = repaired & ~rule.holds(named)
                 self.unmet[rule.text] += int((unmet & counted).sum())
                 failed |= unmet
-        return again, repaired, failed
+        return again, repaired | exchanged, failed
 
     def _worth_redrawing(self, stage: str, rules: Sequence[Rule], broken: np.ndarray) -> np.ndarray:
-        """The rules that are least often broken, as far as the share allows. Equations are solved at once."""
+        """The rules that are least often broken, as far as the share allows."""
         tally = self._tallies.setdefault(stage, np.zeros(len(rules) + 1))
         tally += 0 if self.separate else np.append(broken.sum(0), len(broken))
-        shares = np.where([self._is_equation(rule) for rule in rules], np.inf, tally[:-1] / (tally[-1] + 8))
+        shares = np.where([rule in self.redrawn for rule in rules], tally[:-1] / (tally[-1] + 8), np.inf)
         order = np.argsort(shares, kind="stable")
         return order[np.cumsum(shares[order]) <= REDRAWN_SHARE]
 
-    def _is_equation(self, rule: Rule) -> bool:
+    def _may_redraw(self, rule: Rule) -> bool:
+        """Equations are solved at once.
+
+        The data keeps a found rule, so the model's averages are those of rows that keep it. Rejection would
+        shift them all, and is left for where repair would have to guess among categories.
+        """
         columns = self.form.layout.columns
-        places = (place for place in self.form.read_by(rule.tree) if place < len(columns))
-        return rule.tree.op == "==" and any(columns[place].kind != "category" for place in places)
+        read = [columns[place] for place in self.form.read_by(rule.tree) if place < len(columns)]
+        if rule not in self.declared:
+            return len(self.form.read_by(rule.tree)) == 1 and any(len(column.values) > 2 for column in read)
+        return rule.tree.op != "==" or all(column.kind == "category" for column in read)

@@ -8,7 +8,7 @@ import numpy as np
 
 from privorl.data.expressions import Node, Rows, evaluate
 from privorl.data.expressions.scope import COMPARISONS
-from privorl.data.rules import Rule
+from privorl.data.rules import Rule, breaches
 from privorl.data.times import DAY
 from privorl.models.clock import Clock
 from privorl.models.encoding import Encoding
@@ -17,6 +17,8 @@ from privorl.models.rows import Draft, RowFormat, present
 
 # A value that costs this much moves only for a declared rule.
 LAST_RESORT = 1e6
+# The added cost of a value outside a column's estimated bounds.
+UNSEEN = 10.0
 PASSES, SECANT_STEPS = 3, 8
 CANDIDATES_AT_ONCE = 32
 
@@ -50,28 +52,33 @@ class Repair:
         mended = replace(draft, rows=draft.rows.copy())
         # A rule with few columns has little choice, so the others make way for it.
         order = sorted(weights, key=lambda rule: len(self.form.read_by(rule.tree)))
+        named = self.form.named(draft.rows, draft.before)
+        broken, reads = breaches(order, named), [self.form.read_by(rule.tree) for rule in order]
+        prices = np.array([weights[rule] for rule in order])
+        old = prices @ broken
         tried = np.ones(len(draft.rows), bool)
         for _ in range(PASSES):
-            earlier = mended.rows.copy()
-            for rule in order:
+            changed = np.zeros_like(tried)
+            for n, rule in enumerate(order):
                 at = np.flatnonzero(tried)
-                for _ in self.form.read_by(rule.tree):
-                    at = at[~rule.holds(self.form.named(mended.rows[at], mended.before[at]))]
-                    if not len(at):
+                for _ in reads[n]:
+                    if not len(at := at[broken[n, at]]):
                         break
-                    mended.rows[at], moved = self._move(mended[at], rule, weights, strict)
-                    at = at[moved]
-            tried = ((mended.rows != earlier) & ~(np.isnan(mended.rows) & np.isnan(earlier))).any(1)
-            if not tried.any():
+                    mended.rows[at], places = self._move(mended[at], rule, weights, strict)
+                    at, moved = at[places >= 0], set(places.tolist())
+                    changed[at], named = True, self.form.named(mended.rows[at], mended.before[at])
+                    stale = np.flatnonzero([not moved.isdisjoint(read) for read in reads])
+                    broken[stale[:, None], at] = breaches((order[i] for i in stale), named)
+            if not (tried := changed).any():
                 break
-        old, new = (_penalty(weights, self.form.named(x.rows, x.before)) for x in (draft, mended))
-        return np.where((new < old)[:, None], mended.rows, draft.rows)
+        return np.where((prices @ broken < old)[:, None], mended.rows, draft.rows)
 
     def _move(
         self, draft: Draft, rule: Rule, weights: dict[Rule, int], strict: bool
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Moves the one value that brings each row closest to the rule, and says which rows came closer."""
+        """Moves the one value that brings each row closest to the rule. Gives its place too, or else -1."""
         count, result = len(draft.rows), draft.rows.copy()
+        places = np.full(count, -1)
         every, named = np.arange(count), self.form.named(draft.rows, draft.before)
         # By distance from the rule, then by the other rules that the move breaks, then by its cost.
         best = np.stack([np.zeros(count), np.full(count, -np.inf), _distance(rule.tree, named)])
@@ -81,22 +88,24 @@ class Repair:
             others = {
                 r: w for r, w in weights.items() if r is not rule and place in self.form.read_by(r.tree)
             }
+            looks_back = any(r.uses_previous for r in (rule, *others))
+            present_harm = _penalty(others, named)
             candidates = self._candidates(draft, rule, place, strict)
             while some := list(itertools.islice(candidates, CANDIDATES_AT_ONCE)):
                 values, moves = (np.stack(part) for part in zip(*some, strict=True))
-                rows = np.tile(draft.rows, (len(values), 1))
+                rows = _tiled(draft.rows, len(values))
                 rows[:, place] = values.ravel()
-                trial = self.form.named(rows, np.tile(draft.before, (len(values), 1)))
+                trial = self.form.named(rows, _tiled(draft.before, len(values)) if looks_back else None)
                 costs = (moves + 1e-9) * draft.costs[:, place]
-                harm = _penalty(others, trial).reshape(-1, count) - _penalty(others, named)
+                harm = _penalty(others, trial).reshape(-1, count) - present_harm
                 distances = _distance(rule.tree, trial).reshape(-1, count)
                 keys = np.stack([costs, harm, np.where(np.isfinite(costs), distances, np.inf)])
                 keys = np.concatenate([best[:, None], keys], 1)
                 chosen = np.lexsort(keys, axis=0)[0]
                 best, better = keys[:, chosen, every], chosen > 0
-                result[better] = draft.rows[better]
+                result[better], places[better] = draft.rows[better], place
                 result[better, place] = values[chosen - 1, every][better]
-        return result, np.isfinite(best[1])
+        return result, places
 
     def _candidates(
         self, draft: Draft, rule: Rule, place: int, strict: bool
@@ -138,8 +147,9 @@ class Repair:
             if column.kind != "integer" and place not in self.dates:
                 # An equation may need more digits.
                 near += [_multiples(root, 1e-7 * self._unit(place, size)), root]
+            beyond = (not strict) * UNSEEN * ((root < scale.low) | (root > scale.high))
             for values in near:
-                yield np.clip(values, low, high), moves * abs(root - x) / usual
+                yield np.clip(values, low, high), moves * (abs(root - x) / usual + beyond)
 
     def _roots(
         self, draft: Draft, nodes: list[Node], place: int, x: np.ndarray, usual: np.ndarray | float
@@ -168,8 +178,14 @@ class Repair:
     def _bounds(self, place: int, strict: bool) -> tuple[float, float]:
         """A declared rule may take a value beyond the estimated bounds, as far as the declared ones."""
         column, scale = self.columns[place], self.scales[place]
-        low, high = (column.low, column.high) if strict else (scale.low, scale.high)
-        return -np.inf if low is None else low, np.inf if high is None else high
+        low = -np.inf if column.low is None else column.low
+        high = np.inf if column.high is None else column.high
+        if strict:
+            return low, high
+        # The bounds of a column with few values are its common ones, and a found rule may need a rare one.
+        room = 0 if scale.continuous or scale.knee else np.floor(scale.deviation)
+        least = max(scale.low - room, 0 if scale.low >= 0 else -np.inf)
+        return max(low, least), min(high, scale.high + room)
 
     def _unit(self, place: int, size: np.ndarray) -> np.ndarray:
         if self.columns[place].kind == "integer":
@@ -177,6 +193,11 @@ class Repair:
         if place in self.dates:
             return np.full(len(size), 1 / DAY)
         return 10.0 ** np.clip(np.floor(np.log10(np.where(size > 0, size, 1))) - 5, -200, 0)
+
+
+def _tiled(rows: np.ndarray, times: int) -> np.ndarray:
+    """Rules read a column at a time, so each lies together in memory."""
+    return np.tile(rows.T, times).T
 
 
 def _multiples(values: np.ndarray, unit: np.ndarray) -> np.ndarray:
@@ -195,7 +216,7 @@ def _differences(nodes: list[Node]) -> Iterator[Node]:
 
 
 def _penalty(weights: dict[Rule, int], rows: Rows) -> np.ndarray:
-    return sum((weight * ~rule.holds(rows) for rule, weight in weights.items()), np.zeros(rows.size))
+    return np.fromiter(weights.values(), float) @ breaches(weights, rows)
 
 
 def _distance(tree: Node, rows: Rows, wanted: bool = True) -> np.ndarray:

@@ -38,6 +38,7 @@ class RowFormat:
         every = np.arange(self.width)[None]
         places = self._named(every, every[:, self.end], every[:, self.end]).columns
         self.places = {name: int(place[0]) for name, place in places.items()}
+        self._read: dict[Node, list[int]] = {}
 
     def blank(self, count: int) -> np.ndarray:
         return np.full((count, self.width), np.nan)
@@ -66,7 +67,9 @@ class RowFormat:
 
     def read_by(self, tree: Node) -> list[int]:
         """The places that an expression reads in its own row."""
-        return sorted({self.places[str(node.value)] for node in present(tree) if node.op == "column"})
+        if tree not in self._read:
+            self._read[tree] = sorted({self.places[str(n.value)] for n in present(tree) if n.op == "column"})
+        return self._read[tree]
 
 
 def present(tree: Node) -> Iterator[Node]:

@@ -1,7 +1,7 @@
 """Works out a tree for many rows at once. True is 1, false is 0, and what is missing or unknown is NaN."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -33,6 +33,7 @@ _FUNCTIONS: dict[str, Callable[..., np.ndarray]] = {
     "min": lambda *args: functools.reduce(np.minimum, args),
     "max": lambda *args: functools.reduce(np.maximum, args),
 }
+_LOGICAL = {*COMPARISONS, "and", "or", "not", "in", "missing"}
 _CALENDAR: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "year": lambda t: t.astype("M8[Y]").astype(float) + 1970,
     "month": lambda t: t.astype("M8[M]").astype(float) % 12 + 1,
@@ -62,15 +63,29 @@ class Rows:
         values = np.asarray(self.columns[name], np.float64)
         if name not in self.labels:
             return values
-        labels = [*map(label, self.labels[name]), np.nan]
-        table = np.array(labels, object if any(isinstance(value, str) for value in labels) else float)
+        table = _table(self.labels[name])
         return table[np.where((values >= 0) & (values < len(table)), values, -1).astype(np.int64)]
+
+
+@functools.lru_cache(maxsize=1024)
+def _table(values: tuple[bool | float | str, ...]) -> np.ndarray:
+    labels = [*map(label, values), np.nan]
+    return np.array(labels, object if any(isinstance(value, str) for value in labels) else float)
 
 
 def evaluate(tree: Node, rows: Rows) -> np.ndarray:
     """A value for each row: floats, or objects where some are text."""
     with np.errstate(all="ignore"):
         return _Evaluation(rows).value(tree)
+
+
+def falsified(trees: Sequence[Node], rows: Rows) -> np.ndarray:
+    """(tree, row): where each condition is known to be false. Shared parts are worked out once."""
+    evaluation, result = _Evaluation(rows), np.empty((len(trees), rows.size), bool)
+    with np.errstate(all="ignore"):
+        for n, tree in enumerate(trees):
+            result[n] = evaluation.known(tree, False)
+    return result
 
 
 def _numbers(values: np.ndarray) -> np.ndarray:
@@ -95,18 +110,27 @@ def _any(flags: Iterable[np.ndarray]) -> np.ndarray:
 class _Evaluation:
     def __init__(self, rows: Rows) -> None:
         self.rows = rows
-        self._values: dict[Node, np.ndarray] = {}
+        self._values: dict[str, np.ndarray] = {}
 
     def value(self, node: Node) -> np.ndarray:
-        if node not in self._values:
-            self._values[node] = self._value(node)
-        return self._values[node]
+        if node.key not in self._values:
+            self._values[node.key] = self._value(node)
+        return self._values[node.key]
+
+    def known(self, node: Node, truth: bool) -> np.ndarray:
+        """Where a condition is certainly true, or certainly false."""
+        if node.op == "not":
+            return self.known(node.args[0], not truth)
+        if node.op in ("and", "or"):
+            join = np.logical_and if truth == (node.op == "and") else np.logical_or
+            return functools.reduce(join, (self.known(arg, truth) for arg in node.args))
+        return self._flag(node) == truth
 
     def _number(self, node: Node) -> np.ndarray:
         return _numbers(self.value(node))
 
     def _flag(self, node: Node) -> np.ndarray:
-        return np.sign(abs(self._number(node)))
+        return self.value(node) if node.op in _LOGICAL else np.sign(abs(self._number(node)))
 
     def _value(self, node: Node) -> np.ndarray:
         op, args = node.op, node.args
@@ -158,8 +182,10 @@ class _Evaluation:
         if op in ("==", "!=") and object in (a.dtype, b.dtype):
             return _unless(_missing(a) | _missing(b), (a == b) == (op == "=="))
         a, b = _numbers(a), _numbers(b)
-        # The cap keeps large whole numbers apart.
-        equal = (a == b) | (abs(a - b) <= np.fmin(TOLERANCE * (self._size(left) + self._size(right)), 0.01))
+        equal = a == b
+        if not all(side.kind in ("flag", "integer") and not side.args for side in (left, right)):
+            # The cap keeps large whole numbers apart.
+            equal |= abs(a - b) <= np.fmin(TOLERANCE * (self._size(left) + self._size(right)), 0.01)
         if op in ("==", "!="):
             result = equal == (op == "==")
         else:

@@ -71,6 +71,11 @@ class Node:
     def depth(self) -> int:
         return 1 + max((arg.depth for arg in self.args), default=0)
 
+    @cached_property
+    def key(self) -> str:
+        """The same for trees that are written alike."""
+        return f"{self.op} {self.kind} {self.value!r}({','.join(arg.key for arg in self.args)})"
+
     def walk(self) -> Iterator["Node"]:
         yield self
         for arg in self.args:
