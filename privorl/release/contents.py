@@ -12,6 +12,7 @@ from typing import Any
 
 import h5py
 import numpy as np
+from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5s
 
 from privorl.data.episodes import Episodes
 from privorl.data.expressions import quote
@@ -92,7 +93,8 @@ def _transitions(release: Path, label: Label, layout: Layout) -> Iterator[Episod
         observed = _flat_shape(layout.observations, layout.observation_space)
         shapes: Shapes = {"observations": observed, "next_observations": observed}
         shapes |= {"actions": _flat_shape(layout.actions, layout.action_space)}
-        arrays = _arrays(file, shapes | dict.fromkeys(("rewards", "terminals", "timeouts"), ()))
+        found = _arrays(file["/"].id, shapes | dict.fromkeys(("rewards", "terminals", "timeouts"), ()))
+        arrays = {name: h5py.Dataset(array) for name, (array, _, _) in found.items()}
         for name, array in arrays.items():
             _expect(f"rows of {name}", len(array), label.steps)
         for start in range(0, label.steps, ROWS_AT_ONCE):
@@ -131,16 +133,19 @@ def _episodes(release: Path, label: Label, layout: Layout) -> Iterator[Episodes]
 
     with _open(release / EPISODES, set()) as file:
         _expect("episodes", len(file), label.episodes)
-        parts, rows = [], 0
+        parts: list[dict[str, np.ndarray]] = []
+        rows = 0
         for index in range(label.episodes):
-            episode = _child(file, f"episode_{index}")
+            episode = _child(file.id, f"episode_{index}")
             arrays = _arrays(episode, shapes)
-            steps = len(arrays["rewards"])
-            if not steps or dict(episode.attrs) != {"id": index, "total_steps": steps}:
-                raise ValueError(f"{episode.name} is empty, or has other attributes than its id and length")
-            for name, array in arrays.items():
-                _expect(f"rows of {array.name}", len(array), steps + (name in observed))
-            parts.append({name: array[()] for name, array in arrays.items()})
+            steps = arrays["rewards"][1][0]
+            if not steps or dict(h5py.Group(episode).attrs) != {"id": index, "total_steps": steps}:
+                raise ValueError(f"/episode_{index} is empty, or has other attributes than its id and length")
+            parts.append({})
+            for name, (array, shape, dtype) in arrays.items():
+                _expect(f"rows of /episode_{index}/{name}", shape[0], steps + (name in observed))
+                parts[-1][name] = np.empty(shape, dtype)
+                array.read(h5s.ALL, h5s.ALL, parts[-1][name])
             if (rows := rows + steps) >= ROWS_AT_ONCE or index == label.episodes - 1:
                 yield joined(parts)
                 parts, rows = [], 0
@@ -191,35 +196,49 @@ def _open(path: Path, attributes: set[str]) -> Iterator[h5py.File]:
         yield file
 
 
-def _child(group: h5py.Group, name: str) -> Any:
-    if not isinstance(group.get(name, getlink=True), h5py.HardLink):
+def _child(group: h5g.GroupID, name: str) -> Any:
+    """By h5py's low-level calls, since its objects would take most of the time on many short episodes."""
+    key = name.encode()
+    if not group.links.exists(key) or group.links.get_info(key).type != h5l.TYPE_HARD:
         raise ValueError(f"{name} is missing, or is a link")
-    return group[name]
+    return h5o.open(group, key)
 
 
-def _arrays(group: h5py.Group, shapes: Shapes) -> dict[str, h5py.Dataset]:
-    """The arrays with these paths, where the group holds nothing else."""
+def _arrays(group: Any, shapes: Shapes) -> dict[str, tuple[h5d.DatasetID, tuple[int, ...], np.dtype]]:
+    """The arrays with these paths, each with its shape and type, where the group holds nothing else."""
+    if not isinstance(group, h5g.GroupID):
+        raise ValueError(f"{_path(group)} is not a group")
     names = {path.partition("/")[0] for path in shapes}
-    if extra := sorted(set(group) - names):
-        raise ValueError(f"{extra[0]} in {group.name} has no place in a release")
-    arrays: dict[str, h5py.Dataset] = {}
-    for name in names:
-        node = _child(group, name)
-        if len(node.attrs):
-            raise ValueError(f"{node.name} has attributes")
+    nodes = {name: _child(group, name) for name in sorted(names)}
+    if len(group) > len(names):
+        raise ValueError(f"{min(set(h5py.Group(group)) - names)} in {_path(group)} has no place in a release")
+    arrays: dict[str, tuple[h5d.DatasetID, tuple[int, ...], np.dtype]] = {}
+    for name, node in nodes.items():
+        if h5a.get_num_attrs(node):
+            raise ValueError(f"{_path(node)} has attributes")
         if name not in shapes:
             inner = {path.partition("/")[2]: s for path, s in shapes.items() if path.startswith(f"{name}/")}
             arrays |= {f"{name}/{path}": array for path, array in _arrays(node, inner).items()}
-        elif not isinstance(node, h5py.Dataset) or node.dtype.kind not in "fiub" or not node.shape:
-            raise ValueError(f"{node.name} is not an array of numbers")
-        elif node.shape[1:] != shapes[name]:
-            raise ValueError(f"{node.name} has rows of shape {node.shape[1:]}, and not {shapes[name]}")
+            continue
+        if (
+            not isinstance(node, h5d.DatasetID)
+            or (dtype := node.dtype).kind not in "fiub"
+            or not (shape := node.shape)
+        ):
+            raise ValueError(f"{_path(node)} is not an array of numbers")
+        if shape[1:] != shapes[name]:
+            raise ValueError(f"{_path(node)} has rows of shape {shape[1:]}, and not {shapes[name]}")
+        properties = node.get_create_plist()
+        elsewhere = properties.get_layout() == h5d.VIRTUAL or properties.get_external_count()
         # This also keeps a small file from taking hours to read.
-        elif node.is_virtual or node.external or node.id.get_storage_size() < node.nbytes:
-            raise ValueError(f"{node.name} is compressed, or is stored in another file or not at all")
-        else:
-            arrays[name] = node
+        if elsewhere or node.get_storage_size() < math.prod(shape) * dtype.itemsize:
+            raise ValueError(f"{_path(node)} is compressed, or is stored in another file or not at all")
+        arrays[name] = node, shape, dtype
     return arrays
+
+
+def _path(node: Any) -> str:
+    return str(h5i.get_name(node).decode(errors="replace"))
 
 
 def _restore(columns: tuple[Column, ...], arrays: list[np.ndarray]) -> np.ndarray:
