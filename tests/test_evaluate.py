@@ -14,9 +14,12 @@ import pandas as pd
 import pytest
 from release_parts import edit_label
 from scipy import stats
+from toy_panel import SCHEMA, judge, panel
 from toy_world import spec, walks
+from typer.testing import CliRunner
 
 import privorl
+from privorl.cli.commands import app
 from privorl.data.layout import Column
 from privorl.errors import InputError, PrivorlError
 from privorl.evaluation import figures, learners
@@ -188,10 +191,31 @@ def test_a_run_is_evaluated_with_no_other_argument_and_only_owner_changes(table_
     assert before == {path: path.stat().st_mtime_ns for path in table_run.release.rglob("*")}
 
 
+def test_no_agents_gives_the_rest_of_the_report(table_run, monkeypatch):
+    monkeypatch.setattr("privorl.evaluation.utility.run_all", None)
+    done = CliRunner().invoke(app, ["evaluate", str(table_run.path), "--no-agents", "--json"])
+    stored = json.loads(done.stdout)
+    assert stored["utility"]["agents"] == [] and stored["verdict"][0] == stored["findings"][0]["text"]
+    assert {"effect", "next_effect", "autocorrelation"} <= {c["kind"] for c in stored["comparisons"]}
+    assert stored["classifier_columns"] and stored["classifier_columns"].keys() <= {"x", "move", "gain"}
+    assert "Effects of actions" in Path(stored["report"]).read_text(encoding="utf-8")
+
+
+def test_names_stay_text_in_findings_and_lines_to_paste():
+    name = "<script>\u202e"
+    real, synthetic = panel(200), panel(200, 1).assign(experience=lambda t: t.experience[::-1].values)
+    schema = SCHEMA | {"observations": {name: {}}}
+    pair = [privorl.load(table.rename(columns={"experience": name}), schema) for table in (real, synthetic)]
+    result = judge(*pair)
+    assert result.laws[0].columns == (name,) and result.laws[0].line in result.summary()
+    assert "\u202e" not in result.summary() and "<script" not in render(result, "run", *pair, None)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"seeds": 0}, "--seeds"),
+        ({"no_agents": True, "agent": "bc"}, "Leave one out"),
         ({"real": walks(3)}, "2 columns of observations"),
         ({"agent": "ppo"}, "no agent"),
     ],

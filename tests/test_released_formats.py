@@ -33,6 +33,13 @@ def stored(tmp_path, monkeypatch):
     return json.loads(Path("runs.json").read_text())
 
 
+def keys(value, path=()):
+    if isinstance(value, list):
+        return {key for item in value for key in keys(item, path)}
+    items = value.items() if isinstance(value, dict) else ()
+    return {path}.union(*(keys(item, (*path, key)) for key, item in items))
+
+
 def test_a_format_1_release_verifies_loads_and_gives_more_samples(tmp_path):
     release = RELEASED / "release-1"
     assert privorl.verify(release).ok
@@ -57,7 +64,12 @@ def test_a_finished_format_1_run_verifies_loads_samples_and_publishes(stored, na
 
 
 def test_a_format_1_run_is_evaluated_against_its_recorded_source(stored):
-    assert privorl.evaluate("finished/transition", seeds=1, updates=5).to_dict()["format"] >= 1
+    path = Path("finished/transition/owner/evaluation.json")
+    before = json.loads(path.read_text())
+    privorl.evaluate("finished/transition", seeds=1, updates=5)
+    after = json.loads(path.read_text())
+    # Whatever reads format 1 still finds every key.
+    assert after["format"] == before["format"] == 1 and keys(before) <= keys(after)
 
 
 @pytest.mark.parametrize("name", STOPPED)

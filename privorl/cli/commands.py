@@ -184,6 +184,9 @@ def evaluate(
     ] = None,
     seeds: Annotated[int, _option("N", "Agents to train on each data set. By default 3.")] = 3,
     updates: Annotated[int | None, _option("N", "Each agent's training updates.")] = None,
+    no_agents: Annotated[
+        bool, typer.Option("--no-agents", help="Compare the data only, which takes seconds.")
+    ] = False,
     as_json: Json = False,
 ) -> None:
     """Compare a release with the real data, and write owner/report.html."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from threadpoolctl import threadpool_limits
 
 from privorl import sources
 from privorl.data.episodes import Episodes, as_transitions
@@ -15,12 +16,16 @@ from privorl.data.fingerprint import matches
 from privorl.data.options import Options
 from privorl.data.rules import first_steps_meet, parse_rule
 from privorl.errors import InputError, PrivorlError
+from privorl.evaluation.comparisons import compare
 from privorl.evaluation.environment import Simulator
+from privorl.evaluation.frame import frames
+from privorl.evaluation.laws import broken_laws
 from privorl.evaluation.measures import measure
 from privorl.evaluation.report import render
 from privorl.evaluation.result import Evaluation
-from privorl.evaluation.utility import by_fqe, in_simulator
+from privorl.evaluation.utility import Utility, by_fqe, in_simulator
 from privorl.formats.table import is_table
+from privorl.formats.table.text import show
 from privorl.release.verify import require_verified
 from privorl.run.folder import Run
 from privorl.runtime.files import expanded, write_whole
@@ -40,12 +45,15 @@ def evaluate(
     agent: str | Sequence[str] | None = None,
     seeds: int = 3,
     updates: int | None = None,
+    no_agents: bool = False,
     ends: str | int | None = None,
     finals: str | None = None,
     actions: str | None = None,
     precision: int | None = None,
 ) -> Evaluation:
-    """Trains agents on both data sets, measures fidelity, writes owner/evaluation.json and report.html."""
+    """Compares both data sets and agents trained on them, and writes owner/report.html and its JSON."""
+    if no_agents and agent:
+        raise InputError("--agent names an agent to train, and --no-agents trains none. Leave one out.")
     for option, count in ("--seeds", seeds), ("--updates", updates):
         if count is not None and (not isinstance(count, int) or count < 1):
             raise InputError(f"{option} is {count}. Give a whole number of at least 1.")
@@ -62,7 +70,7 @@ def evaluate(
     agents = [agent] if isinstance(agent, str) else list(agent or ())
     whole_episodes = run.level == "trajectory"
 
-    simulator, notes = _simulator(env, data)
+    simulator, notes = (None, ()) if no_agents else _simulator(env, data)
     source = run.source()
     if real is None and source and not matches(data, source.fingerprint, synthetic.layout.table):
         notes += ("The real data, or the way that it is read, has changed since the run was made.",)
@@ -70,7 +78,9 @@ def evaluate(
         data = _subgroup(data, where, synthetic, whole_episodes)
         notes += (f"The release is a subgroup, so the real data was cut down to the same rule: {where}",)
     settings: dict[str, Any] = {"agents": agents, "seeds": seeds, "updates": updates}
-    if simulator is None:
+    if no_agents:
+        utility = Utility(None, skipped="Evaluate without --no-agents to see what an agent learns.")
+    elif simulator is None:
         utility = by_fqe(data, synthetic, whole_episodes=whole_episodes, **settings)
     else:
         # Reference returns hold only in the environment that they were measured in.
@@ -85,8 +95,21 @@ def evaluate(
     )
     say("Measuring fidelity")
     fidelity = tuple(measure(data, synthetic, public_only, whole_episodes=whole_episodes))
+    ours, theirs = frames(data, synthetic, whole_episodes=whole_episodes)
+    with threadpool_limits(1):
+        comparisons, laws = compare(ours, theirs), broken_laws(ours, theirs)
+    if ours.left_out:
+        notes += (
+            f"The data is wide, so effects and laws leave out a random {ours.left_out:,} of its columns.",
+        )
+    if not whole_episodes and (table := data.layout.table) and table.time is not None:
+        notes += (
+            f"At transition level, {show(table.time)} in the synthetic table is when a step's episode began, "
+            "so it is not compared. For each row's own time, use --level trajectory.",
+        )
+    episodes = "people" if data.people is not None and data.people[-1] + 1 == len(data) else "episodes"
     report = run.owner / "report.html"
-    result = Evaluation(run.level, utility, fidelity, notes, report)
+    result = Evaluation(run.level, utility, fidelity, notes, report, comparisons, laws, episodes)
     _write(run.owner / "evaluation.json", json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
     _write(report, render(result, run.path.resolve().name, data, synthetic, public_only))
     return result

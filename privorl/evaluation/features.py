@@ -19,6 +19,10 @@ def usable_steps(data: Episodes) -> np.ndarray:
     return np.flatnonzero(~unknown_next & recorded_steps(data))
 
 
+def has_reward(data: Episodes) -> bool:
+    return bool(np.nan_to_num(data.rewards).any())
+
+
 def moments(values: np.ndarray) -> tuple[float, float]:
     """The mean and deviation of the finite values; a deviation of 1 where they do not vary."""
     finite = values[np.isfinite(values)].astype(np.float64)
@@ -36,13 +40,15 @@ def common_values(codes: np.ndarray, limit: int) -> np.ndarray:
 class Features:
     """Standardises numbers, one-hot encodes categories, and makes a missing value the mean and a flag."""
 
-    def __init__(self, columns: Sequence[Column], rows: np.ndarray) -> None:
+    def __init__(self, columns: Sequence[Column], rows: np.ndarray, limit: int = MAX_ONE_HOT) -> None:
         self.numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
         self.mean, self.deviation = np.array([moments(rows[:, i]) for i in self.numbers]).reshape(-1, 2).T
         self.missing = [i for i in range(len(columns)) if np.isnan(rows[:, i]).any()]
         self.categories = {
-            i: common_values(rows[:, i], MAX_ONE_HOT) for i, c in enumerate(columns) if c.kind == "category"
+            i: common_values(rows[:, i], limit) for i, c in enumerate(columns) if c.kind == "category"
         }
+        # The column that each feature comes from.
+        self.sources = [*self.numbers, *self.missing, *(i for i, v in self.categories.items() for _ in v)]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
         scaled = np.nan_to_num((rows[:, self.numbers] - self.mean) / self.deviation)

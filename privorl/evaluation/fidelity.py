@@ -79,20 +79,19 @@ def _pearson(table: np.ndarray) -> np.ndarray:
         return (table.T @ table - sums * sums.T / count) / np.sqrt(variance * variance.T)
 
 
-def correlation_difference(real: Episodes, synthetic: Episodes) -> tuple[list[str], np.ndarray]:
-    """Synthetic minus real Pearson correlations, between the numbers that vary in the real data."""
-    columns = step_columns(real.layout)
-    numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
-    expected = _pearson(step_table(real)[:, numbers])
+def pearson_difference(real: np.ndarray, synthetic: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that vary in the real table, and the synthetic minus the real correlations among them."""
+    expected = _pearson(real)
     # A synthetic column that has collapsed to a constant correlates with nothing.
-    difference = np.nan_to_num(_pearson(step_table(synthetic)[:, numbers])) - expected
+    difference = np.nan_to_num(_pearson(synthetic)) - expected
     varying = np.flatnonzero(np.isfinite(expected.diagonal()))
-    return [columns[numbers[i]].name for i in varying], difference[np.ix_(varying, varying)]
+    return varying, difference[np.ix_(varying, varying)]
 
 
 def correlation(real: Episodes, synthetic: Episodes) -> float:
     """The mean over pairs of numbers of CorrelationSimilarity; NaN where there is no pair."""
-    difference = correlation_difference(real, synthetic)[1]
+    numbers = [i for i, column in enumerate(step_columns(real.layout)) if column.kind != "category"]
+    difference = pearson_difference(step_table(real)[:, numbers], step_table(synthetic)[:, numbers])[1]
     pairs = difference[np.triu_indices(len(difference), 1)]
     pairs = pairs[np.isfinite(pairs)]
     return 1 - float(np.abs(pairs).mean()) / 2 if len(pairs) else float("nan")

@@ -10,16 +10,19 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.collections import LineCollection
+from matplotlib.dates import AutoDateFormatter, AutoDateLocator
 from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 from sklearn.manifold import TSNE
 from threadpoolctl import threadpool_limits
 
-from privorl.data.episodes import UNLISTED, Episodes
-from privorl.data.layout import Column
-from privorl.evaluation.features import common_values
-from privorl.evaluation.fidelity import column_scores, correlation_difference, step_table, subsample
-from privorl.evaluation.measures import has_reward
+from privorl.data.episodes import Episodes
+from privorl.evaluation.estimates import mean
+from privorl.evaluation.features import common_values, has_reward
+from privorl.evaluation.fidelity import ks_complement, pearson_difference, subsample, tv_complement
+from privorl.evaluation.frame import Frame, Variable, frames
 from privorl.evaluation.probes import Probes
 from privorl.evaluation.utility import Utility
 
@@ -36,7 +39,9 @@ STYLE: dict[Any, Any] = {
     "legend.frameon": False,
 }
 WIDTH = 10
-MAX_PANELS = 12
+MAX_PANELS = 24
+MAX_TRENDS = 8
+TREND_BINS = 24
 MAX_BARS = 10
 MAX_NAMED = 40
 PATHS = 60
@@ -44,6 +49,7 @@ SEGMENTS = 3000
 TSNE_POINTS = 350
 
 Sets = dict[str, Episodes]
+Frames = dict[str, Frame]
 
 
 @dataclass(frozen=True)
@@ -70,7 +76,8 @@ def _picture(figure: Figure, title: str, caption: str) -> Picture:
 
 
 def _legend(figure: Figure, axes: Axes) -> None:
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper right", ncols=4)
+    place: Any = "outside upper right" if figure.get_constrained_layout() else "upper right"
+    figure.legend(*axes.get_legend_handles_labels(), loc=place, ncols=4)
 
 
 def _returns(utility: Utility) -> Picture | None:
@@ -93,22 +100,46 @@ def _returns(utility: Utility) -> Picture | None:
     )
 
 
-def _distribution(axes: Axes, column: Column, values: dict[str, np.ndarray]) -> None:
+def _label(axis: Axis, variable: Variable) -> None:
+    """Ticks that read as the table does."""
+    if variable.date:
+        locator = AutoDateLocator(minticks=2, maxticks=5, interval_multiples=False)
+        axis.set_major_locator(locator)
+        axis.set_major_formatter(AutoDateFormatter(locator))
+    elif variable.is_category and len(variable.values) <= MAX_NAMED:
+        axis.set_ticks(range(len(variable.values)), [_text(value, 12) for value in variable.values])
+    else:
+        axis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
+
+
+def _panels(count: int, height: float) -> tuple[Figure, list[Axes]]:
+    """Fixed margins, since fitting them to so many labels takes longer than all the statistics."""
+    columns = min(max(count, 2), 4)
+    rows = math.ceil(count / columns)
+    figure = Figure(figsize=(WIDTH, total := 0.35 + height * rows))
+    margins = {"left": 0.06, "right": 0.98, "top": 1 - 0.6 / total, "bottom": 0.5 / total}
+    grid = figure.add_gridspec(rows, columns, wspace=0.3, hspace=0.8 / (height - 0.8), **margins)  # type: ignore[arg-type]
+    return figure, [figure.add_subplot(grid[at]) for at in range(count)]
+
+
+def _distribution(axes: Axes, variable: Variable, values: dict[str, np.ndarray]) -> None:
     values = {name: array[np.isfinite(array)] for name, array in values.items()}
     both = np.concatenate([values["real"], values["synthetic"]])
     axes.set_yticks([])
-    if column.kind == "category":
+    if variable.is_category:
         codes = common_values(both, MAX_BARS).astype(int)
         for i, (name, array) in enumerate(values.items()):
             shares = [(array == code).sum() / max(len(array), 1) for code in codes]
             at = np.arange(len(codes)) + (i + 0.5) * 0.8 / len(values) - 0.4
             axes.bar(at, shares, 0.8 / len(values), color=COLOURS[name], label=name)
-        labels = ["(other)" if code == UNLISTED else _text(column.values[code], 12) for code in codes]
-        axes.set_xticks(range(len(codes)), labels, rotation=45 if len("".join(labels)) > 20 else 0)
+        labels = [_text(variable.spell(code), 10) for code in codes]
+        axes.set_xticks(range(len(codes)), labels, rotation=35 if len("".join(labels)) > 20 else 0)
         return
     low, high = np.quantile(both.astype(np.float64), [0.002, 0.998])
-    if high - low < 40 and (both == both.round()).all():
-        edges = np.arange(np.floor(low) - 0.5, np.ceil(high) + 1)
+    if (both == both.round()).all():
+        # Each bin takes equally many whole numbers.
+        width = (high - low) // 80 + 1
+        edges = np.floor(low) - 0.5 + width * np.arange((high - low) // width + 3)
     else:
         margin = 0 if high > low else max(abs(low) * 0.01, 0.5)
         edges = np.linspace(low - margin, high + margin, 41)
@@ -118,86 +149,137 @@ def _distribution(axes: Axes, column: Column, values: dict[str, np.ndarray]) -> 
         axes.stairs(
             shares, edges, fill=real, color=COLOURS[name], alpha=0.4 if real else 1, lw=1.3, label=name
         )
-    axes.locator_params(axis="x", nbins=4)
+    _label(axes.xaxis, variable)
 
 
-def _marginals(sets: Sets) -> Picture | None:
-    real = sets["real"]
-    scores = column_scores(real, sets["synthetic"])
-    scores = {i: score for i, score in scores.items() if i < len(real.layout.columns)}
-    shown = sorted(scores, key=scores.__getitem__)[:MAX_PANELS]
+def _marginals(sets: Frames) -> Picture | None:
+    variables, scores = sets["real"].variables, {}
+    for i, variable in enumerate(variables):
+        a, b = (sets[name].values[:, i].astype(np.float32) for name in ("real", "synthetic"))
+        if len(a := a[~np.isnan(a)]):
+            score = tv_complement if variable.is_category else ks_complement
+            scores[i] = score(a, b) if len(b := b[~np.isnan(b)]) else 0.0
+    shown = sorted(scores, key=lambda i: (variables[i].role != "time", scores[i]))[:MAX_PANELS]
     if not shown:
         return None
-    tables = {name: step_table(data)[:, shown] for name, data in sets.items()}
-    rows = math.ceil(len(shown) / 4)
-    figure, grid = _figure(0.3 + 1.9 * rows, rows, 4)
-    for at, (i, axes) in enumerate(zip(shown, grid.flat, strict=False)):
-        column = real.layout.columns[i]
-        _distribution(axes, column, {name: table[:, at] for name, table in tables.items()})
-        axes.set_title(f"{_text(column.name, 20)}: {scores[i]:.2f}")
-    for axes in grid.flat[len(shown) :]:
-        axes.set_visible(False)
-    _legend(figure, grid[0, 0])
-    return _picture(
-        figure, "Marginals", f"{len(shown)} of {len(scores)} columns with their scores, the worst first."
-    )
+    figure, panels = _panels(len(shown), 1.9)
+    for i, axes in zip(shown, panels, strict=True):
+        _distribution(axes, variables[i], {name: frame.values[:, i] for name, frame in sets.items()})
+        axes.set_title(f"{_text(variables[i].name, 20)}: {scores[i]:.2f}", y=1)
+    _legend(figure, panels[0])
+    order = "time and then the worst first" if sets["real"].where("time") else "the worst first"
+    caption = f"{len(shown)} of {len(scores)} columns, {order}. A score of 1 is a perfect match."
+    return _picture(figure, "Columns", caption)
+
+
+def _clock(frame: Frame) -> tuple[Variable, np.ndarray]:
+    """What a row's place in time is told by."""
+    if frame.where("time"):
+        return frame.variables[0], frame.values[:, 0]
+    return Variable(name="step", role="time"), frame.steps
+
+
+def _followed(real: Frame) -> list[int]:
+    """The columns that are worth following through time, the reward and the actions first."""
+    moving = [i for i in real.where("observation") if not real.variables[i].static]
+    moving.sort(key=lambda i: real.variables[i].is_category)
+    columns = (*real.where("reward"), *real.where("action")[:3], *moving)
+    return [i for i in columns if np.isfinite(real.values[:, i]).any()]
+
+
+def _trends(sets: Frames) -> Picture | None:
+    real = sets["real"]
+    clock, times = _clock(real)
+    if not real.whole_episodes or not np.ptp(times) or not (shown := _followed(real)[:MAX_TRENDS]):
+        return None
+    both = np.concatenate([times, _clock(sets["synthetic"])[1]])
+    edges = np.unique(np.quantile(both, np.linspace(0, 1, TREND_BINS + 1)[1:-1], method="lower"))
+    bins = {name: edges.searchsorted(_clock(frame)[1]) for name, frame in sets.items()}
+    figure, panels = _panels(len(shown), 2.2)
+    for i, axes in zip(shown, panels, strict=True):
+        variable = real.variables[i]
+        code = (
+            common_values(real.values[:, i], 1 + (len(variable.values) == 2))[-1] if variable.values else None
+        )
+        for name, frame in sets.items():
+            values, when = frame.values[:, i], _clock(frame)[1]
+            values = values if code is None else np.where(np.isnan(values), np.nan, values == code)
+            groups = (bins[name] == at for at in np.unique(bins[name]))
+            means = [(when[rows].mean(), mean(values[rows], frame.units[rows])) for rows in groups]
+            x, y, low, high = np.reshape([(t, m.value, *m.interval) for t, m in means if m], (-1, 4)).T
+            axes.plot(x, y, color=COLOURS[name], lw=1.3, label=name)
+            axes.fill_between(x, low, high, color=COLOURS[name], alpha=0.2, lw=0)
+        title = _text(variable.name, 20) + ("" if code is None else f" = {_text(variable.spell(code), 10)}")
+        axes.set_title(title, y=1)
+        axes.set_xlabel(_text(clock.name))
+        _label(axes.xaxis, clock)
+        _label(axes.yaxis, variable if code is None else Variable(name="share", role=variable.role))
+    _legend(figure, panels[0])
+    return _picture(figure, "Through time", "Means or shares at each time, with 95% intervals.")
 
 
 def _episodes(sets: Sets) -> Picture:
-    panels = ["lengths", "returns"] if has_reward(sets["real"]) else ["lengths"]
-    figure, [row] = _figure(2.4, 1, len(panels))
-    for axes, panel in zip(row, panels, strict=True):
-        _distribution(axes, Column(name=panel), {name: getattr(data, panel) for name, data in sets.items()})
-        axes.set_title(panel)
-    _legend(figure, row[0])
+    titles = {"lengths": "steps", **({"returns": "return"} if has_reward(sets["real"]) else {})}
+    figure, panels = _panels(len(titles), 2.2)
+    for axes, (key, title) in zip(panels, titles.items(), strict=True):
+        values = {name: getattr(data, key) for name, data in sets.items()}
+        _distribution(axes, Variable(name=title, role="reward"), values)
+        axes.set_title(title)
+    _legend(figure, panels[0])
     return _picture(figure, "Episodes", "The episodes in the data itself, with no agent involved.")
 
 
-def _correlations(sets: Sets) -> Picture | None:
-    names, difference = correlation_difference(sets["real"], sets["synthetic"])
-    if len(names) < 2:
+def _correlations(sets: Frames) -> Picture | None:
+    real = sets["real"]
+    now = [i for i, variable in enumerate(real.variables) if not variable.is_category]
+    later = [i for i in now if real.variables[i].role == "observation" and not real.variables[i].static]
+    names = [*(real.variables[i].name for i in now), *(f"next {real.variables[i].name}" for i in later)]
+    tables = (np.hstack([f.values[:, now], f.following[:, later]]) for f in (real, sets["synthetic"]))
+    varying, difference = pearson_difference(*tables)
+    if len(varying) < 2:
         return None
-    figure, [[axes]] = _figure(min(3 + 0.2 * len(names), 8))
+    figure, [[axes]] = _figure(min(3 + 0.2 * len(varying), 8))
     # A floor under the scale keeps sampling noise pale.
     limit = max(0.25, float(np.nanmax(np.abs(difference))))
     image = axes.imshow(difference, cmap="RdBu_r", vmin=-limit, vmax=limit, interpolation="nearest")
-    ticks = range(0, len(names), math.ceil(len(names) / MAX_NAMED))
-    axes.set_xticks(ticks, [_text(names[i]) for i in ticks], rotation=90)
-    axes.set_yticks(ticks, [_text(names[i]) for i in ticks])
+    ticks = range(0, len(varying), math.ceil(len(varying) / MAX_NAMED))
+    labels = [_text(names[varying[i]]) for i in ticks]
+    axes.set_xticks(ticks, labels, rotation=90)
+    axes.set_yticks(ticks, labels)
     figure.colorbar(image, cax=axes.inset_axes((1.04, 0, 0.04, 1)))
     return _picture(figure, "Correlations", "Synthetic minus real Pearson correlation. White is a match.")
 
 
-def _paths(sets: Sets, whole_episodes: bool) -> Picture | None:
-    layout = sets["real"].layout
-    moving = [
-        i for i, c in enumerate(layout.observations) if c.kind != "category" and not (c.static or c.clock)
-    ][:2]
-    plane = len(moving) == 2
-    if not (plane or whole_episodes):
+def _paths(sets: Frames) -> Picture | None:
+    real = sets["real"]
+    followed = _followed(real)
+    numbers = [i for i in followed if not real.variables[i].is_category]
+    # The first two numbers of arrays are often a position. A table's are better seen through time.
+    plane = [i for i in numbers if real.variables[i].role == "observation"][:2]
+    if len(plane) < 2 or (real.whole_episodes and real.data.layout.table):
+        plane = []
+    if not plane and not (followed and real.whole_episodes and real.data.lengths.max() > 1):
         return None
-    columns = (*layout.observations, *layout.actions)
-    # With no two numbers to plot against each other, one column is followed through time.
-    shown = moving or [len(layout.observations)]
+    y = plane[1] if plane else (numbers or followed)[0]
+    x = real.variables[plane[0]] if plane else _clock(real)[0]
     figure, [row] = _figure(3.6, 1, len(sets), sharex=True, sharey=True)
-    for axes, (name, data) in zip(row, sets.items(), strict=True):
-        if whole_episodes:
-            some = data.select(subsample(len(data), PATHS if plane else PATHS // 5))
-            lines = np.split(np.hstack([some.observations, some.actions])[:, shown], some.offsets[1:-1])
-            lines = lines if plane else [np.column_stack([np.arange(len(line)), line]) for line in lines]
+    for axes, (name, frame) in zip(row, sets.items(), strict=True):
+        points = np.column_stack(
+            [frame.values[:, plane[0]] if plane else _clock(frame)[1], frame.values[:, y]]
+        )
+        if real.whole_episodes:
+            lines = np.split(points, np.flatnonzero(np.diff(frame.episodes)) + 1)
+            lines = [lines[i] for i in subsample(len(lines), PATHS if plane else PATHS // 3)]
         else:
-            rows = subsample(data.steps, SEGMENTS)
-            lines = list(
-                np.stack([data.observations[rows][:, shown], data.next_observations[rows][:, shown]], 1)
-            )
+            lines = list(np.stack([points, frame.following[:, plane]], 1)[subsample(len(frame), SEGMENTS)])
         axes.add_collection(LineCollection(lines, colors=COLOURS[name], lw=0.8, alpha=0.6, rasterized=True))
         starts = np.array([line[0] for line in lines])
-        axes.plot(*starts.T, ".", ms=4 if whole_episodes else 1, color=COLOURS[name], rasterized=True)
-        axes.set(title=name, xlabel=_text(columns[shown[0]].name) if plane else "step")
-    row[0].set_ylabel(_text(columns[shown[-1]].name))
-    if 0 < len(values := columns[shown[-1]].values) <= MAX_NAMED:
-        row[0].set_yticks(range(len(values)), [_text(value, 12) for value in values])
-    what = "episodes" if whole_episodes else "transitions"
+        axes.plot(*starts.T, ".", ms=4 if real.whole_episodes else 1, color=COLOURS[name], rasterized=True)
+        axes.set(title=name, xlabel=_text(x.name))
+    row[0].set_ylabel(_text(real.variables[y].name))
+    _label(row[0].xaxis, x)
+    _label(row[0].yaxis, real.variables[y])
+    what = "episodes" if real.whole_episodes else "transitions"
     return _picture(figure, "Sample paths", f"Some {what} of each data set. A dot marks a start.")
 
 
@@ -227,13 +309,15 @@ def draw(
     sets = {"real": real, "synthetic": synthetic.recode(real.layout)}
     if public_only is not None:
         sets["public only"] = public_only.recode(real.layout)
+    tables = dict(zip(sets, frames(*sets.values(), whole_episodes=whole_episodes), strict=True))
     with matplotlib.rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         return {
             "returns": _returns(utility),
-            "marginals": _marginals(sets),
+            "marginals": _marginals(tables),
+            "trends": _trends(tables),
             "episodes": _episodes(sets) if whole_episodes else None,
-            "correlations": _correlations(sets),
-            "paths": _paths(sets, whole_episodes),
+            "correlations": _correlations(tables),
+            "paths": _paths(tables),
             "tsne": _tsne(sets),
         }

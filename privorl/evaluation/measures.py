@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from threadpoolctl import threadpool_limits
 
 from privorl.data.episodes import Episodes
+from privorl.evaluation.features import has_reward
 from privorl.evaluation.fidelity import correlation, ks_complement, marginal
-from privorl.evaluation.probes import MIN_ROWS, Probes, halves
+from privorl.evaluation.probes import MIN_ROWS, NOT_MEASURED, Probes, halves
+
+# A classifier whose AUC is less than this above real against real has no lead to explain.
+LEAST_AUC_LEAD = 0.05
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,8 @@ class Measure:
     public_only: float | None = None
     # Why there is no figure.
     skipped: str | None = None
+    # The classifier's columns, each with the share of its lead that it loses without them.
+    lead: tuple[tuple[str, float], ...] = ()
 
     @property
     def definition(self) -> Definition:
@@ -69,10 +75,6 @@ class Measure:
             return None
         worse = self.real - self.synthetic if self.definition.higher_is_better else self.synthetic - self.real
         return worse <= self.definition.slack
-
-
-def has_reward(data: Episodes) -> bool:
-    return bool(np.nan_to_num(data.rewards).any())
 
 
 def return_distribution(real: Episodes, synthetic: Episodes) -> float:
@@ -118,17 +120,23 @@ def measure(
         "next_state_error": lambda: probes.next_state_errors(candidates),
         "reward_error": lambda: probes.reward_errors(candidates),
         "outside_support": lambda: probes.outside_support(candidates),
-        "classifier_auc": lambda: [probes.classifier_auc(data, whole_episodes) for data in candidates],
         "return_distribution": likeness(return_distribution),
         "length_distribution": likeness(length_distribution),
     }
     reasons = _reasons_to_skip(real, whole_episodes)
     # On problems this small, threads wait for each other for longer than they work.
     with threadpool_limits(1):
-        return [
-            Measure(name, skipped=reasons[name]) if name in reasons else _measured(name, scorer())
-            for name, scorer in scorers.items()
-        ]
+        found = {name: _measured(name, scorer()) for name, scorer in scorers.items() if name not in reasons}
+        found["classifier_auc"] = _classified(probes, candidates, whole_episodes)
+    return [found.get(name) or Measure(name, skipped=reasons[name]) for name in DEFINITIONS]
+
+
+def _classified(probes: Probes, candidates: list[Episodes], whole_episodes: bool) -> Measure:
+    classifiers = [probes.classifier(data, whole_episodes) for data in candidates]
+    found = _measured("classifier_auc", [c.auc if c else NOT_MEASURED for c in classifiers])
+    if classifiers[1] is None or classifiers[1].auc < max(found.real or 0, 0.5) + LEAST_AUC_LEAD:
+        return found
+    return replace(found, lead=tuple(classifiers[1].lead()))
 
 
 def _measured(name: str, scores: list[float]) -> Measure:

@@ -1,6 +1,6 @@
 """Models fitted to real steps that catch what marginals and correlations cannot."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingClassifier
@@ -21,6 +21,9 @@ MIN_ROWS = 10
 WINDOW = 4
 SUPPORT_QUANTILE = 0.99
 NOT_MEASURED = float("nan")
+# A column with less of the classifier's lead is not named.
+LEAST_LEAD = 0.02
+LEAD_ROWS = 2000
 
 
 def halves(data: Episodes, seed: int = 0) -> tuple[Episodes, Episodes]:
@@ -66,6 +69,47 @@ class Regression:
         predicted = (self.line.predict(inputs) + self.trees.predict(inputs)).reshape(targets.shape)
         errors = np.sqrt(np.square(targets / self.scale - predicted).mean(1))
         return float(errors.clip(max=MAX_FEATURE).mean())
+
+
+@dataclass(frozen=True)
+class Classifier:
+    """Boosted trees, and windows of units that they did not see."""
+
+    model: HistGradientBoostingClassifier
+    windows: np.ndarray
+    # 0 for a real window, and 1 for the candidate's.
+    truth: np.ndarray
+    # The column that each feature of a window comes from.
+    sources: np.ndarray
+
+    @property
+    def auc(self) -> float:
+        return float(roc_auc_score(self.truth, self.model.decision_function(self.windows)))
+
+    def lead(self) -> list[tuple[str, float]]:
+        """The share of its lead that it loses when a column is shuffled, from the largest down.
+
+        The lead is in log odds, since an AUC near 1 hardly moves while a second column gives the data away.
+        """
+        rows = subsample(len(self.truth), LEAD_ROWS)
+        windows, drawn = self.windows[rows], self.truth[rows] == 1
+        shuffled = np.random.default_rng(0).permutation(windows)
+
+        def margin(names: list[str]) -> float:
+            scores = self.model.decision_function(np.where(np.isin(self.sources, names), shuffled, windows))
+            return float(scores[drawn].mean() - scores[~drawn].mean())
+
+        whole, found, pending = margin([]), [], [list(dict.fromkeys(self.sources.tolist()))]
+        # Halving passes over the many columns of wide data that it does not use.
+        while pending and whole > 0:
+            names = pending.pop()
+            if (lost := 1 - margin(names) / whole) < LEAST_LEAD:
+                continue
+            if len(names) == 1:
+                found.append((names[0], min(lost, 1.0)))
+            else:
+                pending += [names[: len(names) // 2], names[len(names) // 2 :]]
+        return sorted(found, key=lambda item: -item[1])
 
 
 class Probes:
@@ -123,11 +167,12 @@ class Probes:
         """The share of states further from any reference state than 99% of the first candidate's are."""
 
         def states(data: Episodes, limit: int) -> np.ndarray:
-            return self.observe(data.observations[subsample(data.steps, limit)])
+            # Searches with one type of float on both sides are several times faster.
+            return self.observe(data.observations[subsample(data.steps, limit)]).astype(np.float64)
 
         # In few dimensions a tree searches many more states in the same time, and sees thinner gaps.
         known = states(self.reference, 10 * self.fit_rows if self.width <= 12 else self.fit_rows)
-        search = NearestNeighbors(n_neighbors=1).fit(np.unique(known, axis=0).astype(np.float64))
+        search = NearestNeighbors(n_neighbors=1).fit(np.unique(known, axis=0))
         distances = [search.kneighbors(states(data, TEST_ROWS))[0] for data in candidates]
         radius = np.quantile(distances[0], SUPPORT_QUANTILE, method="higher") + 1e-4
         return [float((distance > radius).mean()) for distance in distances]
@@ -149,18 +194,38 @@ class Probes:
         ]
         return np.hstack([steps[0], *changes])
 
+    def _sources(self) -> list[str]:
+        """The name of the column behind each feature of a step. Both clocks stand for a table's time."""
+        layout = self.reference.layout
+        time = layout.table.time if layout.table else None
+        parts = (
+            (self.observe, layout.observations),
+            (self.act, layout.actions),
+            (self.reward, [layout.reward]),
+        )
+        return [
+            name
+            for features, columns in parts
+            for name in [str(time) if columns[i].clock else columns[i].name for i in features.sources] or [""]
+        ]
+
     def classifier_auc(self, candidate: Episodes, whole_episodes: bool) -> float:
         """How well boosted trees tell its windows from the reference's, on units that they did not see."""
+        classifier = self.classifier(candidate, whole_episodes)
+        return classifier.auc if classifier else NOT_MEASURED
+
+    def classifier(self, candidate: Episodes, whole_episodes: bool) -> Classifier | None:
         if candidate.steps < 2 * MIN_ROWS:
-            return NOT_MEASURED
+            return None
         train, test = (
             [self._windows(data, whole_episodes) for data in pair]
             for pair in zip(halves(self.reference, 1), halves(candidate, 1), strict=True)
         )
         if min(map(len, train + test)) < MIN_ROWS:
-            return NOT_MEASURED
+            return None
         labels, truth = (np.repeat([0, 1], [len(part) for part in pair]) for pair in (train, test))
         # Blanks get a value that no feature has, because the trees refuse a column of nothing but blanks.
         seen, unseen = (np.nan_to_num(np.vstack(pair), nan=-3 * MAX_FEATURE) for pair in (train, test))
         model = HistGradientBoostingClassifier(max_iter=40, max_bins=63, early_stopping=False, random_state=0)
-        return float(roc_auc_score(truth, model.fit(seen, labels).decision_function(unseen)))
+        # A window repeats the features of a step, or the first of them, which are the observations'.
+        return Classifier(model.fit(seen, labels), unseen, truth, np.resize(self._sources(), seen.shape[1]))

@@ -3,8 +3,37 @@
 import jinja2
 
 from privorl.data.episodes import Episodes
+from privorl.evaluation.comparisons import MATTERS, Comparison
 from privorl.evaluation.figures import draw
-from privorl.evaluation.result import WARNING, Evaluation, number, with_interval
+from privorl.evaluation.findings import leading, number, percent
+from privorl.evaluation.result import PASTE, WARNING, Evaluation, with_interval
+
+# Rows of a table that are shown at once, and that are in the page at all.
+OPEN_ROWS, MAX_ROWS = 10, 200
+
+
+def _table(result: Evaluation, kind: str) -> list[Comparison]:
+    """Those that differ, from the largest difference down. Then the others, strong effects first."""
+
+    def rank(c: Comparison) -> tuple[bool, float]:
+        strength = abs(c.real.value) / c.scale if kind == "next_effect" else 0
+        return not c.differs, -(c.size * (c.share or 1) ** 0.5 if c.differs or kind == "share" else strength)
+
+    return sorted((c for c in result.comparisons if c.kind == kind), key=rank)
+
+
+def _bars(c: Comparison) -> dict[str, list[float]]:
+    """Each interval's ends and middle, and zero for an effect, in percent of a small plot's width."""
+    both = {"synthetic": c.synthetic, "real": c.real}
+    points = {name: [*e.interval, e.value] for name, e in both.items() if e}
+    if c.adjusted:
+        points["zero"] = [0.0]
+    low, high = (pick(x for xs in points.values() for x in xs) for pick in (min, max))
+    # A difference that is too small to matter should look small.
+    width = max(high - low, 4 * MATTERS[c.kind] * c.scale)
+    return {
+        name: [round(50 + 92 * (x - (low + high) / 2) / width, 1) for x in xs] for name, xs in points.items()
+    }
 
 
 def render(
@@ -16,13 +45,18 @@ def render(
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
     )
-    templates.filters |= {"number": number, "with_interval": with_interval}
+    templates.filters |= {"number": number, "percent": percent, "with_interval": with_interval, "bars": _bars}
     pictures = draw(result.utility, real, synthetic, public_only, result.level == "trajectory")
     return templates.get_template("report.html.jinja").render(
         title=title,
         result=result,
         utility=result.utility,
         warning=WARNING,
+        paste=PASTE,
+        leading=leading(result.findings),
+        tables={kind: _table(result, kind) for kind in MATTERS},
+        open_rows=OPEN_ROWS,
+        max_rows=MAX_ROWS,
         real=real,
         synthetic=synthetic,
         public=public_only is not None,

@@ -1,28 +1,46 @@
 """What an evaluation found, as data and in words."""
 
 import json
+import math
 from dataclasses import asdict, dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from privorl.evaluation.comparisons import Comparison
+from privorl.evaluation.estimates import Estimate
+from privorl.evaluation.findings import Finding, find, leading, listed, number, percent
+from privorl.evaluation.laws import Law
 from privorl.evaluation.measures import Measure
 from privorl.evaluation.utility import AgentResult, SeedMean, Utility
+from privorl.formats.table.text import show
 
 FORMAT = 1
 WARNING = "Not private: these results come straight from the real data. Do not publish them with the release."
+PASTE = (
+    "A schema is published. Paste a line only if you know it without the data, as from a codebook or by "
+    "definition. It replaces the line with the same key. Rules go in one list, at the top of the file."
+)
+# Rows of each table on a terminal.
+SHOWN = 8
 
 
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
-
-
-def with_interval(estimate: SeedMean | None) -> str:
+def with_interval(estimate: SeedMean | Estimate | None) -> str:
     if estimate is None:
         return "-"
+    if isinstance(estimate, Estimate):
+        return _rounded(estimate.value, estimate.interval[1] - estimate.value)
     spread = f" ± {number(estimate.interval[1] - estimate.mean)}" if estimate.interval else ""
     return number(estimate.mean) + spread
+
+
+def _rounded(value: float, half: float) -> str:
+    """Both to two digits of the interval, within reason."""
+    size = max(half, 1e-4 * abs(value))
+    if not 1e-7 < size < 1e9:
+        return f"{number(value)} ± {half:.1g}"
+    places = max(0, 1 - math.floor(math.log10(size)))
+    return f"{round(value, places) + 0.0:,.{places}f} ± {half:,.{places}f}"
 
 
 @dataclass(frozen=True)
@@ -32,8 +50,47 @@ class Evaluation:
     fidelity: tuple[Measure, ...]
     notes: tuple[str, ...] = ()
     report: Path | None = None
+    comparisons: tuple[Comparison, ...] = ()
+    laws: tuple[Law, ...] = ()
+    # What each of the real data's episodes is.
+    episodes: str = "episodes"
+
+    @property
+    def adjustments(self) -> dict[str, str]:
+        within = f"within {self.episodes}"
+        return {
+            "state": "adjusted for the state",
+            "within": within,
+            "baseline": "adjusted for the first state",
+        }
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """The worst first."""
+        return find(self.comparisons, self.laws, self.fidelity, self.adjustments)
 
     def verdict(self) -> list[str]:
+        return [*(finding.text for finding in leading(self.findings)), *self.overall()]
+
+    def overall(self) -> list[str]:
+        """The verdict after its findings."""
+        return [*self._other_findings(), *self._scores()]
+
+    def _other_findings(self) -> list[str]:
+        if rest := [finding for finding in self.findings if finding not in leading(self.findings)]:
+            columns = listed([*dict.fromkeys(show(name) for finding in rest for name in finding.columns)])
+            count = "One more finding concerns" if len(rest) == 1 else f"{len(rest)} more findings concern"
+            return [f"{count} {columns}."]
+        if self.findings:
+            return []
+        if not (compared := sum(c.synthetic is not None for c in self.comparisons)):
+            return ["There are too few people or episodes to compare effects, subgroups or distributions."]
+        return [
+            f"None of {compared:,} comparisons differs clearly and by enough to matter, "
+            "and no law of the real data is clearly broken in 1% of rows. Wide intervals can hide a fault."
+        ]
+
+    def _scores(self) -> list[str]:
         utility = self.utility
         lines = [self._judge(result) for result in utility.agents] or [
             f"No agent was trained. {utility.skipped}"
@@ -76,16 +133,25 @@ class Evaluation:
             "warning": WARNING,
             "level": self.level,
             "verdict": self.verdict(),
+            "findings": [
+                {"topic": f.topic, "columns": list(f.columns), "text": f.text} for f in self.findings
+            ],
             "utility": json.loads(json.dumps(asdict(self.utility))),
             "fidelity": {
-                name: {k: v for k, v in row.items() if k != "name"} for name, row in fidelity.items()
+                name: {k: v for k, v in row.items() if k not in ("name", "lead")}
+                for name, row in fidelity.items()
             },
+            "classifier_columns": {name: share for m in self.fidelity for name, share in m.lead},
+            "comparisons": [_stored(c) for c in self.comparisons],
+            "laws": [
+                asdict(law) | {"columns": list(law.columns), "matters": law.matters} for law in self.laws
+            ],
             "notes": list(self.notes),
             "report": self.report and str(self.report),
         }
 
     def summary(self) -> str:
-        lines = [*self.verdict(), ""]
+        lines = [*self.verdict(), "", *self._effects(), *self._laws()]
         if self.utility.agents:
             title = "Return" if self.utility.method == "simulator" else "Estimated value"
             lines.append(_row(title, "synthetic", "real"))
@@ -101,7 +167,33 @@ class Evaluation:
             cells = ["" if score is None else f"{score:.3f}" for score in scores]
             lines.append(f"{title:<28}  {measure.skipped}" if measure.skipped else _row(title, *cells))
         lines += ["", *self.notes, *([f"Report: {self.report}"] if self.report else []), WARNING]
-        return "\n".join(lines)
+        # Names and values come from the user's file, which must not steer the terminal.
+        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+
+    def _effects(self) -> list[str]:
+        effects = sorted((c for c in self.comparisons if c.kind == "effect"), key=lambda c: not c.differs)
+        lines = [
+            f"{_row('', with_interval(c.synthetic), with_interval(c.real))[28:]:<38}"
+            f"  {c.by} on {c.outcome}, {self.adjustments[str(c.adjusted)]}"
+            for c in effects[:SHOWN]
+        ]
+        return (
+            ["Effects, with 95% intervals", _row("", "synthetic", "real")[28:], *lines, ""] if lines else []
+        )
+
+    def _laws(self) -> list[str]:
+        lines = [f"  {percent(law.synthetic):>5}  {law.breach}" for law in self.laws[:SHOWN]]
+        if paste := [f"  {line}" for line in dict.fromkeys(law.line for law in self.laws[:SHOWN]) if line]:
+            lines += [PASTE, *paste]
+        return ["Synthetic rows that break a law of the real data", *lines, ""] if lines else []
+
+
+def _stored(c: Comparison) -> dict[str, Any]:
+    both = {"real": c.real, "synthetic": c.synthetic}
+    result = asdict(c) | {
+        key: e and {"value": e.value, "interval": list(e.interval)} for key, e in both.items()
+    }
+    return {key: value for key, value in result.items() if key not in ("scale", "share")}
 
 
 def _row(title: str, *cells: str) -> str:

@@ -15,8 +15,7 @@ from privorl.errors import InputError
 from privorl.evaluation import fqe
 from privorl.evaluation.agents import Agent, discount_for, find_agent, train, train_and_score
 from privorl.evaluation.environment import Simulator
-from privorl.evaluation.features import usable_steps
-from privorl.evaluation.measures import has_reward
+from privorl.evaluation.features import has_reward, usable_steps
 from privorl.evaluation.trials import Trial, run_all
 
 CONFIDENCE = 0.95

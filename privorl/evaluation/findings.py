@@ -1,0 +1,179 @@
+"""What broke, in plain words, and which of it a verdict leads with."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from privorl.evaluation.comparisons import Comparison, Term
+from privorl.evaluation.laws import Law
+from privorl.evaluation.measures import Measure
+from privorl.formats.table.text import show
+
+# The most findings of each topic in a verdict, so that one kind of fault cannot hide another.
+LEADING = {"effect": 2, "time": 1, "law": 4, "next_effect": 1, "subgroup": 1, "autocorrelation": 1}
+LEADING |= {"share": 2, "classifier": 1}
+HEADINGS = {
+    "effect": "Wrong effect",
+    "next_effect": "Wrong dynamics",
+    "gap": "Wrong subgroup",
+    "mean": "Wrong subgroup",
+    "autocorrelation": "Wrong persistence",
+    "share": "Wrong distribution",
+    "time": "Impossible times",
+    "range": "Impossible values",
+    "change": "Impossible changes",
+    "identity": "Broken identity",
+    "order": "Impossible rows",
+    "combination": "Impossible rows",
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    topic: str
+    columns: tuple[str, ...]
+    # Starts with a heading and a colon.
+    text: str
+    # A rule of thumb that only orders findings. About 1 for an effect that is lost or a law that none keep.
+    severity: float
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value + 0.0:.3g}"
+
+
+def percent(share: float) -> str:
+    if 0 < share < 0.001:
+        return "under 0.1%"
+    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
+
+
+def listed(items: Sequence[str], limit: int = 8) -> str:
+    items = [*items[:limit], f"{len(items) - limit} more"] if len(items) > limit else items
+    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
+
+
+def _term(term: Term) -> str:
+    return f"{show(term.column)} {term.condition}".rstrip()
+
+
+def _against(c: Comparison) -> str:
+    assert c.synthetic is not None
+    spell = percent if c.outcome.condition and c.kind in ("mean", "share") else number
+    return f"{spell(c.synthetic.value)} in the synthetic data against {spell(c.real.value)} in the real data"
+
+
+def _fate(c: Comparison) -> str:
+    assert c.synthetic is not None
+    if c.real.may_be_zero:
+        return "is stronger than the real data allows" if not c.synthetic.may_be_zero else "is off"
+    ratio = c.synthetic.value / c.real.value
+    if ratio < 0.15:
+        return "is lost" if ratio > -0.15 or c.synthetic.may_be_zero else "is reversed"
+    if ratio < 0.6:
+        return "is about halved" if ratio > 0.45 else "is more than halved"
+    return f"is {1 - ratio:.0%} too weak" if ratio < 1 else f"is {ratio:.1f} times too strong"
+
+
+def _sentence(c: Comparison, adjustments: dict[str, str]) -> str:
+    outcome = _term(c.outcome)
+    if c.kind == "autocorrelation":
+        earlier = "the step before" if c.lag == 1 else f"{c.lag} steps before"
+        return f"the correlation of {outcome} with {earlier} is {_against(c)}."
+    if c.by is None:
+        return f"the share of rows with {outcome} is {_against(c)}."
+    by = _term(c.by)
+    if c.kind == "mean":
+        what = "share with" if c.outcome.condition else "mean of"
+        return f"where {by}, the {what} {outcome} is {_against(c)}."
+    by = f"{by} (against {c.against})" if c.against else f"one more of {by}"
+    outcome = f"the next {outcome}" if c.kind == "next_effect" else outcome
+    what = f"gap in {outcome} for {by}" if c.kind == "gap" else f"effect of {by} on {outcome}"
+    return f"the {what} {_fate(c)}. It is {_against(c)}, {adjustments[str(c.adjusted)]}."
+
+
+def _severity(c: Comparison) -> float:
+    assert c.synthetic is not None
+    if c.kind == "autocorrelation":
+        return c.difference
+    # A small subgroup weighs less.
+    weight = min(1, 4 * (c.share or 1)) ** 0.5
+    if c.adjusted is None:
+        return min(c.size, 2) / 2 * weight
+    wrong = min(1, c.difference / max(abs(c.real.value), abs(c.synthetic.value)))
+    if c.kind == "effect":
+        return 1.5 * wrong * min(1, 10 * c.size) * weight
+    return wrong * min(0.7, c.size) * weight
+
+
+def _of_comparisons(group: list[Comparison], adjustments: dict[str, str]) -> Finding:
+    worst = max(group, key=_severity)
+    # The same question, adjusted in other ways.
+    same = [c for c in group if (c.kind, c.by, c.outcome) == (worst.kind, worst.by, worst.outcome)]
+    first, *others = same if worst.adjusted else [worst]
+    text = f"{HEADINGS[first.kind]}: {_sentence(first, adjustments)}"
+    for c in others:
+        assert c.synthetic is not None
+        how = adjustments[str(c.adjusted)].capitalize()
+        text += f" {how}, it is {number(c.synthetic.value)} against {number(c.real.value)}."
+    columns = tuple(term.column for term in (worst.by, worst.outcome) if term)
+    return Finding(_topic(worst), columns, text, _severity(worst))
+
+
+def _topic(c: Comparison) -> str:
+    return "subgroup" if c.kind in ("gap", "mean") else c.kind
+
+
+def _of_laws(laws: Sequence[Law]) -> Finding:
+    """Several must be broken in different rows."""
+    first, *others = laws
+    text = f"{HEADINGS[first.kind]}: {percent(first.synthetic)} of synthetic rows have {first.breach}."
+    text += "".join(f" Another {percent(law.synthetic)} have {law.breach}." for law in others)
+    real = sum(law.real for law in laws)
+    text += f" In the real data, {percent(real)} do." if real else " No real row does."
+    excess = sum(law.synthetic for law in laws) - real
+    return Finding("time" if first.kind == "time" else "law", first.columns, text, first.weight * excess**0.5)
+
+
+def _of_classifier(measure: Measure) -> Finding:
+    assert measure.synthetic is not None
+    columns = tuple(name for name, share in measure.lead if share >= measure.lead[0][1] / 3)[:4]
+    text = (
+        f"Easy to tell apart: a classifier spots synthetic rows with an AUC of {measure.synthetic:.2f}, "
+        f"mostly by {listed([show(name) for name in columns])}."
+    )
+    # It names no fault, so those that are named come first.
+    return Finding("classifier", columns, text, 0)
+
+
+def find(
+    comparisons: Sequence[Comparison],
+    laws: Sequence[Law],
+    fidelity: Sequence[Measure],
+    adjustments: dict[str, str],
+) -> list[Finding]:
+    """One for each topic and set of columns, the worst first."""
+    groups: dict[object, list[Comparison]] = {}
+    # Impossible times also show as a wrong distribution, which would say the same again.
+    said = {law.columns[0] for law in laws if law.matters and law.kind == "time"}
+    for c in comparisons:
+        if c.differs and not (c.kind == "share" and c.outcome.column in said):
+            groups.setdefault((_topic(c), c.by and c.by.column, c.outcome.column), []).append(c)
+    found = [_of_comparisons(group, adjustments) for group in groups.values()]
+    found += [_of_laws([law]) for law in laws if law.matters and law.kind != "time"]
+    if times := [law for law in laws if law.matters and law.kind == "time"]:
+        found.append(_of_laws(sorted(times, key=lambda law: law.breach)))
+    found += [_of_classifier(measure) for measure in fidelity if measure.lead and measure.close is False]
+    return sorted(found, key=lambda finding: -finding.severity)
+
+
+def leading(findings: Sequence[Finding]) -> list[Finding]:
+    seen: Counter[str] = Counter()
+    result = []
+    for finding in findings:
+        seen[finding.topic] += 1
+        if seen[finding.topic] <= LEADING[finding.topic]:
+            result.append(finding)
+    return result

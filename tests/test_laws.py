@@ -1,0 +1,160 @@
+"""Laws of the real data that synthetic rows break, and the lines to paste. All the data is seeded."""
+
+import tomllib
+
+import numpy as np
+import pandas as pd
+import pytest
+from toy_panel import SCHEMA, YEARS, judge, panel
+
+import privorl
+
+START = pd.Timestamp("2024-01-01")
+
+
+def some(table, share=0.2):
+    return np.random.default_rng(2).random(len(table)) < share
+
+
+def pasted(schema, line):
+    """As the owner would: in place of the line with the same key."""
+    [(key, value)] = tomllib.loads(line).items()
+    if key in schema["observations"]:
+        return schema | {"observations": schema["observations"] | {key: value}}
+    return schema | {key: value}
+
+
+def counted(table, schema):
+    """The share of rows that `inspect` finds against the schema."""
+    return sum(check.rows for check in privorl.load(table, schema).checks) / len(table)
+
+
+FAULTS = {
+    "age == year - born": (
+        lambda t: t.assign(age=t.age + 3 * some(t)),
+        lambda t: t.age != t.year - t.born,
+    ),
+    "not (married == true and never == true)": (
+        lambda t: t.assign(married=t.married | some(t)),
+        lambda t: t.married & t.never,
+    ),
+    "experience >= previous(experience)": (
+        lambda t: t.assign(experience=t.experience.mask(some(t), t.experience / 2)),
+        lambda t: t.groupby("id").experience.diff() < 0,
+    ),
+    "never <= previous(never)": (
+        lambda t: t.assign(never=t.never | (some(t, 0.5) & ~t.married)),
+        lambda t: t.never.astype(int).groupby(t.id).diff() > 0,
+    ),
+}
+
+
+@pytest.mark.parametrize("rule", FAULTS)
+def test_a_broken_law_is_counted_as_pandas_and_the_pasted_rule_count_it(rule):
+    damage, breaks = FAULTS[rule]
+    real, synthetic = panel(), damage(panel(seed=1))
+    law = judge(real, synthetic).laws[0]
+    assert law.line == f'rules = ["{rule}"]' and law.matters
+    assert (law.real, law.synthetic) == pytest.approx((0, breaks(synthetic).mean()))
+    assert [counted(t, pasted(SCHEMA, law.line)) for t in (real, synthetic)] == pytest.approx(
+        [0, law.synthetic]
+    )
+
+
+def test_a_few_slips_in_the_real_data_do_not_hide_a_law():
+    real = panel().assign(age=lambda t: t.age + 20 * some(t, 0.004))
+    result = judge(real, panel(seed=1).assign(age=lambda t: t.age + 3 * some(t)))
+    [law] = [law for law in result.laws if law.kind == "identity"]
+    assert law.real == pytest.approx((real.age != real.year - real.born).mean()) and law.real > 0
+    assert "In the real data, 0." in result.verdict()[0]
+
+
+@pytest.mark.parametrize(
+    ("times", "keys"),
+    [
+        (lambda year: year, f"values = {YEARS}"),
+        (
+            lambda year: year.map(lambda y: np.interp(y, [*YEARS, 99], [*range(0, 32, 4), 99])),
+            "min = 0, max = 28, step = 4",
+        ),
+        (
+            lambda year: (
+                START
+                + pd.to_timedelta(
+                    year.map(lambda y: np.interp(y, [*YEARS, 99], [*range(8), 99]) * 7).round(), "D"
+                )
+            ),
+            'min = 2024-01-01, max = 2024-02-19, step = "7d"',
+        ),
+    ],
+)
+def test_impossible_times_lead_the_verdict_with_a_grid_to_paste(times, keys):
+    real, late = (
+        panel(),
+        panel(seed=1).assign(year=lambda t: t.year + 3 * (t.id % 2), age=lambda t: t.year - t.born),
+    )
+    real, late = (table.assign(year=times(table.year)) for table in (real, late))
+    result = judge(real, late)
+    laws = [law for law in result.laws if law.kind == "time"]
+    assert {law.line for law in laws} == {f'time = {{ column = "year", {keys} }}'}
+    assert sum(law.synthetic for law in laws) == pytest.approx(1 - late.year.isin(real.year).mean())
+    after = (
+        f'Impossible times: {(late.year > real.year.max()).mean():.0%} of synthetic rows have "year" after'
+    )
+    assert any(line.startswith(after) for line in result.verdict())
+    schema = pasted(SCHEMA, laws[0].line)
+    assert counted(real, schema) == 0 and counted(late, schema) >= sum(law.synthetic for law in laws) - 1e-9
+
+
+def test_times_on_no_grid_get_bounds_that_are_nobodys_own():
+    real = panel().assign(year=lambda t: t.year + np.random.default_rng(0).uniform(0.1, 0.9, len(t)))
+    laws = judge(real, real.assign(year=real.year + 5)).laws
+    assert [law.line for law in laws if law.kind == "time"] == [
+        'time = { column = "year", min = 70, max = 81 }'
+    ]
+
+
+def test_a_value_out_of_range_comes_with_its_columns_line():
+    real, synthetic = panel(), panel(seed=1).assign(experience=lambda t: t.experience - 2)
+    [law] = [law for law in judge(real, synthetic).laws if law.kind == "range"]
+    assert law.synthetic == pytest.approx((synthetic.experience < 0).mean(), abs=0.002)
+    assert privorl.load(synthetic, pasted(SCHEMA, law.line)).to_dataframe().experience.min() == 0
+
+
+def clinic(seed, broken=False):
+    """Dates, names that need backticks and values with quotes."""
+    rng, rows = np.random.default_rng(seed), 2000
+    stay, ward = rng.integers(1, 30, rows), rng.choice(["St Mary's", "day", "icu"], rows)
+    admitted = START + pd.to_timedelta(rng.integers(0, 60, rows), "D")
+    price, eaten = rng.uniform(1, 9, (2, rows)).round(2)
+    table = pd.DataFrame(
+        {
+            "id": np.arange(rows) // 4,
+            "in": admitted,
+            "left on": admitted + pd.to_timedelta(stay, "D"),
+            "stay": stay,
+            "ward": ward,
+            "vent": np.where(ward == "St Mary's", "no", rng.choice(["no", "yes"], rows)),
+            "dose (mg)": np.where(ward == "day", 0, rng.uniform(0, 9, rows).round(1)),
+            "served": price,
+            "eaten": (price * eaten / 9).round(2),
+            "cost": (2.5 * price + 0.75 * stay).round(2),
+        }
+    )
+    for name in ["stay", "vent", "dose (mg)", "eaten", "cost"] * broken:
+        table[name] = table[name].mask(rng.random(rows) < 0.3, rng.permutation(table[name]))
+    return table
+
+
+def test_every_line_parses_and_is_broken_by_the_rows_that_the_report_counts():
+    observed = {"in": {"type": "date"}, "left on": {"type": "date"}, "stay": {"type": "integer"}}
+    observed |= {"ward": {"type": "category"}, "vent": {"type": "category"}, "served": {}, "eaten": {}}
+    schema = {"person": "id", "reward": "cost", "observations": observed, "actions": {"dose (mg)": {}}}
+    real, synthetic = clinic(0), clinic(1, broken=True)
+    laws = judge(real, synthetic, schema).laws
+    expected = [{"in", "left on", "stay"}, {"ward", "vent"}, {"ward", "dose (mg)"}, {"eaten", "served"}]
+    assert all(columns in [set(law.columns) for law in laws] for columns in expected)
+    assert any("cost" in law.columns for law in laws)
+    for law in laws:
+        shares = [counted(table, pasted(schema, law.line)) for table in (real, synthetic)]
+        assert shares == pytest.approx([law.real, law.synthetic], abs=0.001), law.line
