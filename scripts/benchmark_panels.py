@@ -1,6 +1,7 @@
 """Fills data/panels.csv: an analyst's answers from real and synthetic panels, at ε = 10 and δ = 1e-6.
 
-Each run has default settings and no public data. Stop it at any time: finished runs are kept.
+privorl has default settings and no public data. `--method mostlyai` installs and runs the peer.
+Stop it at any time: finished runs are kept.
 """
 
 import argparse
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pandas as pd
+import peer_mostlyai
 from filelock import FileLock
 from panels import PANELS, files
 
@@ -18,17 +20,30 @@ from privorl.runtime.files import replacing
 
 ROOT = Path(__file__).resolve().parent.parent
 KEY = ["panel", "method", "run"]
-# From a table, its schema and a folder, a synthetic table and facts about the run.
-Method = Callable[[Path, Path, Path], tuple[Path, dict[str, float]]]
+# The peer's noise must be set from its steps beforehand. These keep a run within about five CPU-minutes.
+PEER_STEPS = {"nlswork": 240, "trial": 700, "psid": 450, "muscatine": 900}
+# From a panel's name, its table, its schema and a folder, a synthetic table and facts about the run.
+Method = Callable[[str, Path, Path, Path], tuple[Path, dict[str, float]]]
 
 
-def _privorl(table: Path, schema: Path, folder: Path) -> tuple[Path, dict[str, float]]:
+def _privorl(_: str, table: Path, schema: Path, folder: Path) -> tuple[Path, dict[str, float]]:
     began, fresh = time.process_time(), not folder.exists()
     run = privorl.synthesize(table, schema=schema, level="trajectory", eps=10, out=folder, resume=True)
     return run.release / "synthetic.csv", {"CPU seconds": round(time.process_time() - began)} if fresh else {}
 
 
-METHODS: dict[str, Method] = {"real": lambda table, *_: (table, {}), "privorl": _privorl}
+def _mostlyai(name: str, table: Path, schema: Path, folder: Path) -> tuple[Path, dict[str, float]]:
+    settings, out = peer_mostlyai.Settings(steps=PEER_STEPS[name]), folder / "synthetic.csv"
+    synthetic, spent = peer_mostlyai.synthesize(table, schema, settings, folder.with_name("peer-mostlyai"))
+    peer_mostlyai.write(synthetic, spent, out)
+    return out, {"ε spent": spent["epsilon"], "δ spent": spent["delta"], "CPU seconds": spent["cpu_seconds"]}
+
+
+METHODS: dict[str, Method] = {
+    "real": lambda _, table, *rest: (table, {}),
+    "privorl": _privorl,
+    "mostlyai": _mostlyai,
+}
 
 
 def _results(path: Path) -> pd.DataFrame:
@@ -38,10 +53,11 @@ def _results(path: Path) -> pd.DataFrame:
 def measure(name: str, method: str, run: int, path: Path, work: Path) -> None:
     if (_results(path)[KEY] == [name, method, run]).all(axis=1).any():
         return
-    table, facts = METHODS[method](*files(name, work), work / f"{name}-{method}-{run}")
-    answers = PANELS[name].answers(pd.read_csv(table)) | facts
+    table, facts = METHODS[method](name, *files(name, work), work / f"{name}-{method}-{run}")
+    found = PANELS[name].answers(pd.read_csv(table))
+    answers = {what: round(float(value), 4) for what, value in found.items()} | facts
     print(name, method, run, *(f"\n  {what}: {value:.4g}" for what, value in answers.items()), flush=True)
-    rows = [[name, method, run, what, round(float(value), 4)] for what, value in answers.items()]
+    rows = [[name, method, run, what, float(value)] for what, value in answers.items()]
     with FileLock(work / "results.lock"), replacing(path) as partial:
         results = _results(path)
         results = pd.DataFrame([*results.to_numpy().tolist(), *rows], columns=results.columns)
