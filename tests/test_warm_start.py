@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import privorl
 from privorl.config import make_config
 from privorl.data.episodes import Episodes
-from privorl.data.layout import Layout, numbers
+from privorl.data.layout import Column, Layout, numbers
 from privorl.estimation.budget import allocate, sized
 from privorl.estimation.encoding import estimate_encoding
 from privorl.estimation.pool import Pool
@@ -110,3 +110,44 @@ def test_chosen_episodes_follow_the_returns_and_none_is_repeated():
     returns = match_returns(next(draws), lambda: next(draws), encoding, 2).returns
     assert len(np.unique(returns)) == len(returns) == 400
     np.testing.assert_allclose(np.histogram(returns, [0, 0.5, 0.9, 1])[0] / 400, [0.2, 0.6, 0.2], atol=0.03)
+
+
+def carts(limit, count=1500, length=30):
+    """A drifting cart that fails at random, or past `limit`. Otherwise a bumper stops it at 1."""
+    rng = np.random.default_rng(0)
+    push = rng.uniform(-1, 1, (count, length)) + rng.normal(size=(count, 1))
+    x = np.pad(0.03 * push.cumsum(1), ((0, 0), (1, 0)))
+    x = x if limit else x.clip(-1, 1)
+    ends = (rng.random(push.shape) < 0.03) | (np.abs(x[:, 1:]) > (limit or 2))
+    kept = ends.cumsum(1) - ends == 0
+    layout = Layout(observations=numbers("x", 1), actions=numbers("push", 1))
+    before, action, after = (a[kept][:, None] for a in (x[:, :-1], push, x[:, 1:]))
+    return Episodes(
+        layout, before, action, 0 * after[:, 0], after, kept.sum(1), ends.any(1), np.ones(count, bool)
+    )
+
+
+@pytest.mark.parametrize("limit", [1.0, None])
+def test_a_limit_that_ends_episodes_is_found_and_a_bumper_is_none(limit):
+    data, rng = carts(limit), np.random.default_rng(0)
+    curator = toy.curator(data, "trajectory", 1.0, count=len(data))
+    world = fit_world(Pool(curator, "world-model"), estimate_encoding(curator), True, 0, rng)
+    assert len(world.exits) == (2 if limit else 0)
+    if limit:
+        drawn = world.rollouts(2000, rng)
+        assert np.abs(drawn.observations).max() == pytest.approx(limit, abs=0.08)
+
+
+def test_the_attributes_of_a_start_depend_on_each_other_as_in_the_data():
+    rng, count = np.random.default_rng(0), 3000
+    first = rng.integers(3, size=count)
+    states = np.column_stack([first, (first == 2) ^ (rng.random(count) < 0.1)]).astype(np.float32)
+    columns = [Column(name=f"c{n}", kind="category", values=tuple(range(n)), static=True) for n in (3, 2)]
+    zeros, no = np.zeros((count, 1), np.float32), np.zeros(count, bool)
+    layout = Layout(observations=tuple(columns), actions=numbers("push", 1))
+    data = Episodes(layout, states, zeros, zeros[:, 0], states, np.ones(count, int), no, ~no)
+    curator = toy.curator(data, "trajectory", 1.0, count=count)
+    drawn = fit_world(Pool(curator, "world-model"), estimate_encoding(curator), True, 0, rng).starts.draw(
+        4000, rng
+    )
+    assert ((drawn[:, 0] == 2) == drawn[:, 1]).mean() == pytest.approx(0.9, abs=0.05)

@@ -8,6 +8,7 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.estimation.moments import Means, Rows, every_step, power, spectrum
 from privorl.estimation.pool import Pool
+from privorl.estimation.world.exits import find_exits
 from privorl.estimation.world.imitation import imitate
 from privorl.estimation.world.regression import ClassRegression, NumberRegression
 from privorl.models.encoding import Encoding
@@ -20,14 +21,17 @@ T = TypeVar("T")
 REFERENCE_ROWS = 3000
 # Each part's claim on the budget: for its numbers, and for its classes.
 CLAIMS = {"policy": (2.5, 2.5), "dynamics": (5.0, 1.0), "ending": (0.0, 2.0), "reward": (1.5, 1.5)}
-STARTS, OCCUPANCY, IMITATION = 1.0, 0.3, 0.4
+STARTS, OCCUPANCY, IMITATION, EXITS = 1.0, 0.3, 0.4, 1.0
+USUAL_INDICATORS = 5
 
 
 def fit_world(pool: Pool, encoding: Encoding, episodic: bool, rounds: int, rng: np.random.Generator) -> World:
     """`rounds` are those of imitation."""
     world = World(encoding, episodic)
     may_end = pool.curator.plan.unit == "transition" or any(chance for chance, _ in encoding.lengths)
-    claims = {"starts": STARTS, "occupancy": OCCUPANCY * episodic}
+    # Attributes last for a whole episode, and the noise in their products grows with their number.
+    breadth = float(np.clip(sum(map(outputs, world.state.sizes)) / USUAL_INDICATORS, 1, 8))
+    claims = {"starts": STARTS * breadth, "occupancy": OCCUPANCY * episodic}
     for name, (numbers, classes) in CLAIMS.items():
         columns = getattr(world, name).columns
         claims[f"{name} numbers"] = numbers * bool(columns.count)
@@ -36,6 +40,7 @@ def fit_world(pool: Pool, encoding: Encoding, episodic: bool, rounds: int, rng: 
         )
     steerable = encoding.mean_length >= 10 and world.dynamics.columns.count and encoding.layout.actions
     claims["imitation"] = IMITATION * bool(episodic and steerable and rounds > 1)
+    claims["exits"] = EXITS * bool(episodic and steerable and may_end)
     steps_rows = every_step(encoding, pool.curator.count)
 
     def spend(name: str, fit: Callable[[Means], T], rows: Rows = steps_rows) -> T | None:
@@ -80,6 +85,8 @@ def fit_world(pool: Pool, encoding: Encoding, episodic: bool, rounds: int, rng: 
     fit("policy", "action", likely=state)
     fit("dynamics", "after", likely=state + action)
     fit("ending", "terminated", likely=0)
+    endings = _examples(world, world.ending, "terminated", 1)
+    world.exits = spend("exits", lambda means: find_exits(means, world, endings), _last_steps(encoding)) or ()
     fit("reward", "reward", likely=0)
     spend("imitation", lambda means: imitate(means, world, rounds, rng))
     return world
@@ -87,6 +94,10 @@ def fit_world(pool: Pool, encoding: Encoding, episodic: bool, rounds: int, rng: 
 
 def _first_steps(encoding: Encoding) -> Rows:
     return lambda chunk: (chunk.offsets[:-1], np.full(len(chunk), 1 / encoding.episodes_per_unit))
+
+
+def _last_steps(encoding: Encoding) -> Rows:
+    return lambda chunk: (chunk.offsets[1:] - 1, np.full(len(chunk), 1 / encoding.episodes_per_unit))
 
 
 def _examples(

@@ -9,13 +9,14 @@ from privorl.data.layout import Column
 from privorl.models.encoding import Encoding, Scale
 from privorl.models.world.columns import Columns
 from privorl.models.world.linear import Basis, choose
-from privorl.models.world.parts import Part, States, Steps, Value
+from privorl.models.world.parts import Exit, Part, States, Steps, Value
 
 PROPOSALS = 5
 
 
 class World:
     starts: States
+    exits: tuple[Exit, ...] = ()
     # If set, the policy proposes several actions, and weighs each by exp(its next state's value).
     value: Value | None = None
     # Of the policy. Below 1, it strays less from its usual action.
@@ -101,6 +102,9 @@ class World:
             steps.action = self._act(steps, rng)
         steps.after = self.dynamics.draw(steps, rng)
         steps.terminated = self.ending.draw(steps, rng)
+        if self.exits:
+            scores = self.state.inputs(steps.after)
+            steps.terminated[np.any([own.passed(scores) for own in self.exits], 0)] = 1
         steps.reward = self.reward.draw(steps, rng)
         return steps
 

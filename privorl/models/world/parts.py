@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from privorl.models.world.columns import Columns
 from privorl.models.world.linear import Basis, Categorical, Normal, choose, indicators, outputs
 
 VALUE_FEATURES = 256
+# On the indicators' covariance, so that a rare class and its noise explain little.
+RIDGE = 0.01
 
 
 @dataclass
@@ -61,6 +64,17 @@ class Value:
         return self.with_weights(self.weights + rate * other.weights)
 
 
+class Exit(NamedTuple):
+    """An episode terminates once `side` times the score of one of the state's numbers passes `limit`."""
+
+    number: int
+    side: int
+    limit: float
+
+    def passed(self, scores: np.ndarray) -> np.ndarray:
+        return self.side * scores[:, self.number] > self.limit
+
+
 @dataclass
 class Part:
     """One part of a step, given what was drawn before it."""
@@ -81,21 +95,34 @@ class Part:
 
 @dataclass(frozen=True)
 class States:
-    """Classes by their shares, and then normal numbers given the classes."""
+    """Each class by a linear probability model of those before it, and then normal numbers given them all."""
 
     columns: Columns
     # Of the numbers and then the indicators.
     mean: np.ndarray
     covariance: np.ndarray
 
+    def _classes(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        split, sizes = self.columns.count, self.columns.sizes
+        mean, covariance = self.mean[split:].clip(0, 1), self.covariance[split:, split:]
+        classes, seen, first = np.zeros((count, len(sizes)), np.int64), np.zeros((count, len(mean))), 0
+        for n, size in enumerate(sizes):
+            before, own = slice(first), slice(first, first + outputs(size))
+            slopes = np.linalg.solve(
+                covariance[before, before] + RIDGE * np.eye(first), covariance[before, own]
+            )
+            chances = (mean[own] + seen[:, before] @ slopes).clip(0, 1)
+            # Cutting at zero makes rare classes commoner than they are.
+            chances = (chances * mean[own] / chances.mean(0).clip(1e-9)).clip(0, 1)
+            classes[:, n] = choose(chances if size > 2 else np.c_[1 - chances.sum(1), chances], rng)
+            seen[:, own], first = indicators(classes[:, [n]], [size]) - mean[own], own.stop
+        return classes
+
     def draw(self, count: int, rng: np.random.Generator, spread: float = 1.0) -> np.ndarray:
         split, sizes = self.columns.count, self.columns.sizes
-        shares = np.split(self.mean[split:].clip(0, 1), np.cumsum([outputs(size) for size in sizes]))
-        classes = np.zeros((count, len(sizes)), np.int64)
-        for chosen, size, own in zip(classes.T, sizes, shares, strict=False):
-            chosen[:] = choose(np.tile(own if size > 2 else np.r_[1 - own.sum(), own], (count, 1)), rng)
+        classes = self._classes(count, rng)
         given, cross = self.covariance[split:, split:], self.covariance[split:, :split]
-        slopes = np.linalg.solve(given + 0.01 * np.eye(len(given)), cross)
+        slopes = np.linalg.solve(given + RIDGE * np.eye(len(given)), cross)
         values, directions = np.linalg.eigh(self.covariance[:split, :split] - cross.T @ slopes)
         # Cut off, since starts mostly come from a box and normal tails would lie outside it.
         noise = rng.standard_normal((count, split)).clip(-2.5, 2.5) @ (directions * values.clip(0) ** 0.5).T
