@@ -46,6 +46,7 @@ class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     curiosity: float = Field(0.0, ge=0, lt=1)
     finetuning_curiosity: float = Field(0.0, ge=0, lt=1)
 
+    calibration: bool = True
     critic: float = Field(0.7, ge=0)
     critic_share: float = Field(0.35, gt=0, lt=1)
     effort: float = Field(4.0, ge=1, le=100)
@@ -74,6 +75,7 @@ _PAPER = {
     "curiosity": 0.3,
     "public_rewards": True,
     "frequencies": 0,
+    "calibration": False,
     "critic": 0,
     "sampler": "heun",
     "sampler_steps": 16,

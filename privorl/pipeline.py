@@ -5,10 +5,12 @@ from functools import partial
 from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.estimation.budget import check_selection, divide_budget, settle_sizes
+from privorl.estimation.calibration import calibrate
 from privorl.estimation.encoding import estimate_encoding
 from privorl.estimation.marginals import match_marginals, measure_marginals
 from privorl.estimation.pretraining import pretrain
 from privorl.estimation.rejection import spare_steps, train_discriminator
+from privorl.estimation.rules import keep_rules
 from privorl.estimation.training import finetune
 from privorl.estimation.warm_start import world_rollouts
 from privorl.models.generator import Featurizer, Generator
@@ -32,10 +34,12 @@ def train(curator: Curator, config: Config, public: Episodes | None, random: Ran
     marginals = measure_marginals(model, curator)
     synthetic_states = match_marginals(model, marginals, random, curator.checkpoints, "corrected")
 
-    if not curator.plan.has("critic"):
-        return Trained(model)
-    discriminator = train_discriminator(curator, model.featurizer, synthetic_states)
-    if discriminator is None and (steps := spare_steps(curator)):
-        finetune(model, curator, teacher, random, "critic", steps)
-        match_marginals(model, marginals, random, curator.checkpoints, "corrected-again")
-    return Trained(model, discriminator)
+    discriminator = None
+    if curator.plan.has("critic"):
+        discriminator = train_discriminator(curator, model.featurizer, synthetic_states)
+        if discriminator is None and (steps := spare_steps(curator)):
+            finetune(model, curator, teacher, random, "critic", steps)
+            match_marginals(model, marginals, random, curator.checkpoints, "corrected-again")
+
+    keep_rules(model, curator, random)
+    return Trained(model, discriminator, calibrate(model, curator, random))

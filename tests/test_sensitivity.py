@@ -12,12 +12,14 @@ import numpy as np
 import pytest
 import torch
 import toy
+import toy_cohort
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from privorl import pipeline
 from privorl.config import DENOISERS, Config
 from privorl.data.layout import numbers
+from privorl.data.schema import validate
 from privorl.estimation import warm_start
 from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
@@ -29,6 +31,7 @@ from privorl.privacy.sums import Histogram, Histograms, Products
 from privorl.privacy.units import Units
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
+from privorl.sources import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 EXTREMES = [None, math.nan, math.inf, -math.inf, 1e30, -3e38, 1e-40, 0.0]
@@ -131,6 +134,50 @@ def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(
         Seeded(0),
     )
     assert seen == {mechanism.name for mechanism in by_kind(curator.plan.mechanisms)[1]}
+
+
+@pytest.mark.parametrize(("level", "unit"), toy.KINDS)
+def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(level, unit):
+    """The sums that only tables get, with units that are as usual and units that hold extremes."""
+    table, schema = toy_cohort.table(1500), dict(toy_cohort.SCHEMA)
+    if unit == "transition":
+        # Time and static values would raise the unit.
+        schema = {"episode": "id", "reward": "total", "actions": {"dose": {}}}
+        schema["observations"] = {
+            name: toy_cohort.SCHEMA["observations"][name] for name in ("married", "never", "a", "b")
+        }
+    data = load(table, validate(schema))
+    data = replace(data, people=np.arange(len(data)) // 2 if unit == "person" else None)
+    seen = set()
+
+    def neighbours(value):
+        some = data.select(np.arange(12))
+        if unit == "transition":
+            ones = np.ones(some.steps, np.int64)
+            some = replace(some, lengths=ones, terminated=ones == 0, has_final=ones == 1)
+        own = np.isin(np.arange(len(some)), [4, 5] if unit == "person" else [4])
+        if value is not None:
+            rows = np.repeat(own, some.lengths)
+            real = [column.kind != "category" for column in data.layout.observations]
+            some.observations[np.ix_(rows, real)], some.rewards[rows] = value, value
+        parts = (some.select(np.flatnonzero(chosen)) for chosen in (own | ~own, ~own, own))
+        return [
+            replace(part, people=np.arange(len(part)) // 2 if unit == "person" else None) for part in parts
+        ]
+
+    class Checked(Curator):
+        def sum(self, name, query, *rest, **named):
+            seen.add(name)
+            for value in EXTREMES if name in ("rules", "calibration") else ():
+                whole, others, own = (query.exact(Units(part, unit))[0] for part in neighbours(value))
+                assert np.linalg.norm(whole - others) <= query.sensitivity * (1 + 1e-6)
+                assert np.linalg.norm(whole - others - own) <= query.sensitivity * 1e-4
+            return super().sum(name, query, *rest, **named)
+
+    curator = Checked(data, Budget(unit=unit, epsilon=10, delta=1e-6), Checkpoints(None, Cluster()))
+    config = Config(level=level, steps=30, **toy.TINY | {"warm_start": 0, "critic": 0})
+    pipeline.train(curator, config, None, Seeded(0))
+    assert {"rules", "calibration"} <= seen
 
 
 def test_the_property_fails_for_a_query_that_mixes_units_or_understates_its_sensitivity():

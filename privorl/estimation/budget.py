@@ -14,6 +14,7 @@ from privorl.data.layout import Layout
 from privorl.errors import InputError
 from privorl.estimation.laws import MOST_COLUMNS
 from privorl.estimation.planning import Allocation, calibrated, gaussian_mu
+from privorl.models.statistics import MOST_TERMS
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget, Gaussian, Plan
 from privorl.runtime.notices import headed
@@ -63,6 +64,12 @@ def _statistics(signal: float, layout: Layout, unit: str, config: Config, public
     }
     if unit != "transition":
         shares["lengths"] = share(50, 0.07)
+    calibrating = layout.table is not None and config.calibration
+    # A machine's state is all real numbers, and its dynamics need most of the budget. A cohort's is mixed.
+    cohort = calibrating and any(c.kind != "number" or c.static for c in layout.observations if not c.clock)
+    if calibrating:
+        shares["rules"] = share(450, 0.06 if cohort else 0.02)
+        shares["calibration"] = share(80 * min(width_of(layout), MOST_TERMS), 0.3 if cohort else 0.08)
     if config.warm_start and width_of(layout) <= WIDEST_WORLD:
         if 2 <= (real := sum(c.kind == "number" for c in layout.observations)) <= MOST_COLUMNS:
             shares["laws"] = share(28 * real**0.5, 0.12)
@@ -72,7 +79,12 @@ def _statistics(signal: float, layout: Layout, unit: str, config: Config, public
         if public < AMPLE_PUBLIC or signal < CLEAR_SIGNAL:
             shares["world-model"] = min(wanted, most)
     judged = signal * ((1 - sum(shares.values())) * config.critic_share) ** 0.5 >= JUDGING_SIGNAL
-    if config.critic and layout.observations and (judged or "critic" in config.model_fields_set):
+    # It guards the walls of a continuous space. For a cohort, calibration does more with less.
+    if (
+        config.critic
+        and layout.observations
+        and ((judged and not cohort) or "critic" in config.model_fields_set)
+    ):
         shares["critic-calibration"] = share(15, 0.015)
     return shares
 
@@ -105,7 +117,7 @@ def sized(count: int, layout: Layout, budget: Budget, config: Config, public: in
 def settle_sizes(curator: Curator, config: Config, public: int) -> Config:
     """Stored, so that a resumed run builds the model that it began."""
     if has_first_method(curator.plan):
-        return config.model_copy(update={"warm_start": 0.0})
+        return config.model_copy(update={"warm_start": 0.0, "calibration": False})
     sizes = partial(sized, curator.count, curator.layout, curator.budget, config, public)
     stored = curator.checkpoints.record("settings", Config, sizes)
     return stored.model_copy(update={"micro_rows": config.micro_rows})

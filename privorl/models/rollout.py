@@ -7,9 +7,10 @@ import torch
 
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.rules import Rule
+from privorl.models.calibration import POOL, Calibration, pick
 from privorl.models.constraints import Constraints
 from privorl.models.discriminator import Discriminator
-from privorl.models.drawing import Draw
+from privorl.models.drawing import Draw, join
 from privorl.models.generator import Generator
 from privorl.models.random import Random
 from privorl.models.returns import match_returns
@@ -17,12 +18,15 @@ from privorl.models.sampler import Sampler, chunk_size
 from privorl.models.subgroup import Subgroup
 
 MOST_REDRAWS = 2
+# Picked at a time. A smaller pool leaves the tilt little to choose from, and a larger one fills the memory.
+FEWEST_PICKED, MOST_PICKED = 32, 4096
 
 
 @dataclass(frozen=True)
 class Trained:
     model: Generator
     discriminator: Discriminator | None = None
+    calibration: Calibration | None = None
 
 
 @torch.no_grad()
@@ -59,7 +63,31 @@ def sample(
     return Draw(data, round(forced * data.steps))
 
 
+@torch.no_grad()
+def released(trained: Trained, count: int, random: Random, where: Rule | None = None) -> Draw:
+    """As `sample`, but where there is a calibration they are picked from a larger pool."""
+    model, discriminator, calibration = trained.model, trained.discriminator, trained.calibration
+    if calibration is None:
+        return sample(model, discriminator, count, random, where=where)
+    sampler = (
+        Subgroup(Constraints(model, random), discriminator, where)
+        if where
+        else Sampler(model, discriminator, random, Constraints.if_any(model, random, True))
+    )
+    picked = []
+    for size in _sizes(count, MOST_PICKED):
+        wanted = max(size, FEWEST_PICKED)
+        pool = join([sampler.draw(n) for n in _sizes(POOL * wanted, chunk_size(model))], POOL * wanted)
+        luck = random.uniform(POOL * wanted).cpu().numpy()
+        picked.append(pool.select(pick(calibration, pool.episodes, wanted, luck, where is None)[:size]))
+    return join(picked, count)
+
+
+def _sizes(count: int, most: int) -> list[int]:
+    return [len(part) for part in np.array_split(np.arange(count), -(-count // most))]
+
+
 def unfiltered(model: Generator, count: int, random: Random) -> Episodes:
     """Any number of samples with no discriminator. It fits the model's hazard offsets on the way."""
-    sizes = [len(part) for part in np.array_split(np.arange(count), -(-count // chunk_size(model)))]
+    sizes = _sizes(count, chunk_size(model))
     return concatenate([sample(model, None, size, random, fit_lengths=True).episodes for size in sizes])

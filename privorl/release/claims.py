@@ -19,6 +19,7 @@ FIRST_STATISTICS = ("histograms", "moments", "points")
 ALWAYS = ("count", *STATISTICS, "model")
 # These see every unit, so no sample rate can lower their cost.
 FULL_DATA = {*STATISTICS, *FIRST_STATISTICS, "lengths", "laws", "world-model", "critic-calibration"}
+FULL_DATA |= {"rules", "calibration"}
 _total_epsilon = functools.lru_cache(maxsize=16)(total_epsilon)
 
 
@@ -116,6 +117,7 @@ def _check_mechanisms(label: Label, model: ModelFacts) -> None:
     # The first method trained a discriminator even where it then left it out of the release.
     if model.has_discriminator or (first and settings["critic"] and model.layout.observations):
         needed += ["critic", "critic-calibration"]
+    needed += ["rules"] * model.has_rules + ["calibration"] * model.is_calibrated
     # The vote on categories is either fixed, or Gaussian with a fixed threshold.
     fixed, full = {"count", "categories"}, FULL_DATA
     if label.plan.has("category-threshold"):

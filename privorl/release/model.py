@@ -3,14 +3,15 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
 from privorl.config import Config
 from privorl.data.layout import Layout
 from privorl.errors import InputError
+from privorl.models.calibration import Calibration
 from privorl.models.discriminator import Discriminator
 from privorl.models.encoding import Encoding
 from privorl.models.generator import Featurizer, Generator
@@ -25,7 +26,7 @@ from privorl.runtime.checkpoints import (
     save_tensors,
 )
 
-# Format 2 adds the columns' spans, the returns, the laws and the setting `warm_start`.
+# Format 2 adds the columns' spans, the returns, the laws, the calibration and their settings.
 MODEL_FORMAT = 2
 # What the header of the weights may hold.
 METADATA = {"format", "privorl_format"}
@@ -37,6 +38,13 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     encoding: Encoding
     config: Config
     warnings: tuple[str, ...]
+    calibration: Calibration | None = None
+
+    @model_validator(mode="after")
+    def _calibration_fits(self) -> Self:
+        if self.calibration:
+            self.calibration.basis.check(len(self.encoding.layout.columns), self.config.level == "trajectory")
+        return self
 
 
 @dataclass(frozen=True)
@@ -50,6 +58,8 @@ class ModelFacts:
     steps_per_episode: float
     episodes_per_unit: float
     has_discriminator: bool
+    has_rules: bool
+    is_calibrated: bool
 
 
 def _networks(trained: Trained) -> torch.nn.Module:
@@ -58,7 +68,12 @@ def _networks(trained: Trained) -> torch.nn.Module:
 
 def save_model(folder: Path, trained: Trained, warnings: tuple[str, ...]) -> None:
     featurizer = trained.model.featurizer
-    card = ModelCard(encoding=featurizer.encoding, config=featurizer.config, warnings=portable(warnings))
+    card = ModelCard(
+        encoding=featurizer.encoding,
+        config=featurizer.config,
+        warnings=portable(warnings),
+        calibration=trained.calibration,
+    )
     save_record(folder / MODEL, card, MODEL_FORMAT)
     save_tensors(folder / WEIGHTS, _networks(trained).state_dict())
 
@@ -71,7 +86,9 @@ def load_model(release: Path, card: ModelCard, device: torch.device | str = "cpu
     featurizer = Featurizer(card.encoding, card.config, device)
     judged = any(name.startswith("critic.") for name in tensors)
     with torch.random.fork_rng(devices=[]):
-        trained = Trained(Generator(featurizer), Discriminator(featurizer) if judged else None)
+        trained = Trained(
+            Generator(featurizer), Discriminator(featurizer) if judged else None, card.calibration
+        )
     networks = _networks(trained)
     _check_weights(release, tensors, networks.state_dict())
     networks.load_state_dict(tensors)
@@ -110,4 +127,6 @@ def open_model(release: Path) -> ModelFacts:
         steps_per_episode=encoding.mean_length,
         episodes_per_unit=encoding.episodes_per_unit,
         has_discriminator=trained.discriminator is not None,
+        has_rules=bool(encoding.rules or encoding.times),
+        is_calibrated=card.calibration is not None,
     )

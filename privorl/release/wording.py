@@ -59,6 +59,8 @@ MECHANISMS = {
     "laws": "Noisy moments and a noisy vote, which find equations that every state meets.",
     "world-model": "Noisy sums for a small model of the dynamics, on whose rollouts training starts.",
     "shares": "Noisy counts of how often discrete values occur and repeat, which the model matches.",
+    "rules": "Noisy moments and noisy votes, which find rules and a grid for time that nearly all rows keep.",
+    "calibration": "Noisy means and products of the columns, which the synthetic rows are picked to match.",
     "model": "DP-SGD on the diffusion model, which clips each unit's gradient and adds noise to the sum.",
     "critic": "DP-SGD on a discriminator of real against synthetic states, which rejects poor samples. If it "
     "fails its trial, its other steps train the diffusion model.",

@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from privorl.estimation import calibration, rules
 from privorl.estimation.budget import divide_budget, size_warnings, sized
 from privorl.estimation.marginals import PILOT_RATES, PILOT_STEPS
 from privorl.estimation.pretraining import PRETRAINING_ROWS
 from privorl.estimation.rejection import discriminator_objective
 from privorl.estimation.training import model_objective
+from privorl.models.calibration import POOL
 from privorl.models.discriminator import Discriminator
 from privorl.models.encoding import Encoding, Scale
 from privorl.models.generator import Featurizer, Generator
@@ -35,6 +37,8 @@ EPISODE_BYTES, EPISODE_SECONDS = 1800, 0.0006
 USUAL_REDRAWS = 1.8
 # The warm start's time over that of its pre-training alone.
 WORLD_COST = 1.7
+# Drawing a table's rows with the rules that are found, over drawing them with none.
+RULES_COST = 1.6
 
 
 @dataclass(frozen=True)
@@ -118,9 +122,10 @@ def forecast(job: Job, size: int | None, device: torch.device) -> Forecast:
     a_draw = (
         _seconds(lambda: sample(model, None, batch, random)) / batch / (len(lengths) if autoregressive else 1)
     )
-    seconds += a_draw * (
-        steps * (USUAL_REDRAWS if plan.has("critic") else 1) + PILOT_STEPS * len(PILOT_RATES)
-    )
+    drawn = steps * (USUAL_REDRAWS if plan.has("critic") else 1)
+    if plan.has("calibration"):
+        drawn = RULES_COST * (POOL * drawn + calibration.PILOT_STEPS) + rules.PILOT_STEPS
+    seconds += a_draw * (drawn + PILOT_STEPS * len(PILOT_RATES))
 
     width = len(data.layout.columns) + (0 if autoregressive else len(data.layout.observations))
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())

@@ -61,8 +61,7 @@ def release_samples(
             if cluster.rank < len(shared):
                 number, name = shared[cluster.rank]
                 random = Seeded(seed, 1, number, device=cluster.device)
-                networks = trained.model, trained.discriminator
-                drawn = _tensors(rollout.sample(*networks, counts[name], random, where=where))
+                drawn = _tensors(rollout.released(trained, counts[name], random, where))
             for (_, name), tensors in zip(shared, cluster.gather(drawn), strict=False):
                 saved.save(name, tensors or {})
                 advance(counts[name])
