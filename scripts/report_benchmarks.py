@@ -1,4 +1,4 @@
-"""Rewrites the tables and figures of docs/benchmarks.md and the README from data/benchmarks.csv.
+"""Rewrites the tables and figures of docs/benchmarks.md and the README from the files in data/.
 
 The picture of paths is redrawn too if benchmark_utility.py's synthetic data is still in runs/benchmarks, or
 in the folder given as an argument.
@@ -12,6 +12,7 @@ from pathlib import Path
 import pandas as pd
 import study
 from matplotlib.figure import Figure
+from panels import PANELS
 from scipy import stats
 from study import LEVELS, MAIN, Cell, cell
 
@@ -20,6 +21,7 @@ import privorl
 ROOT = Path(__file__).resolve().parent.parent
 IMAGES = ROOT / "docs" / "images"
 COLOURS = {"real": "#52514e", "transition": "#2a78d6", "trajectory": "#eb6834"}
+METHODS = {"real": "Real", "privorl": "privorl", "mostlyai": "mostlyai-engine"}
 MEASURES = {
     "marginal": ("Marginal", "{:.3f}"),
     "correlation": ("Correlation", "{:.3f}"),
@@ -130,6 +132,23 @@ def tables(scores: Scores) -> dict[str, str]:
     }
 
 
+def panel_tables(path: Path) -> str:
+    """Every run's answer, since an analyst gets one release and not their mean."""
+    frame, parts = pd.read_csv(path), []
+    for name in PANELS:
+        rows = [
+            [str(measure), *(", ".join(map(_figure, own.value[own.method == m])) for m in METHODS)]
+            for measure, own in frame[frame.panel == name].groupby("measure", sort=False)
+            if measure != "δ spent"
+        ]
+        parts.append(table([f"`{name}`", *METHODS.values()], rows))
+    return "\n\n".join(parts)
+
+
+def _figure(value: float) -> str:
+    return f"{value:.{3 if abs(value) < 1 else 2 if abs(value) < 10 else 0}f}".replace("-", "−") if value else "0"
+
+
 def draw_curve(scores: Scores) -> None:
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes, budgets = figure.subplots(), (1, 3, 10)
@@ -137,7 +156,8 @@ def draw_curve(scores: Scores) -> None:
     axes.axhspan(mean - half, mean + half, color=COLOURS["real"], alpha=0.12, linewidth=0)
     axes.axhline(mean, color=COLOURS["real"], linestyle="--", label="real data")
     for level, nudge in zip(LEVELS, (0.98, 1.02), strict=True):
-        run = [eps for eps in budgets if len(scores.rows(cell(MAIN, level, eps)))]
+        if not (run := [eps for eps in budgets if len(scores.rows(cell(MAIN, level, eps)))]):
+            continue
         means, halves = zip(*(scores.interval(cell(MAIN, level, eps)) for eps in run), strict=True)
         places = [eps * nudge for eps in run]
         axes.errorbar(
@@ -190,8 +210,9 @@ def filled(text: str, parts: dict[str, str]) -> str:
 
 if __name__ == "__main__":
     results = Scores(ROOT / "data" / "benchmarks.csv")
+    parts = tables(results) | {"panels": panel_tables(ROOT / "data" / "panels.csv")}
     for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
-        page.write_text(filled(page.read_text(encoding="utf-8"), tables(results)), encoding="utf-8")
+        page.write_text(filled(page.read_text(encoding="utf-8"), parts), encoding="utf-8")
     IMAGES.mkdir(exist_ok=True)
     draw_curve(results)
     draw_paths(Path(sys.argv[1]) if sys.argv[1:] else ROOT / "runs" / "benchmarks")

@@ -23,11 +23,14 @@ REFERENCE_ROWS = 3000
 CLAIMS = {"policy": (2.5, 2.5), "dynamics": (5.0, 1.0), "ending": (0.0, 2.0), "reward": (1.5, 1.5)}
 STARTS, OCCUPANCY, IMITATION, EXITS = 1.0, 0.3, 0.4, 1.0
 USUAL_INDICATORS = 5
+# With this much signal in steps, the few units that pass a span hold a negligible share of them.
+MANY_STEPS = 10_000
 
 
 def fit_world(pool: Pool, encoding: Encoding, episodic: bool, rounds: int, rng: np.random.Generator) -> World:
     """`rounds` are those of imitation."""
     world = World(encoding, episodic)
+    world.saturates = pool.signal * encoding.steps_per_unit >= MANY_STEPS
     may_end = pool.curator.plan.unit == "transition" or any(chance for chance, _ in encoding.lengths)
     # Attributes last for a whole episode, and the noise in their products grows with their number.
     breadth = float(np.clip(sum(map(outputs, world.state.sizes)) / USUAL_INDICATORS, 1, 8))

@@ -21,6 +21,8 @@ class World:
     value: Value | None = None
     # Of the policy. Below 1, it strays less from its usual action.
     temperature: float = 1.0
+    # Whether actions stop at their spans. A linear policy would push far harder than any real one did.
+    saturates: bool = False
 
     def __init__(self, encoding: Encoding, episodic: bool) -> None:
         self.encoding, self.episodic = encoding, episodic
@@ -32,6 +34,7 @@ class World:
         change = Columns(layout.observations, scales[:split], changing=True, laws=encoding.laws)
         ending = Columns([Column(name="terminated", kind="category", values=(0, 1))], [Scale()])
         self._reward = Columns([layout.reward], scales[-1:])
+        self._action_spans = np.reshape([s.span or (-np.inf, np.inf) for s in scales[split:-1]], (-1, 2)).T
         clock = [True] * episodic
 
         def time(steps: Steps) -> np.ndarray:
@@ -79,11 +82,10 @@ class World:
 
     def _act(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
         static = np.array([column.static for column in self.encoding.layout.actions], bool)
-        return np.where(
-            static & (steps.time[:, None] > 0),
-            steps.last_action,
-            self.policy.draw(steps, rng, self.temperature),
-        )
+        actions = self.policy.draw(steps, rng, self.temperature)
+        if self.saturates:
+            actions = actions.clip(*self._action_spans)
+        return np.where(static & (steps.time[:, None] > 0), steps.last_action, actions)
 
     def proposals(
         self, steps: Steps, value: Value, rng: np.random.Generator
