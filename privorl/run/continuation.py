@@ -21,9 +21,10 @@ from privorl.formats.table import is_table
 from privorl.formats.table.continued import ContinuedWriter
 from privorl.formats.table.read import read_with_ids
 from privorl.models.continuation import continue_episodes
-from privorl.models.random import Seeded
+from privorl.models.random import Random, Seeded
 from privorl.models.rollout import Trained
 from privorl.models.sampler import chunk_size
+from privorl.privacy.noise import SecureStream
 from privorl.release.label import CARD, CONTINUATION, MINARI, Label, write_json
 from privorl.release.wording import NOUNS
 from privorl.run.folder import Run
@@ -68,7 +69,7 @@ class Continuation(os.PathLike):
 
 
 def continue_given(
-    run: Run, given: Any, options: Options, size: int, out: Path, seed: int, device: Any
+    run: Run, given: Any, options: Options, size: int, out: Path, seed: int | None, device: Any
 ) -> Continuation:
     """`size` continuations of each given episode, one after another."""
     if run.level != "trajectory":
@@ -101,9 +102,11 @@ def continue_given(
             for first in range(0, total, each):
                 chosen, numbers = np.divmod(np.arange(first, min(first + each, total)), size)
                 real = data.select(chosen)
-                chunk = _continued(
-                    trained, real, going[chosen], Seeded(seed, 2, first // each, device=device)
+                # From a seed's stream, one person could work out how many draws another's steps took.
+                random = (
+                    SecureStream(device) if seed is None else Seeded(seed, 2, first // each, device=device)
                 )
+                chunk = _continued(trained, real, going[chosen], random)
                 arrays.write(chunk)
                 if table:
                     table.extend(chunk, real.lengths, chosen, numbers)
@@ -162,7 +165,7 @@ def _read(given: Any, options: Options, layout: Layout) -> tuple[Episodes, pd.Da
     return data, ids
 
 
-def _continued(trained: Trained, real: Episodes, going: np.ndarray, random: Seeded) -> Episodes:
+def _continued(trained: Trained, real: Episodes, going: np.ndarray, random: Random) -> Episodes:
     if not going.any():
         return real
     model = trained.model

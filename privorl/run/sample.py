@@ -151,12 +151,8 @@ def sample(
     require_verified(old.path)
     with process_group(device) as cluster:
         return cluster.on_rank_zero(
-            lambda: continue_given(old, given, options, size or 1, target, _seed(seed), cluster.device)
+            lambda: continue_given(old, given, options, size or 1, target, seed, cluster.device)
         )
-
-
-def _seed(seed: int | None) -> int:
-    return secrets.randbelow(MOST_SEED) if seed is None else seed
 
 
 def _new_release(old: Run, new: Run, size: int, where: str | None, seed: int | None, device: str) -> Run:
@@ -185,7 +181,7 @@ def _new_release(old: Run, new: Run, size: int, where: str | None, seed: int | N
     )
     _subgroup(provenance)
     with process_group(device) as cluster:
-        chosen = cluster.on_rank_zero(lambda: _seed(seed))
+        chosen = cluster.on_rank_zero(lambda: secrets.randbelow(MOST_SEED) if seed is None else seed)
         new.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".samples-", dir=new.path) as scratch:
             release_samples(
