@@ -146,7 +146,11 @@ def panel_tables(path: Path) -> str:
 
 
 def _figure(value: float) -> str:
-    return f"{value:.{3 if abs(value) < 1 else 2 if abs(value) < 10 else 0}f}".replace("-", "−") if value else "0"
+    return (
+        f"{value:.{3 if abs(value) < 1 else 2 if abs(value) < 10 else 0}f}".replace("-", "−")
+        if value
+        else "0"
+    )
 
 
 def draw_curve(scores: Scores) -> None:

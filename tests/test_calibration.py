@@ -109,6 +109,29 @@ def test_laws_that_the_real_rows_break_are_not_kept(seeded_noise):
     assert found.rules == () and (found.times is None or found.times.allows(np.array([80.0])).all())
 
 
+def test_a_wide_table_of_few_people_gets_no_false_law_from_thinned_votes(seeded_noise):
+    def noise(people, seed):
+        rng = np.random.default_rng(seed)
+        table = pd.DataFrame(rng.normal(size=(3 * people, 20)).round(3)).add_prefix("w")
+        schema = {"person": "id", "observations": {name: {} for name in table}}
+        table = table.assign(id=np.arange(3 * people) // 3, a=rng.random(3 * people) < 0.5)
+        return load(table, validate(schema | {"actions": {"a": {"type": "boolean"}}}))
+
+    real, pilot = noise(300, 0), noise(3000, 1)
+    encoding = Encoding(layout=real.layout, scales=(Scale(),) * len(real.layout.columns))
+    for _ in range(4):
+        assert find_rules(pool_of("rules", real, 2.3), encoding, pilot, True).rules == ()
+
+
+def test_a_strangers_model_cannot_hold_rules_that_would_stall_sampling():
+    layout = episodes(5, 0).layout
+    fields = {"layout": layout, "scales": (Scale(),) * len(layout.columns)}
+    long, tiny = " and ".join(["age * born == 17"] * 50), {"step": 1e-320}
+    for found in ({"rules": (long,)}, {"rules": ("age > 0",) * 65}, {"times": tiny}):
+        with pytest.raises(ValueError, match=r"too long|at most 64|out of range"):
+            Encoding(**fields, **found)
+
+
 class Stop(Exception):
     pass
 

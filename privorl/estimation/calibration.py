@@ -11,7 +11,7 @@ from privorl.estimation.pool import Pool
 from privorl.models.calibration import POOL, Calibration, balance
 from privorl.models.generator import Generator
 from privorl.models.random import Random
-from privorl.models.statistics import MOST_TERMS, is_key
+from privorl.models.statistics import MOST_TERMS, is_key, row_values
 from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Products
 
@@ -27,6 +27,8 @@ def calibrate(model: Generator, curator: Curator, random: Random) -> Calibration
     if not curator.plan.has("calibration"):
         return None
     pilot = stored_pilot(model, PILOT_STEPS, random, curator.checkpoints, "calibration-pilot")
+    if not np.nan_to_num(np.diff(row_values(pilot, False), axis=0)).any():
+        return None
     encoding, episodic = model.featurizer.encoding, model.featurizer.autoregressive
     per_unit = encoding.episodes_per_unit if episodic else encoding.steps_per_unit
     return curator.checkpoints.record(
@@ -45,7 +47,8 @@ def measure(pool: Pool, pilot: Episodes, episodic: bool, per_unit: float) -> Cal
         rows = chunk.offsets[:-1] if episodic else np.arange(chunk.steps)
         return rows, np.full((len(rows), 1), 1 / per_unit), calibration.vectors(chunk) - ours
 
-    noisy, count = pool.sum(Products(factors, ROOM * calibration.clip)), pool.curator.count
+    width = len(ours) * len(pilot) // pilot.steps // 16
+    noisy, count = pool.sum(Products(factors, ROOM * calibration.clip, width)), pool.curator.count
     target, key = ours.astype(np.float64), is_key(calibration.basis)
     for kind in (key, ~key):
         target[kind] += _shrunk(noisy.sums[0][0, kind] / count, noisy.deviation / count)

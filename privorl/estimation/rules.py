@@ -19,7 +19,7 @@ from privorl.estimation.identities import identities
 from privorl.estimation.pilot import stored_pilot
 from privorl.estimation.pool import Pool
 from privorl.estimation.significance import threshold
-from privorl.models.encoding import Encoding
+from privorl.models.encoding import MOST_RULES, Encoding
 from privorl.models.generator import Generator
 from privorl.models.random import Random
 from privorl.privacy.curator import Curator
@@ -30,7 +30,6 @@ from privorl.runtime.progress import say
 ROUNDS = (0.1, 0.1, 0.1, 0.1, 0.3)
 # A law is kept if the model breaks it this many times as often as real units could have, unseen.
 MARGIN = 2
-MOST_RULES = 64
 PILOT_STEPS = 50_000
 
 
@@ -83,14 +82,13 @@ def find_rules(pool: Pool, encoding: Encoding, pilot: Episodes, episodic: bool) 
             alive = [c for c in alive if not _absent(c)]
             if listed := tuple(time for time in times if time not in absent):
                 alive.insert(0, _on_grid(TimeGrid(values=listed), "step", pilot))
-        if alive:
+        if voted := alive:
             votes = pool.sum(_votes(alive), share)
             limit = threshold(votes.deviation, len(alive))
             alive = [c for c, count in zip(alive, votes.sums[0][0], strict=True) if count < limit]
     strictest = [*{c.family: c for c in reversed(alive)}.values()][::-1]
     # Clipped as real votes were, so that a false law cannot pass because its votes were thinned.
-    theirs = broken(strictest).astype(float)
-    counts = (theirs / np.sqrt(theirs.sum(1, keepdims=True).clip(1))).sum(0)
+    counts = (broken(strictest) / np.sqrt(broken(voted).sum(1, keepdims=True).clip(1))).sum(0)
     return _merged([c for c, count in zip(strictest, counts, strict=True) if count > least])
 
 

@@ -4,10 +4,10 @@ An episode's odds are exp(tilt · statistics). This is entropy balancing (Hainmu
 most one, which makes them chances of inclusion.
 """
 
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import BaseModel, PositiveFloat, model_validator
+from pydantic import BaseModel, Field, PositiveFloat, model_validator
 from scipy.optimize import minimize
 from scipy.special import expit
 
@@ -22,14 +22,17 @@ RIDGE, KEY_RIDGE = 0.3, 0.01
 STAGES, ITERATIONS = 4, 40
 
 
+Bounded = Annotated[float, Field(ge=-1e9, le=1e9)]
+
+
 class Calibration(BaseModel, frozen=True, extra="forbid"):
     basis: Basis
     # These standardise the statistics. The vector is then clipped, for real and synthetic episodes alike.
-    centre: tuple[float, ...]
-    scale: tuple[float, ...]
+    centre: tuple[Bounded, ...]
+    scale: tuple[Bounded, ...]
     clip: PositiveFloat
-    target: tuple[float, ...]
-    tilt: tuple[float, ...]
+    target: tuple[Bounded, ...]
+    tilt: tuple[Bounded, ...]
 
     @model_validator(mode="after")
     def _fits(self) -> Self:

@@ -9,14 +9,16 @@ from pydantic import BaseModel, Field, model_validator
 from torch import Tensor
 
 from privorl.data.layout import Column, Layout
+from privorl.data.limits import MAX_VALUE
 from privorl.data.rules import parse_rule
-from privorl.data.schema import MAX_EXPRESSIONS
 from privorl.data.times import TimeGrid
 from privorl.models.laws import Law, Projection
 
 # No score is larger, whatever the data holds.
 LARGEST_SCORE = 20.0
 UNKNOWN = -1
+# Found rules are few and short. A model may come from anywhere, and long ones would stall sampling.
+MOST_RULES, MOST_NODES = 64, 60
 
 
 class Scale(BaseModel, frozen=True, extra="forbid"):
@@ -58,13 +60,20 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     # Equations that every state meets.
     laws: tuple[Law, ...] = ()
     # Rules and a grid that were found in the data. Sampling keeps them where it can.
-    rules: tuple[str, ...] = Field((), max_length=MAX_EXPRESSIONS)
+    rules: tuple[str, ...] = Field((), max_length=MOST_RULES)
     times: TimeGrid | None = None
 
     @model_validator(mode="after")
     def _laws_fit(self) -> Self:
         for text in self.rules:
-            parse_rule(text, self.layout)
+            if len(list(parse_rule(text, self.layout).tree.walk())) > MOST_NODES:
+                raise ValueError("a found rule is too long")
+        if (
+            self.times
+            and self.times.step
+            and not 1e-9 <= self.times.step <= (12 if self.times.months else MAX_VALUE)
+        ):
+            raise ValueError("the step of the grid for time is out of range")
         if self.times and not any(column.clock for column in self.layout.observations):
             raise ValueError("there is a grid for time, but no time")
         return self

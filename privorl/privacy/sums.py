@@ -34,7 +34,7 @@ class Query(ABC):
 
     def exact(self, units: Units) -> list[np.ndarray]:
         totals: list[np.ndarray] = []
-        for chunk, owners in units.chunks():
+        for chunk, owners in units.chunks(getattr(self, "width", 0)):
             sums = [np.array(part, np.float64, order="C") for part in self.clipped_sums(chunk, owners)]
             totals = [a + b for a, b in zip(totals, sums, strict=True)] if totals else sums
         return [np.asarray(total) for total in totals]
@@ -92,6 +92,7 @@ class Products(Query):
 
     factors: Factors
     clip: float
+    width: int = 0  # What a row costs in memory, in columns, where that is more than the data has.
 
     @property
     def sensitivity(self) -> float:

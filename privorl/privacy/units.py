@@ -54,10 +54,10 @@ class Units:
         """The first rows of `count` of each unit's episodes."""
         return self.data.offsets[_spread(self._episodes[units], self._episodes[units + 1], count, stream)]
 
-    def chunks(self) -> Iterator[tuple[Episodes, np.ndarray]]:
+    def chunks(self, width: int = 0) -> Iterator[tuple[Episodes, np.ndarray]]:
         """Views of whole units, with each row's unit numbered from 0. They keep statistics' memory small."""
         data = self.data
-        stride = max(1, CHUNK_CELLS // len(data.layout.columns))
+        stride = max(1, CHUNK_CELLS // max(len(data.layout.columns), width))
         cuts = np.unique(
             np.append(np.searchsorted(self._rows, np.arange(0, data.steps, stride)), len(self._rows) - 1)
         )
