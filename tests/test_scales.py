@@ -118,12 +118,13 @@ def test_a_column_whose_range_was_not_found_is_named_in_the_label(tmp_path):
     assert '"x"' in warning and "dose" not in warning and "reward" not in warning
 
 
-def test_rows_four_hours_apart_stay_so(tmp_path):
+@pytest.mark.parametrize("eps", [7, 10])
+def test_rows_four_hours_apart_stay_so(eps, tmp_path):
     rng = np.random.default_rng(0)
     hours = rng.integers(10_000, size=400).repeat(6) + 4 * np.tile(np.arange(6), 400)
     table = pd.DataFrame({"stay": np.arange(2400) // 6, "pulse": rng.normal(80, 9, 2400), "dose": 1.0})
     table["time"] = pd.Timestamp("2150-01-01") + pd.to_timedelta(hours, "h")
     schema = {"person": "stay", "time": "time", "observations": {"pulse": {}}, "actions": {"dose": {}}}
-    run = privorl.synthesize(table, schema=schema, **QUICK, eps=10, out=tmp_path)
+    run = privorl.synthesize(table, schema=schema, **QUICK, eps=eps, out=tmp_path)
     found = pd.read_csv(run.release / "synthetic.csv", parse_dates=["time"])
     assert (found.groupby("stay").time.diff().dropna() == pd.Timedelta(hours=4)).mean() > 0.95

@@ -98,7 +98,7 @@ def test_sizes_follow_the_data_unless_the_owner_chose_them():
         make_config("trajectory"),
     )
     small, large = sized(500, wide, BUDGET, default), sized(10**5, wide, BUDGET, default)
-    assert small.steps < large.steps == default.steps and large.width > small.width == default.width
+    assert small.steps < default.steps < large.steps and large.width > small.width == default.width
     assert small.steps_for(small.warm_start) == default.steps_for(default.warm_start)
     chosen = make_config("trajectory", {"width": 64}, steps=1200)
     assert sized(500, wide, BUDGET, chosen).steps == 1200 and sized(10**5, wide, BUDGET, chosen).width == 64

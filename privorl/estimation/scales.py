@@ -232,8 +232,10 @@ class _Estimate:
         self.continuous = bool(
             others or not reached or self.atoms[-1] < self.reach.inner_high - self.width / 100
         )
-        fractions = counts[np.r_[candidates % 1 != 0, False, True]]
-        fractional = fractions.sum() > threshold(noise * len(fractions) ** 0.5)
+        fractions = np.r_[candidates % 1 != 0, False, True]
+        # One fraction that stands out is lost in the noise of them all.
+        together = counts[fractions].sum() > threshold(noise * fractions.sum() ** 0.5)
+        fractional = together or sure[:-1][fractions[:-1]].any() or counts[-1] > threshold(noise, len(counts))
         self.whole = bool(self.is_time and sure.any() and not fractional and math.ceil(low) <= high)
 
     def read_changes(self, counts: np.ndarray, noise: float) -> None:
