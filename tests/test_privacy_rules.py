@@ -259,7 +259,7 @@ def test_rule_3_the_noisy_count_sets_one_plan_and_that_plan_is_what_runs(twins):
             assert deviations == [mechanism.noise_multiplier] * mechanism.steps
         else:
             taken = twins[0].precisions[mechanism.name, 0] * mechanism.noise_multiplier**2
-            # A discriminator that fails its trial is not calibrated again, and votes end with the conjectures.
+            # A discriminator that fails its trial is not calibrated again, and a search may end early.
             least = {"critic-calibration": TRIAL, "rules": 0.3}.get(mechanism.name, 1)
             assert least <= round(taken, 6) <= 1
 
