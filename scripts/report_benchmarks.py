@@ -21,6 +21,7 @@ import privorl
 ROOT = Path(__file__).resolve().parent.parent
 IMAGES = ROOT / "docs" / "images"
 COLOURS = {"real": "#52514e", "transition": "#2a78d6", "trajectory": "#eb6834"}
+WIDEST_INTERVAL = 20
 METHODS = {"real": "Real", "privorl": "privorl", "mostlyai": "mostlyai-engine"}
 MEASURES = {
     "marginal": ("Marginal", "{:.3f}"),
@@ -51,13 +52,11 @@ class Scores:
 
     def score(self, cell: Cell) -> str:
         mean, half = self.interval(cell)
-        return (
-            "not run"
-            if math.isnan(mean)
-            else f"{mean:.1f}"
-            if math.isnan(half)
-            else f"{mean:.1f} ± {half:.1f}"
-        )
+        if math.isnan(half):
+            return "not run" if math.isnan(mean) else f"{mean:.1f}"
+        # One failed run among a few makes an interval that says less than the scores do.
+        each = ", ".join(f"{score:.1f}" for score in self.rows(cell).score)
+        return each if half > WIDEST_INTERVAL else f"{mean:.1f} ± {half:.1f}"
 
     def share(self, cell: Cell) -> str:
         share = self.interval(cell)[0] / self.interval(Cell(cell.task, "real", agent=cell.agent))[0]
@@ -177,7 +176,8 @@ def draw_curve(scores: Scores) -> None:
 
 def draw_paths(work: Path) -> None:
     folders = {
-        f"Synthetic, ε = {eps}": Cell(MAIN, "privorl", "trajectory", eps).folder(work, 0) for eps in (10, 1)
+        "Synthetic, ε = 10": cell(MAIN, "trajectory", 10, "no-public").folder(work, 0),
+        "Synthetic, ε = 1, with public data": cell(MAIN, "trajectory", 1).folder(work, 0),
     }
     if not all((folder / "release").exists() for folder in folders.values()):
         return
