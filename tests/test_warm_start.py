@@ -151,16 +151,3 @@ def test_the_attributes_of_a_start_depend_on_each_other_as_in_the_data():
         4000, rng
     )
     assert ((drawn[:, 0] == 2) == drawn[:, 1]).mean() == pytest.approx(0.9, abs=0.05)
-
-
-def test_a_pendulums_dynamics_are_precise_where_it_is_balanced(samples):
-    data = privorl.load(samples / "d3rlpy_v1/pendulum_v1.1.0.h5")
-    curator = toy.curator(data, "trajectory", 0.75, count=len(data))
-    world = fit_world(
-        Pool(curator, "world-model"), estimate_encoding(curator), True, 0, np.random.default_rng(0)
-    )
-    rows = (data.observations[:, 0] > 0.98) & ~data.at_ends(~data.has_final)
-    steps = world.blank(data.observations[rows])
-    steps.action, after = data.actions[rows], data.next_observations[rows]
-    error = np.abs(world.expected(steps) - after)[:, 1].mean() / np.abs(steps.state - after)[:, 1].mean()
-    assert error < 0.3

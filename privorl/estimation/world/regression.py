@@ -7,7 +7,6 @@ nearly deterministic come out nearly exact.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 from scipy.special import expit, log_ndtr, logit
@@ -25,8 +24,6 @@ FEWEST_TERMS, MOST_TERMS = 12, 64
 MEAN_SIZE = 0.8
 NEVER = -30.0
 CLASS_ROUNDS = 3
-# Rows whose change is below this share of the usual one all have the full weight.
-SLOW = 0.15
 
 
 @dataclass
@@ -45,21 +42,13 @@ class Regression(ABC):
         self.terms = Terms(self.basis, self.reference, self.outputs)
         # What divides each output's residuals, and the noise of the last step in those units.
         self.scales, self.noise = np.ones(self.outputs), 0.0
-        self.weigh: Callable[[np.ndarray], np.ndarray] | None = None
 
     @abstractmethod
     def residuals(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
 
-    def _rows(self, chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The inputs, and the terms and targets times each row's weight."""
-        inputs, targets = self.examples(chunk, rows)
-        if self.weigh is None:
-            return inputs, self.terms.expand(inputs), targets
-        weights = self.weigh(inputs)
-        return inputs, self.terms.expand(inputs) * weights, targets * weights
-
     def _look(self, chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        inputs, features, targets = self._rows(chunk, rows)
+        inputs, targets = self.examples(chunk, rows)
+        features = self.terms.expand(inputs)
         return inputs, features, np.nan_to_num(self.residuals(features @ self.terms.weights, targets))
 
     def _run(self, moves: Sequence[tuple[Callable[[float], None], float]], fraction: float = 1.0) -> None:
@@ -110,7 +99,7 @@ class NumberRegression(Regression):
             moves = [(self.step, 0.3)]
         moves += [choose, whiten, whiten, step, step, choose, whiten, step, step]
         if self.robust:
-            moves += [choose, whiten, step, (self.refine, 4.4)]
+            moves += [choose, whiten, step, (self.huber_step, 1.0), (self.huber_step, 0.7)]
         else:
             self.most = int(1.5 * self.most)
         self._run(moves, 0.9 if self.robust else 0.8)
@@ -133,14 +122,15 @@ class NumberRegression(Regression):
 
     def _sizes(self, chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The terms, and the residuals' sizes over their last known mean, with 1 for an unknown one."""
-        _, features, targets = self._rows(chunk, rows)
+        inputs, targets = self.examples(chunk, rows)
+        features = self.terms.expand(inputs)
         return features, np.nan_to_num(
             self._censored(features @ self.terms.weights, targets)[1] / self.sizes, nan=1
         )
 
     def whiten(self, share: float) -> None:
         def vectors(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-            white = self._rows(chunk, rows)[1] @ self.terms.white
+            white = self.terms.expand(self.examples(chunk, rows)[0]) @ self.terms.white
             return white, white
 
         gram = self.means(vectors, share, len(self.terms) ** 2, len(self.terms) / 2)
@@ -160,37 +150,18 @@ class NumberRegression(Regression):
             self.terms.weights + self.terms.white @ beyond_noise(slope.value, slope.noise) * self.scales
         )
         self.noise = slope.noise
-        self._resize(0.13 * share)
 
-    def _resize(self, share: float) -> None:
         # With many units, a wide clip costs nothing and takes in the rare large residuals.
-        clip = self.outputs**0.5 * np.clip(self.means.pool.signal_at(share) / 30, 1.7, 30)
-        found = self.means.clipped(lambda *at: (np.ones((len(at[1]), 1)), self._sizes(*at)[1]), share, clip)
+        clip = self.outputs**0.5 * np.clip(self.means.pool.signal_at(0.13 * share) / 30, 1.7, 30)
+        found = self.means.clipped(
+            lambda *at: (np.ones((len(at[1]), 1)), self._sizes(*at)[1]), 0.13 * share, clip
+        )
         self.sizes = (self.sizes * found.value[0].clip(2 * found.noise + 0.02)).clip(1e-4)
         # An output that is nearly exact gets some of the attention of a noisy one, but not as much.
         self.scales = self.sizes.clip(0.2 * self.sizes.max())
 
-    def refine(self, share: float) -> None:
-        """Steps that weigh a row by one over its change, and let rare jumps go.
-
-        Least squares follows the fast motion. A controller spends most of its time nearly at rest, where an
-        error that is small beside that motion can still have the wrong sign.
-        """
-        model, plain = self.terms.model, (self.terms.white, self.sizes)
-
-        def changes(inputs: np.ndarray) -> np.ndarray:
-            return np.sqrt(np.square(model(inputs)).mean(1, keepdims=True))
-
-        # Where chance moves the state as much as its laws do, all rows weigh the same.
-        floor = max(SLOW * np.median(changes(self.reference)), 3 * self.sizes.mean())
-        self.weigh = lambda inputs: floor / changes(inputs).clip(floor)
-        whiten, huber = (self.whiten, 0.8), partial(self.step, limit=1.5)
-        self._run(
-            [whiten, whiten, (self.step, 1.0), (huber, 1.0), (huber, 0.7)],
-            0.97 * share / self.means.pool.left,
-        )
-        self.weigh, (self.terms.white, self.sizes) = None, plain
-        self._resize(0.03 * share)
+    def huber_step(self, share: float) -> None:
+        self.step(share, 1.5)
 
     def _spread(self) -> Normal:
         def log_sizes(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
