@@ -87,11 +87,18 @@ def _talking() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def process_group(device: str) -> Iterator[Cluster]:
+def process_group(device: str, trusted: bool = False) -> Iterator[Cluster]:
+    """The processes that were started together. Only a `trusted` group may span machines."""
     chosen = choose_device(device)
     if int(os.getenv("WORLD_SIZE", "1")) == 1:
         yield Cluster(device=chosen)
         return
+    if not trusted and _spans_machines():
+        raise InputError(
+            "These processes may be on several machines, and would send each other unprotected values that "
+            "come from the data. If the machines and their network are all as trusted as this one, add "
+            "--trusted-cluster. If each has data of its own, use synthesize --sites. Nothing was sent."
+        )
     ours = not dist.is_initialized()
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
@@ -105,6 +112,13 @@ def process_group(device: str) -> Iterator[Cluster]:
     finally:
         if ours:
             dist.destroy_process_group()
+
+
+def _spans_machines() -> bool:
+    """By what the launcher says, since asking the other processes would already be talking to them."""
+    if local := os.getenv("LOCAL_WORLD_SIZE"):
+        return int(local) < int(os.environ["WORLD_SIZE"])
+    return os.getenv("MASTER_ADDR") not in ("127.0.0.1", "::1", "localhost")
 
 
 def choose_device(name: str) -> torch.device:
