@@ -20,4 +20,4 @@ def load(source: Any, options: Options) -> Episodes | None:
     if not (is_table(source) if isinstance(source, Path) else isinstance(source, pd.DataFrame)):
         return None
     schema = None if options.schema is None else read_schema(options.schema)
-    return read_table(source, schema, options.earlier)
+    return read_table(source, schema)

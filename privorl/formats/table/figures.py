@@ -217,7 +217,7 @@ def _settle(
         )
     option = declared or next(iter(proof), unproven)
     owner = "row" if people is None else "person"
-    if not declared and option != default and not (grid.earlier and option):
+    if not declared and option != default:
         alone = ~(proven if people is None else np.isin(people, people[proven]))
         settings = " or ".join(f'{choice.key} = "{candidate}"' for candidate in choice.options)
         hint = f' Others\' cells suggest "{option}", but must not decide for this {owner}.' if option else ""
@@ -231,6 +231,5 @@ def _settle(
     if not declared and option != unproven and any(column.ambiguous.any() for column in columns.values()):
         grid.notes.append(f'Read with {choice.key} = "{option}", which other cells of the table confirm.')
     rule = "as declared" if declared else f"unless a {owner}'s own cells show otherwise"
-    rule = "unless any cell of the table shows otherwise" if grid.earlier and not declared else rule
     grid.reading[choice.subject] = f"{_WORDS[declared or default]}, {rule}"
     return {name: c.second if option == choice.options[1] else c.first for name, c in columns.items()}

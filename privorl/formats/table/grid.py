@@ -44,8 +44,6 @@ class Grid:
     sheet: str | None = None
     # The first row with a quoted cell that may have swallowed other rows.
     spanning: int | None = None
-    # Whether this is for a run that began under privorl 0.1, which has to see its data as it did then.
-    earlier: bool = False
     notes: list[str] = field(default_factory=list)
     # The rules that were followed. They go into the label, so no row may have a say in them.
     reading: dict[str, str] = field(default_factory=dict)

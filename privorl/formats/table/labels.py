@@ -110,7 +110,7 @@ def read_categories(
         grid.notes.append(
             f"In column {show(name)}, {show(min(marks))} was read as missing. To keep it, list values."
         )
-    plain = cells.values if grid.earlier else map(_by_value, cells.values)
+    plain = map(_by_value, cells.values)
     labels = [None if cell == "" or str(cell) in marks else label(cell, comma) for cell in plain]
     values = tuple(sorted({v for v in labels if v is not None}, key=lambda v: (isinstance(v, str), v)))
     positions = {None: np.nan} | {value: i for i, value in enumerate(values)}

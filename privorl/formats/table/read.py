@@ -24,19 +24,16 @@ from privorl.formats.table.text import as_text, count, escape, show, unescape
 from privorl.formats.table.write import written_header
 
 
-def read_table(source: Any, schema: Schema | None, earlier: bool = False) -> Episodes:
-    """From a path or a DataFrame, or from a list of them as if their rows stood in one table.
-
-    `earlier` is for a run that privorl 0.1 began. It lifts the refusals that were added since.
-    """
-    return _read(source, schema, earlier)[0]
+def read_table(source: Any, schema: Schema | None) -> Episodes:
+    """From a path or a DataFrame, or from a list of them as if their rows stood in one table."""
+    return _read(source, schema)[0]
 
 
 def read_with_ids(
     source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None
 ) -> tuple[Episodes, pd.DataFrame]:
     """With each episode's own ids, as cells for a CSV file."""
-    episodes, grid, order = _read(source, schema, earlier=False)
+    episodes, grid, order = _read(source, schema)
     assert schema is not None
     firsts, names = order.rows[order.starts], filter(None, (schema.person, schema.episode))
     ids = {
@@ -45,7 +42,7 @@ def read_with_ids(
     return episodes, pd.DataFrame(ids)
 
 
-def _read(source: Any, schema: Schema | None, earlier: bool) -> tuple[Episodes, Grid, Arrangement]:
+def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangement]:
     if schema is None:
         if isinstance(source, pd.DataFrame):
             raise InputError("A DataFrame needs a schema that gives its columns' roles. Pass one as schema=.")
@@ -54,7 +51,7 @@ def _read(source: Any, schema: Schema | None, earlier: bool) -> tuple[Episodes, 
             "review it, and pass it with --schema."
         )
     sources = source if isinstance(source, list | tuple) else [source]
-    grid = stacked([_rows_of(each, schema, earlier) for each in sources])
+    grid = stacked([_rows_of(each, schema) for each in sources])
     people = None if schema.person is None else read_ids(grid, schema.person, schema.exact_ids)
     time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
     # Checked again, since the rules have to fit the type of time that the table has.
@@ -129,11 +126,10 @@ def read_written(path: str | os.PathLike[str], schema: Schema) -> Episodes:
     return read_table(path, schema.model_copy(update={"episode": episode, **spelling}))
 
 
-def _rows_of(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema, earlier: bool) -> Grid:
+def _rows_of(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema) -> Grid:
     """Settles which lines are rows."""
     grid = open_grid(source, schema, schema.encoding)
-    grid.earlier = earlier
-    if grid.spanning and not (schema.multiline_cells or grid.earlier):
+    if grid.spanning and not schema.multiline_cells:
         raise InputError(
             f"{grid.place}, line {grid.spanning}: a quoted cell runs on over lines that look like rows. "
             "Delete the stray quote, or write multiline_cells = true in the schema if they are one cell."
@@ -143,7 +139,7 @@ def _rows_of(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema, earl
         grid.reading["units row"] = "skipped, as declared"
         if not len(grid):
             raise InputError(f"{grid.place}: there are no rows below the units. Export the table again.")
-    elif schema.units_row is None and not grid.earlier and has_units_row(grid):
+    elif schema.units_row is None and has_units_row(grid):
         raise grid.fault(
             0,
             "this row looks like units or a second header, not like the rows below. Write units_row = true "
@@ -176,7 +172,7 @@ def _time_type(grid: Grid, name: str) -> str:
         )
         mixed = "is a number, but other times are dates. Write them all one way"
         grid.refuse(name, dates.unreadable, f"{mixed}.")
-        compact = ~numbers.unreadable & ~numbers.missing & (not grid.earlier)
+        compact = ~numbers.unreadable & ~numbers.missing
         grid.refuse(name, compact, f'{mixed}, or set time_type = "date".')
         return "date"
     if ((numbers.first >= 19000101) & (numbers.first < 21000101)).all():
@@ -231,8 +227,7 @@ def _refuse_missing(grid: Grid, name: str, values: np.ndarray, remedy: str) -> N
 
 
 def _refuse_large(grid: Grid, name: str, values: np.ndarray) -> None:
-    if not grid.earlier:
-        grid.refuse(name, abs(values) > limits.MAX_VALUE, limits.TOO_LARGE)
+    grid.refuse(name, abs(values) > limits.MAX_VALUE, limits.TOO_LARGE)
 
 
 def _bounded(grid: Grid, name: str, entry: Entry | Reward, values: np.ndarray) -> tuple[Column, np.ndarray]:
