@@ -80,7 +80,7 @@ def read(data: Any, schema: Any, options: Options) -> Episodes:
         raise InputError(
             f"This data declares its actions, and not as {options.actions}. Leave out --actions."
         )
-    if options.level and not options.earlier:
+    if options.level:
         _check_values(episodes)
     said = " ".join(episodes.reading.values())
     unused = [

@@ -1,12 +1,6 @@
-"""What is declared about arrays reaches every command and the release, and earlier runs still finish."""
+"""What is declared about arrays reaches every command and the release."""
 
-import contextlib
-import json
-import sqlite3
-import tarfile
 from dataclasses import replace
-from hashlib import sha256
-from pathlib import Path
 
 import gymnasium as gym
 import minari
@@ -21,49 +15,9 @@ import privorl
 from privorl import sources
 from privorl.cli.commands import app
 from privorl.data.fingerprint import fingerprint
-from privorl.data.options import Options
 from privorl.errors import InputError
 
 QUICK = {"eps": 10, "config": toy.TINY, "steps": 2, "size": 8}
-
-
-def counted(**arrays):
-    plain = {"obs": np.arange(6.0)[:, None], "act": np.arange(6.0), "rew": np.arange(6.0)}
-    return plain | {name: np.array(array) for name, array in arrays.items()}
-
-
-# Arrays that are now read otherwise or refused, and how the fingerprint that version 0.1.0 gave them starts.
-CASES = {
-    "runs": ({"terminals": [0, 1, 1, 0, 1, 1]}, "be5d9822b27cc969"),
-    "timeouts": ({"terminals": [0, 0, 1, 1, 1, 0], "timeouts": [0, 0, 0, 0, 0, 1]}, "9a4c12dff8205a96"),
-    "restarts": ({"terminals": [0, 1, 1, 0, 0, 1], "next_obs": [1.0, 2, 9, 4, 5, 9]}, "e7718e6199de5b88"),
-    "shifted": ({"timeouts": [0, 0, 1, 0, 0, 1], "next_obs": [1.0, 2, 3, 4, 5, 0]}, "1df1cf6afd715d35"),
-    "no starts": ({"terminals": [0, 0, 1, 0, 0, 1], "episode_starts": [0] * 6}, "be5d9822b27cc969"),
-    "unread": ({"dones": [0, 0, 1, 0, 0, 1], "eps_id": [1, 2] * 3, "person": [1] * 6}, "be5d9822b27cc969"),
-    "huge": ({"dones": [0, 0, 1, 0, 0, 1], "rew": [1e299] * 6}, "47c3c05173fb3ac3"),
-}
-
-
-@pytest.mark.parametrize("name", CASES)
-def test_an_earlier_run_recognises_its_arrays(name):
-    arrays, digest = CASES[name]
-    data = sources.read(counted(**arrays), None, Options(level="transition", earlier=True))
-    assert fingerprint(data).startswith(digest) and "caveat" in data.reading
-
-
-def test_a_stopped_run_finishes_with_the_reading_that_it_began_with(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parent / "released" / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PRIVORL_HOME", str(folder := tmp_path / "stopped" / "transition-model"))
-    # Version 0.1.0 left this array unread. The ledger is made to name the file that holds it.
-    np.savez("walks.npz", **dict(np.load("walks.npz")), person=np.arange(2000) // 10)
-    with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite")) as ledger, ledger:
-        ledger.execute("UPDATE runs SET source = ?", [sha256(Path("walks.npz").read_bytes()).hexdigest()])
-    options = json.loads(Path("runs.json").read_text())["transition"]
-    run = privorl.synthesize(**options, out=folder, resume=True)
-    assert run.label.unit == "transition" and privorl.verify(run).ok
-    assert "caveat" in run.label.reading and privorl.budget(None).spent.runs == 1
 
 
 def test_declared_actions_reach_every_command(tmp_path, seeded_noise, monkeypatch):

@@ -119,6 +119,7 @@ def candidates(data: Episodes, unit: Unit, random: np.random.Generator) -> Episo
         terminated=data.terminated[episodes] & whole,
         has_final=data.has_final[episodes] | ~whole,
         people=people,
+        person_ids=None,
     )
 
 

@@ -1,8 +1,9 @@
 """The one in-memory form of a data set."""
 
 import html
+import re
 import textwrap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -49,6 +50,8 @@ class Episodes:
     has_final: np.ndarray = field(repr=False)  # (episodes,) bool
     # (episodes,) int64 from 0, never falling, so that one person's steps lie together.
     people: np.ndarray | None = field(default=None, repr=False)
+    # (people,) each person's id in the source, from `id_texts`. No release, copy or fingerprint holds them.
+    person_ids: np.ndarray | None = field(default=None, repr=False)
     format: str = "memory"
     # What the reader decided, for `inspect`. They may quote the data, so they never reach a release.
     notes: tuple[str, ...] = ()
@@ -100,11 +103,16 @@ class Episodes:
         lengths = self.lengths[episodes]
         rows = np.repeat(self.offsets[episodes] - np.cumsum(lengths) + lengths, lengths)
         rows += np.arange(len(rows))
+        people = person_ids = None
+        if self.people is not None:
+            kept, people = np.unique(self.people[episodes], return_inverse=True)
+            person_ids = None if self.person_ids is None else self.person_ids[kept]
         return replace(
             self,
             **{name: getattr(self, name)[rows] for name in _STEP_ARRAYS},
             **{name: getattr(self, name)[episodes] for name in _EPISODE_ARRAYS},
-            people=None if self.people is None else np.unique(self.people[episodes], return_inverse=True)[1],
+            people=people,
+            person_ids=person_ids,
         )
 
     def recode(self, layout: Layout) -> "Episodes":
@@ -153,6 +161,19 @@ _EPISODE_ARRAYS = ("lengths", "terminated", "has_final")
 ARRAYS = _STEP_ARRAYS + _EPISODE_ARRAYS
 
 
+def id_texts(ids: Iterable[Any]) -> np.ndarray:
+    """Ids as text that does not depend on how a file stored them: 7, 7.0, "7" and b"007" all give "7"."""
+    texts = []
+    for id in ids:
+        text = (id.decode(errors="backslashreplace") if isinstance(id, bytes) else str(id)).strip()
+        if isinstance(id, float | np.floating) and float(id).is_integer():
+            text = str(int(id))
+        elif whole := re.fullmatch(r"0*([0-9]+)(\.0*)?", text):
+            text = whole[1]
+        texts.append(text)
+    return np.array(texts, object)
+
+
 def recorded_steps(data: Episodes) -> np.ndarray:
     """A flag for each step whose action and reward are known. An agent learns from no other."""
     return np.isfinite(data.actions).all(1) & np.isfinite(data.rewards)
@@ -172,7 +193,7 @@ def as_transitions(data: Episodes) -> Episodes:
 def concatenate(parts: Sequence[Episodes]) -> Episodes:
     """Joins parts that share a layout. People are dropped."""
     if len(parts) == 1:
-        return replace(parts[0], people=None)
+        return replace(parts[0], people=None, person_ids=None)
     arrays = {name: np.concatenate([getattr(part, name) for part in parts]) for name in ARRAYS}
     return Episodes(parts[0].layout, **arrays)  # type: ignore[arg-type]
 

@@ -83,7 +83,7 @@ def assemble(raw: Raw, layout: Layout, format: str, options: Options, ours: bool
     def take(columns: Sequence[Column], arrays: Arrays, rows: int, locate: Locate, floats: Any) -> np.ndarray:
         matrix = Coding(columns).restore(list(arrays.values()), rows, locate)
         arrays.clear()
-        if not ours and not options.earlier:
+        if not ours:
             check_values(matrix, [column.name for column in columns], locate)
         return matrix.astype(floats or matrix.dtype, copy=False)
 
@@ -113,10 +113,6 @@ def assemble(raw: Raw, layout: Layout, format: str, options: Options, ours: bool
     notes += _outside(actions, layout.actions, "action")
     if options.precision:
         reading["precision"] = f"{options.precision} bits, by --precision"
-    if options.earlier:
-        # Its choices may come from the rows, so the label does not list them.
-        caveat = "privorl 0.1.0 began the run, and may have chosen the reading from the rows"
-        reading = {"format": format, "caveat": f"{caveat}; the guarantee takes that reading as public"}
     return Episodes(
         layout,
         observations,
@@ -138,7 +134,7 @@ def _floats(raw: Raw, role: str, columns: Sequence[Column], arrays: Arrays, opti
     """A role's float type, or None for the stored one. One wider piece must not widen all the others."""
     if options.precision:
         return np.dtype(f"float{options.precision}")
-    if options.earlier or all(column.kind == "category" for column in columns):
+    if all(column.kind == "category" for column in columns):
         return None
     if role in raw.floats:
         return raw.floats[role]

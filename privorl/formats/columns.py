@@ -38,7 +38,7 @@ def plain_layout(raw: Raw, options: Options, discrete_actions: bool | None = Non
 
 def _refuse_mixed(raw: Raw, role: str, name: str, joined: np.dtype, options: Options) -> None:
     """One episode of floats among integers would otherwise change the columns of all."""
-    variants = {} if options.earlier else raw.variants.get(role, {}).get(name, {})
+    variants = raw.variants.get(role, {}).get(name, {})
     # Signed and unsigned integers of 64 bits join as floats.
     kinds = {dtype.kind.replace("u", "i") for dtype, _ in (*variants, (joined, ()))}
     acted = role == "actions"

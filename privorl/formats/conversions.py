@@ -93,6 +93,7 @@ def _recorded_parts(data: Episodes) -> Episodes:
         terminated=data.at_ends(data.terminated)[kept][ends],
         has_final=~data.at_ends(~data.has_final)[kept][ends],
         people=None,
+        person_ids=None,
     )
 
 

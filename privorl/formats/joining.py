@@ -40,6 +40,7 @@ def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
     return replace(
         concatenate([part.recode(layout) for part in parts]),
         people=first.people,
+        person_ids=first.person_ids,
         format=" and ".join(dict.fromkeys(part.format for part in parts)),
         notes=tuple(
             f"{name}: {note}" for part, name in zip(parts, names, strict=True) for note in part.notes

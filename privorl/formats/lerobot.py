@@ -34,7 +34,6 @@ KEYS = {
 }
 # Where v3 lists the file of each episode.
 _FILE = ("data/chunk_index", "data/file_index")
-_EARLIER = ("frame_index", "next.reward", "next.done")
 
 
 def load(folder: Any, options: Options) -> Episodes | None:
@@ -42,16 +41,14 @@ def load(folder: Any, options: Options) -> Episodes | None:
         return None
     with reading(folder / "meta" / "info.json"):
         info = json.loads((folder / "meta" / "info.json").read_bytes())
-        observed, acted, keys = _choose(info, str(folder), options.earlier)
+        observed, acted, keys = _choose(info, str(folder))
         features = info["features"]
         width = sum(math.prod(features[name]["shape"]) for name in observed + acted)
     paths, notes = sorted(folder.glob("data/**/*.parquet")), list[str]()
-    listed = None
-    if not options.earlier:
-        with reading(folder / "meta"):
-            listed, paths = _listed(folder, paths, notes)
+    with reading(folder / "meta"):
+        listed, paths = _listed(folder, paths, notes)
     stack = _read_parquet(folder, paths, observed + acted + list(keys.values()), width)
-    raw = _arrange(stack, str(folder), observed, acted, keys, listed, options.earlier)
+    raw = _arrange(stack, str(folder), observed, acted, keys, listed)
 
     raw.notes += notes
     if unread := [name for name in features if name not in (*observed, *acted, *keys.values())]:
@@ -65,7 +62,7 @@ def load(folder: Any, options: Options) -> Episodes | None:
     return assemble(raw, layout.model_copy(update=named), "lerobot", options)
 
 
-def _choose(info: dict[str, Any], place: str, earlier: bool) -> tuple[list[str], list[str], dict[str, str]]:
+def _choose(info: dict[str, Any], place: str) -> tuple[list[str], list[str], dict[str, str]]:
     """The features that are observations, those that are actions, and the one for each of KEYS."""
     version, features = str(info["codebase_version"]), info["features"]
     if version.split(".")[0] not in VERSIONS:
@@ -86,7 +83,7 @@ def _choose(info: dict[str, Any], place: str, earlier: bool) -> tuple[list[str],
     for name in observed + acted:
         shape, dtype = tuple(features[name]["shape"]), np.dtype(features[name]["dtype"])
         refuse_image(f'{place}, "{name}"', shape, dtype)
-    usable = [name for name in features if name in _EARLIER or not earlier] + ["episode_index"]
+    usable = [*features, "episode_index"]
     return observed, acted, {role: n for role, names in KEYS.items() for n in reversed(names) if n in usable}
 
 
@@ -136,14 +133,13 @@ def _arrange(
     acted: list[str],
     keys: dict[str, str],
     listed: list[int] | None,
-    earlier: bool,
 ) -> Raw:
     """An episode's rows may lie in several files, and in any order."""
     columns, notes = stack.take(), []
     columns |= {name: one_each(columns[name], place, name) for name in keys.values()}
     check_ids(columns[keys["ids"]], place, keys["ids"])
     indices = [keys[role] for role in ("frames", "ids") if role in keys]
-    for name in () if earlier else indices:
+    for name in indices:
         refuse_mixed_ids(name, stack.variants[name])
     order = np.lexsort([columns[name] for name in indices])
     if listed is not None:
@@ -160,7 +156,7 @@ def _arrange(
         columns.update((name, array[order]) for name, array in columns.items())
     ids = columns[keys["ids"]]
     last = changes(ids)
-    if "frames" in keys and not earlier:
+    if "frames" in keys:
         refuse_repeats(ids, columns[keys["frames"]], last, place, keys["frames"])
 
     no = np.zeros(len(ids), bool)

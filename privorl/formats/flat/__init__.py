@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, id_texts
 from privorl.data.layout import FOR_EVALUATION
 from privorl.data.options import Options
 from privorl.errors import InputError
@@ -17,6 +17,7 @@ from privorl.formats.assembly import Raw, assemble
 from privorl.formats.columns import plain_layout
 from privorl.formats.flat.names import find_keys
 from privorl.formats.flat.rows import Rows
+from privorl.formats.grouping import changes
 
 _ABOUT = (record.KEY, *record.SCORE_KEYS, *FOR_EVALUATION, "version", "discrete_action")
 
@@ -42,9 +43,10 @@ def load(source: Any, options: Options) -> Episodes | None:
 def _read(archive: Archive, format: str, options: Options) -> Episodes:
     place, present = archive.place, archive.names()
     stored = record.read_record(archive.attribute(record.KEY), place)
-    keys = find_keys(archive, plain=bool(stored) or options.earlier)
+    keys = find_keys(archive, plain=bool(stored))
     rows = Rows(archive, keys, options, ours=bool(stored))
     raw, people = rows.cut()
+    in_order = "person" in rows.marks
     del rows
     if unread := [name for name in present if name not in (*keys.values(), *_ABOUT)]:
         raw.notes.append(f"Not read: {', '.join(unread)}.")
@@ -57,16 +59,18 @@ def _read(archive: Archive, format: str, options: Options) -> Episodes:
     unversioned = (
         format == "hdf5" and discrete is not None and "terminals" in present and "version" not in present
     )
-    if unversioned and raw.following is None and raw.finals is None and not options.earlier:
+    if unversioned and raw.following is None and raw.finals is None:
         people = None if people is None else people[raw.lengths > 1]
         _move_rewards(raw)
     layout = plain_layout(raw, options, discrete)
     episodes = assemble(raw, layout, format if discrete is None else "d3rlpy-1", options)
     if people is None:
         return episodes
-    order = np.argsort(people, kind="stable")
-    episodes = episodes.select(order) if (np.diff(order) < 0).any() else episodes
-    return replace(episodes, people=np.unique(people[order], return_inverse=True)[1])
+    if not in_order:
+        order = np.argsort(people, kind="stable")
+        episodes, people = episodes.select(order), people[order]
+    first = np.roll(changes(people), 1)
+    return replace(episodes, people=np.cumsum(first) - 1, person_ids=id_texts(people[first]))
 
 
 def _move_rewards(raw: Raw) -> None:

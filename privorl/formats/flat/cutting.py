@@ -7,7 +7,7 @@ import numpy as np
 from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.formats.assembly import Arrays
-from privorl.formats.flat.doubts import doubt_flags, likeliest
+from privorl.formats.flat.doubts import doubt_flags
 from privorl.formats.flat.ends import Signals, apply_rule, meaning
 from privorl.formats.grouping import changes
 
@@ -52,8 +52,6 @@ def by_rule(
     signals = Signals(terminals, timeouts | leaves, follows)
 
     rule, doubt = str(options.ends or default), None
-    if options.earlier and not options.ends:
-        rule, doubt = likeliest(signals)
     last = apply_rule(rule, signals, place)
     if rule.isdecimal() and (leaves & ~last).any():
         raise InputError(f"{place}: a person's rows are not whole episodes of {rule}. Check --ends.")
@@ -62,7 +60,7 @@ def by_rule(
         told = f"--ends {rule} cuts it otherwise. Leave that out"
         cause = told if options.ends else "a timeout lies inside one. Fix it"
         raise InputError(f'{place}: "{name}" marks its episodes, and {cause}.')
-    if not (options.ends or options.earlier or outright):
+    if not (options.ends or outright):
         doubt = doubt_flags(signals, last, observations)
 
     words = meaning(rule)

@@ -1,7 +1,7 @@
 """Signs that a flat file's flags are not the ends of its episodes.
 
 An episode that is cut in two counts twice, and so has a weaker guarantee. These checks look across rows, so
-they only ever refuse and name an option. Only a run that version 0.1.0 began takes its rule from `likeliest`.
+they only ever refuse and name an option.
 """
 
 from collections.abc import Iterable
@@ -126,10 +126,10 @@ def _leaps(observations: Arrays, last: np.ndarray) -> int:
     return count if smooth and count >= max(3, np.count_nonzero(~inside) / 5) else 0
 
 
-def is_shifted(follows: np.ndarray, last: np.ndarray, share: float = SHIFTED) -> bool:
+def is_shifted(follows: np.ndarray, last: np.ndarray) -> bool:
     """Files made by shifting the observations give each last step the next episode's first one."""
     ends = np.flatnonzero(last)
-    return 1 < len(ends) < len(last) and bool(follows[ends[:-1]].mean() >= share)
+    return 1 < len(ends) < len(last) and bool(follows[ends[:-1]].mean() >= SHIFTED)
 
 
 def is_unfilled(arrays: Iterable[np.ndarray], steps: int) -> bool:

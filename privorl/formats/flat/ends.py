@@ -56,7 +56,7 @@ def apply_rule(rule: str, signals: Signals, place: str) -> np.ndarray:
     return last
 
 
-def find_follows(observations: Arrays, following: Arrays, steps: int, earlier: bool) -> np.ndarray:
+def find_follows(observations: Arrays, following: Arrays, steps: int) -> np.ndarray:
     """Whether each row's next observation is the next row's observation."""
     result = np.ones(steps, bool)
     result[-1] = False
@@ -64,13 +64,11 @@ def find_follows(observations: Arrays, following: Arrays, steps: int, earlier: b
         now, then = array.reshape(steps, -1)[1:], following[name].reshape(steps, -1)[:-1]
         for start in range(0, steps - 1, BLOCK):
             rows = slice(start, start + BLOCK)
-            result[:-1][rows] &= _same(now[rows], then[rows], earlier).all(1)
+            result[:-1][rows] &= _same(now[rows], then[rows]).all(1)
     return result
 
 
 @np.errstate(over="ignore")
-def _same(one: np.ndarray, other: np.ndarray, earlier: bool) -> np.ndarray:
+def _same(one: np.ndarray, other: np.ndarray) -> np.ndarray:
     """Either may have been saved in 32 bits. The types cannot tell: one wide row widens a whole list."""
-    if earlier:
-        return np.isclose(one, other, rtol=0 if one.dtype == other.dtype else 1e-6, atol=0)
     return (one == other) | (one.astype(np.float32) == other) | (one == other.astype(np.float32))

@@ -8,9 +8,7 @@ from privorl.formats.assembly import Arrays, flags, one_each
 from privorl.formats.grouping import check_ids
 
 
-def read_marks(
-    archive: Archive, keys: dict[str, str], steps: int, earlier: bool
-) -> tuple[Arrays, str | None]:
+def read_marks(archive: Archive, keys: dict[str, str], steps: int) -> tuple[Arrays, str | None]:
     """The terminal and timeout flags, with any ids, starts or ends, and the file's name for those."""
     place, marks = archive.place, _read_flags(archive, keys, steps)
     for role in (role for role in ("ids", "splits", "starts", "ends", "lengths") if role in keys):
@@ -23,8 +21,6 @@ def read_marks(
             marked = flags(values, place, name)
             # d3rlpy 1 copies the terminal flags when it is given no others, and they say nothing more.
             copied = role == "ends" and np.array_equal(marked, marks["terminals"])
-            if earlier and (copied or not marked.any()):
-                continue
             if not copied and not marked.any():
                 raise InputError(f'{place}: "{name}" marks no episode. Fill it in, or leave it out.')
             return marks | {role: marked}, name

@@ -36,7 +36,7 @@ class Rows:
             if role in keys and archive.leaves(keys[role]) == [keys[role]]
         }
         # These and the arrays above move together.
-        self.marks, self.marker = read_marks(archive, keys, steps, options.earlier)
+        self.marks, self.marker = read_marks(archive, keys, steps)
         if "rewards" in keys:
             self.marks["rewards"] = archive.read(keys["rewards"]).reshape(steps)
         else:
@@ -56,7 +56,7 @@ class Rows:
         follows = in_file = self._follows()
         moved = self._group()
         if moved is not None:
-            follows, in_file = self._follows(), None if in_file is None or options.earlier else in_file[moved]
+            follows, in_file = self._follows(), None if in_file is None else in_file[moved]
         cut = self._cut(follows)
         if self.person is not None:
             # However a person's rows are cut, they stay one unit.
@@ -65,7 +65,7 @@ class Rows:
             self.notes.append(f"{inside:,} terminal flag(s) lie inside episodes and are not kept.")
         finals = _take_finals(self.observations, np.flatnonzero(cut.last), self.steps, place)
         known = self._has_finals(cut, in_file) if self.following is not None else finals is not None
-        if options.level == "transition" and self.following and self.person is None and not options.earlier:
+        if options.level == "transition" and self.following and self.person is None:
             cut = cutting.for_transitions(cut, self.marks["timeouts"])
 
         last = np.flatnonzero(cut.last)
@@ -85,7 +85,7 @@ class Rows:
     def _unfilled(self) -> str | None:
         """A doubt, since replay buffers are saved at their full size."""
         options, arrays = self.options, (array for each in self._arrays() for array in each.values())
-        if self.ours or options.earlier or options.ends or not doubts.is_unfilled(arrays, self.steps):
+        if self.ours or options.ends or not doubts.is_unfilled(arrays, self.steps):
             return None
         doubt = (
             f"{self.place} ends in rows of zeros, as a buffer does that was not full. "
@@ -99,7 +99,7 @@ class Rows:
     def _follows(self) -> np.ndarray | None:
         if self.following is None or self.ours:
             return None
-        return find_follows(self.observations, self.following, self.steps, self.options.earlier)
+        return find_follows(self.observations, self.following, self.steps)
 
     def _group(self) -> np.ndarray | None:
         ids = [self.marks[role] for role in ("person", "ids") if role in self.marks]
@@ -122,7 +122,7 @@ class Rows:
         if self.ours:
             cut = cutting.by_rule(marks, None, None, {}, "flags", Options("flags"), self.place)
             return cut._replace(words="as privorl recorded them")
-        if self.marker and (options.earlier or "ends" not in marks):
+        if self.marker and "ends" not in marks:
             return cutting.by_marks(marks, self.marker)
         default = "flags" if _FLAGS & self.keys.keys() else "single" if follows is None else "jumps"
         if not (marks["terminals"][-1] or marks["timeouts"][-1] or self.marker):
@@ -134,9 +134,6 @@ class Rows:
         options = self.options
         if follows is None or options.finals:
             return self.ours or options.finals != "unknown"
-        if options.earlier:
-            by_flags = options.ends in (None, "flags", "runs", "timeouts")
-            return not (by_flags and doubts.is_shifted(follows, cut.last, 1))
         # Where the ends are in doubt, they come first.
         if doubts.is_shifted(follows, cut.last) and (not cut.doubt or options.level == "transition"):
             raise InputError(
@@ -150,7 +147,7 @@ class Rows:
         if self.person is None:
             return None
         if "person" in self.marks:
-            return np.cumsum(np.roll(changes(self.marks["person"][last]), 1))
+            return self.marks["person"][last]
         place, name, episodes = self.place, self.keys["person"], np.count_nonzero(last)
         if len(self.person) == episodes and not moved:
             return self.person
