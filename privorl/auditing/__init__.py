@@ -40,6 +40,9 @@ def audit(
     finals: str | None = None,
     actions: str | None = None,
     precision: int | None = None,
+    person: str | None = None,
+    names: str | None = None,
+    shifted: str | None = None,
     config: Any = None,
     steps: int | None = None,
     seed: int | None = None,
@@ -53,7 +56,7 @@ def audit(
     if data is None and named_data(config)[0] is None:
         data = DEFAULT_TASK
         say(f"No DATA given, so this uses the built-in {data}.")
-    options = Options(ends, finals, actions, precision)
+    options = Options(ends, finals, actions, precision, person, names, shifted)
     job = prepare(data, level, eps, delta, None, schema, options, config, steps)
     units, budget = Units(job.data, job.budget.unit), job.budget
     curator = Curator(job.data, budget, Checkpoints(None, cluster))

@@ -43,6 +43,9 @@ Ends = Annotated[str | None, _option("RULE", "Where a flat file's episodes end, 
 Finals = Annotated[str | None, _option("stored|unknown", "Whether a flat file has each final observation.")]
 Actions = Annotated[str | None, _option("discrete|continuous", "For arrays that declare no action space.")]
 Precision = Annotated[int | None, _option("32|64", "Read arrays as floats of this many bits.")]
+Person = Annotated[str | None, _option("NAME|none", "The array that says whose each step or episode is.")]
+Names = Annotated[str | None, _option("ROLE=NAME,...", "Arrays under other names, such as rewards=gain.")]
+Shifted = Annotated[str | None, _option("ROLE,...", "Arrays whose rows hold what led to the observation.")]
 Env = Annotated[str | None, _option("ID", "A Gymnasium id: spaces and a simulator for data that has none.")]
 Config = Annotated[str | None, _option("PRESET|FILE", "Settings: default, paper, or a TOML file.")]
 Steps = Annotated[int | None, _option("N", "DP-SGD steps of the model. Other training follows.")]
@@ -89,6 +92,9 @@ def synthesize(
     finals: Finals = None,
     actions: Actions = None,
     precision: Precision = None,
+    person: Person = None,
+    names: Names = None,
+    shifted: Shifted = None,
     env: Env = None,
     config: Config = None,
     steps: Steps = None,
@@ -105,6 +111,9 @@ def synthesize(
     ] = False,
     sites: Annotated[
         bool, typer.Option("--sites", help="Under torchrun: each process is a site with data of its own.")
+    ] = False,
+    trusted_cluster: Annotated[
+        bool, typer.Option("--trusted-cluster", help="Under torchrun: let raw sums cross between machines.")
     ] = False,
     as_json: Json = False,
 ) -> None:
@@ -132,6 +141,9 @@ def sample(
     finals: Finals = None,
     actions: Actions = None,
     precision: Precision = None,
+    person: Person = None,
+    names: Names = None,
+    shifted: Shifted = None,
     seed: Seed = None,
     device: Device = "auto",
     as_json: Json = False,
@@ -173,16 +185,17 @@ def inspect(
     finals: Finals = None,
     actions: Actions = None,
     precision: Precision = None,
+    person: Person = None,
+    names: Names = None,
+    shifted: Shifted = None,
     env: Env = None,
     as_json: Json = False,
 ) -> None:
     """Show how a data set is read."""
+    options = {name: value for name, value in locals().items() if name != "as_json"}
     from privorl import sources
 
-    found = sources.inspect(
-        _one_or_all(data), schema, ends=ends, finals=finals, actions=actions, precision=precision, env=env
-    )
-    _show(found, as_json, text.inspection)
+    _show(sources.inspect(**options | {"data": _one_or_all(data)}), as_json, text.inspection)
 
 
 @app.command()
@@ -196,6 +209,9 @@ def evaluate(
     finals: Finals = None,
     actions: Actions = None,
     precision: Precision = None,
+    person: Person = None,
+    names: Names = None,
+    shifted: Shifted = None,
     env: Annotated[str | None, _option("ID", "A Gymnasium id, or none. By default, the data's own.")] = None,
     agent: Annotated[
         list[str] | None, _option("NAME", "iql, td3+bc, cql, awac, bc, sac-n, edac, bcq or dt.")
@@ -228,6 +244,9 @@ def forecast(
     finals: Finals = None,
     actions: Actions = None,
     precision: Precision = None,
+    person: Person = None,
+    names: Names = None,
+    shifted: Shifted = None,
     env: Env = None,
     config: Config = None,
     steps: Steps = None,
@@ -255,6 +274,9 @@ def audit(
     finals: Finals = None,
     actions: Actions = None,
     precision: Precision = None,
+    person: Person = None,
+    names: Names = None,
+    shifted: Shifted = None,
     config: Config = None,
     steps: Steps = None,
     seed: Seed = None,

@@ -14,6 +14,8 @@ ENDS = {
     "rows": "every row is an episode of its own",
     "single": "the whole file is one episode",
 }
+# The options that an owner can give, in the order of their fields.
+READING = ("ends", "finals", "actions", "precision", "person", "names", "shifted")
 _CHOICES = {"finals": ("stored", "unknown"), "actions": ("discrete", "continuous"), "precision": (32, 64)}
 
 
@@ -26,6 +28,12 @@ class Options:
     actions: str | None = None
     # The bits of a float.
     precision: int | None = None
+    # The array that says whose each step or episode is, or "none".
+    person: str | None = None
+    # Which array plays which role, as "rewards=next/reward,terminals=done".
+    names: str | None = None
+    # The roles whose rows hold what led to that row's observation, as "actions,rewards".
+    shifted: str | None = None
     # That of the run which the data is read for.
     level: str | None = None
     # For a run that began with source format 1, whose data has to come out as it did then.
@@ -38,7 +46,7 @@ class Options:
     @property
     def declared(self) -> dict[str, Any]:
         """The options that the owner gave."""
-        return {name: value for name in ("ends", *_CHOICES) if (value := getattr(self, name)) is not None}
+        return {name: value for name in READING if (value := getattr(self, name)) is not None}
 
     def __post_init__(self) -> None:
         if self.ends is not None:
@@ -49,3 +57,6 @@ class Options:
         for name, (one, other) in _CHOICES.items():
             if (value := getattr(self, name)) not in (None, one, other):
                 raise InputError(f'--{name} cannot be "{value}". Use {one} or {other}.')
+        for name in ("person", "names", "shifted"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise InputError(f"--{name} takes text, and not {value!r}. See docs/formats.md.")

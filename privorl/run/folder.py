@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from privorl.data.episodes import Episodes
 from privorl.data.expressions import quote
-from privorl.data.options import Options
+from privorl.data.options import READING, Options
 from privorl.formats.environment import Declared
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
@@ -35,19 +35,18 @@ class Source(BaseModel, frozen=True):
     finals: str | None = None
     actions: str | None = None
     precision: int | None = None
+    person: str | None = None
+    names: str | None = None
+    shifted: str | None = None
     # The paths of data that came in several files, and what an environment declared for it.
     parts: tuple[str, ...] = ()
     env: Declared | None = None
     fingerprint: str
     public_fingerprint: str | None = None
-    # The readers of format 1 could choose a reading by looking at the rows.
-    format: int = 1
 
     @property
     def options(self) -> Options:
-        return Options(
-            self.ends, self.finals, self.actions, self.precision, earlier=self.format == 1, env=self.env
-        )
+        return Options(**{name: getattr(self, name) for name in READING}, env=self.env)
 
 
 @dataclass(frozen=True)

@@ -91,8 +91,7 @@ def prepare(
     for warning in episodes.warnings:
         say(f"Warning: {warning}")
     unit = unit_of(episodes, settings.level)
-    # A run that was charged for transitions finishes as it began.
-    if unit == "transition" and _copies_rows(episodes.layout) and not options.earlier:
+    if unit == "transition" and _copies_rows(episodes.layout):
         unit = "trajectory"
         say(
             "Note: the unit is the episode, since its first time and its static values are part of all its "
@@ -102,7 +101,7 @@ def prepare(
         raise InputError(episodes.ambiguity)
     delta = delta or (1e-8 if unit == "transition" else 1e-6)
     names = tuple(name_of(source) or "data in memory" for source in sources)
-    earlier = () if options.earlier else tuple(dict.fromkeys(filter(None, map(earlier_release, sources))))
+    earlier = tuple(dict.fromkeys(filter(None, map(earlier_release, sources))))
     parts = [
         _public(source, name, episodes, schema, options) for source, name in zip(sources, names, strict=True)
     ]
@@ -115,8 +114,7 @@ def prepare(
         settings = Config.model_construct(
             settings.model_fields_set, **dict(settings) | {"public_rewards": True}
         )
-    if not options.earlier:
-        check_categories(episodes.layout)
+    check_categories(episodes.layout)
     budget = Budget(unit=unit, epsilon=float(eps), delta=float(delta))
     if math.isinf(eps):
         say("--eps inf trains without privacy. The result is for comparisons only, and cannot be published.")

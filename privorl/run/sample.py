@@ -129,6 +129,9 @@ def sample(
     finals: str | None = None,
     actions: str | None = None,
     precision: int | None = None,
+    person: str | None = None,
+    names: str | None = None,
+    shifted: str | None = None,
     seed: int | None = None,
     device: str = "auto",
 ) -> Run | Continuation:
@@ -139,7 +142,8 @@ def sample(
     """
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
-    old, options = Run(Path(run)), Options(ends, finals, actions, precision, schema=schema)
+    old = Run(Path(run))
+    options = Options(ends, finals, actions, precision, person, names, shifted, schema=schema)
     if not isinstance(where, str | None):
         raise InputError('--where takes a rule as text, such as "age >= 65".')
     if given is None:

@@ -76,6 +76,9 @@ def synthesize(
     finals: str | None = None,
     actions: str | None = None,
     precision: int | None = None,
+    person: str | None = None,
+    names: str | None = None,
+    shifted: str | None = None,
     config: Any = None,
     steps: int | None = None,
     size: int | None = None,
@@ -87,19 +90,19 @@ def synthesize(
     dry_run: bool = False,
     env: Any = None,
     sites: bool = False,
+    trusted_cluster: bool = False,
 ) -> Run | DryRun:
     """Trains a private model on `data` and writes a release to `out`, as `privorl synthesize` does."""
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
     book = None if ledger is None else resolved(ledger)
-    with process_group(device) as group, on_every_rank(sites), sleeping_threads(), ExitStack() as held:
+    joined = process_group(device, trusted=trusted_cluster or sites)
+    with joined as group, on_every_rank(sites), sleeping_threads(), ExitStack() as held:
         peers = joint.join(group, dry_run) if sites else ALONE
         cluster = Cluster(device=group.device) if sites else group
         run = cluster.on_rank_zero(lambda: _place(out, name_of(data), level, resume))
         begun = cluster.on_rank_zero(lambda: _begun(run)) if resume else None
-        before = cluster.on_rank_zero(run.source) if begun else None
-        earlier = bool(before and before.options.earlier)
-        options = Options(ends, finals, actions, precision, earlier=earlier, env=env)
+        options = Options(ends, finals, actions, precision, person, names, shifted, env=env)
         with uncached() if dry_run else contextlib.nullcontext():
             job = prepare(data, level, eps, delta, public, schema, options, config, steps, peers.size > 1)
         job = replace(job, budget=cluster.on_rank_zero(lambda: _admitted(job, book, begun)))
@@ -114,7 +117,6 @@ def synthesize(
             parts=job.parts,
             env=None if env is None else Declared.model_validate(job.data.layout, from_attributes=True),
             **options.declared,
-            format=2,
             fingerprint=fingerprint(job.data),
             public_fingerprint=None if job.public is None else fingerprint(job.public),
         )
