@@ -63,8 +63,6 @@ def test_a_regular_table_is_read_by_arrow_in_blocks(tmp_path, monkeypatch):
 @settings(derandomize=True, max_examples=200, deadline=None, database=None)
 @given(st.lists(st.from_regex(r"-?[0-9]{0,5}([.,][0-9]{0,4})?([eE]-?[0-9])?", fullmatch=True), min_size=1))
 def test_numbers_in_bulk_have_the_readings_of_single_cells(cells):
-    grid = Grid(
-        "t", "csv", {"x": pd.Series(cells, dtype="string[pyarrow]")}, {}, np.arange(len(cells)), ["x"]
-    )
+    grid = Grid("t", "csv", {"x": pd.Series(cells, dtype="string[pyarrow]")}, {}, np.arange(len(cells)))
     readings = scan_numbers(grid, "x")
     np.testing.assert_array_equal(np.c_[readings.first, readings.second], [*map(spellings.number, cells)])

@@ -271,17 +271,6 @@ def test_stray_quotes_do_not_swallow_the_rows_between_them(read):
     assert len(read('p,a,note\n1,1,"tall,\nand thin"\n2,2,\n', schema)) == 2
 
 
-@pytest.mark.parametrize(
-    ("name", "warned"),
-    [(name, True) for name in ("idcode", "Patient", "customer_no", "ID", "panel.hid", "email", "farm_id")]
-    + [(name, False) for name in ("occ_code", "new_customer", "stay_id", "item_id", "fluid", "patient_age")],
-)
-def test_an_id_that_is_not_the_person_gets_a_warning(read, name, warned):
-    text, schema = f"{name},a\n1,1\n2,2", {"actions": {"a": {}}}
-    assert [f'person = "{name}"' in warning for warning in read(text, schema).warnings] == [True] * warned
-    assert not read(text, schema, person=name).warnings
-
-
 def test_categories_read_off_the_data_are_marked_and_keep_their_spelling(column):
     found = column(["1", "1.0", "007", "1.10", "0.5", "NA", " b ", "B"], {"type": "category"}).layout.actions[
         0
@@ -338,6 +327,7 @@ def test_one_person_is_never_split_by_the_spelling_of_an_id(read):
     text = "p,a ab,0 AB,0 007,0 7,0 7.0,0 1e+05,0 100000,0 9007199254740993,0 9007199254740992,0"
     data = steps(read, text, person="p")
     assert data.lengths.tolist() == [3, 2, 2, 1, 1]
+    assert data.person_ids.tolist() == ["7", "ab", "100000", "9007199254740992", "9007199254740993"]
     assert "exact_ids" in data.notes[0]
     assert len(steps(read, text, person="p", exact_ids=True)) == 7
 
@@ -439,16 +429,3 @@ def test_limits(read, tmp_path, monkeypatch):
     for name in ("t.csv", "t.parquet"):
         with pytest.raises(InputError, match="3 steps"):
             read_table(tmp_path / name, read_schema(SCHEMA))
-
-
-def test_a_log_shows_the_warning_before_any_charge_and_the_same_for_any_rows(capsys):
-    from privorl import budget, synthesize
-
-    logs = []
-    for ids in [1, 1, 2], [7]:
-        frame = pd.DataFrame({"idcode": ids, "a": 0.5})
-        with pytest.raises(InputError, match="Nothing says where an episode ends"):
-            synthesize(frame, schema={"actions": {"a": {}}}, level="trajectory", eps=1)
-        logs.append(capsys.readouterr().err)
-    assert logs[0] == logs[1] and 'person = "idcode"' in logs[0]
-    assert not budget(None).charges

@@ -126,6 +126,8 @@ class Schema(Keys, frozen=True):
     # The rest of `time = { column, ... }`.
     time_grid: TimeGrid | None = None
     time_description: Text | None = None
+    # Whether the owner wrote `person = false`. A schema that says nothing of a person is not synthesized.
+    no_person: bool = False
 
     # These settle files that could be read in two ways.
     decimal: Literal[".", ","] | None = None
@@ -141,8 +143,11 @@ class Schema(Keys, frozen=True):
     # Set by the reader: each column's name here and in the source, in the source's order.
     header: tuple[tuple[str, str], ...] = ()
 
-    later = ("units_row", "multiline_cells", "rules", "derived", "about", "time_grid", "time_description")
-    internal = ("header", "time_grid", "time_description")
+    later = (
+        *("rules", "derived", "about", "time_grid", "time_description", "no_person"),
+        *("units_row", "multiline_cells"),
+    )
+    internal = ("header", "time_grid", "time_description", "no_person")
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -198,6 +203,16 @@ class Schema(Keys, frozen=True):
                 f"format {data['format']} is not {FORMAT}, which this version reads. Upgrade privorl"
             )
         return data
+
+    @model_validator(mode="before")
+    @classmethod
+    def _forms_of_person(cls, data: Any) -> Any:
+        person = data.get("person") if isinstance(data, Mapping) else None
+        if person is None or isinstance(person, str):
+            return data
+        if person is False:
+            return {**data, "person": None, "no_person": True}
+        raise ValueError('person is not clear. Write person = "column", or person = false if there is none')
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -325,6 +340,17 @@ def validate(keys: Mapping[str, Any], place: str = "The schema") -> Schema:
         return Schema.model_validate(keys)
     except ValidationError as error:
         raise InputError(f"{place}{_explain(error)}") from None
+
+
+def require_person(schema: Schema | None) -> None:
+    """Only the owner can know whose rows belong together, so synthesis waits until the schema says."""
+    if schema is not None and schema.person is None and not schema.no_person:
+        raise InputError(
+            'The schema does not say who the person is. At its top, write person = "..." with the column '
+            "that tells people apart, so that all of a person's rows are protected together. If nobody "
+            "has rows in several episodes, or the rows are not about people, write person = false: then "
+            "only single episodes or transitions are protected."
+        )
 
 
 def _refuse_conflicts(place: str, schema: Schema) -> None:

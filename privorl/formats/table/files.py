@@ -5,7 +5,6 @@ import re
 import zipfile
 import zlib
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +69,7 @@ def _frame(
     limits.check_size(place, max(1, len(frame)), len(chosen))
     rows = np.flatnonzero(frame.notna().any(axis=1))
     columns = {name: frame.iloc[rows, i].reset_index(drop=True) for name, i in chosen.items()}
-    return Grid(place, format, columns, spelling, rows + 1, [*map(str, frame.columns)])
+    return Grid(place, format, columns, spelling, rows + 1)
 
 
 def _parquet(path: Path, wanted: Sequence[str] | None, optional: Sequence[str]) -> Grid:
@@ -89,7 +88,7 @@ def _parquet(path: Path, wanted: Sequence[str] | None, optional: Sequence[str]) 
         frame = table.to_pandas(ignore_metadata=True, integer_object_nulls=True)
     except pa.ArrowException as error:
         raise InputError(f"{path}: not a readable Parquet file ({error}). Export it again.") from None
-    return replace(_frame(str(path), "parquet", frame, wanted, optional), header=fields.names)
+    return _frame(str(path), "parquet", frame, wanted, optional)
 
 
 def _workbook(path: Path, wanted: Sequence[str] | None, sheet: str | None, optional: Sequence[str]) -> Grid:

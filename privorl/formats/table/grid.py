@@ -38,8 +38,6 @@ class Grid:
     spelling: dict[str, str]
     # Where the user finds each row: a text file's line, or a sheet's row.
     lines: np.ndarray
-    # The names of all the source's columns, also of those that are not read.
-    header: list[str]
     delimiter: str | None = None
     sheet: str | None = None
     # The first row with a quoted cell that may have swallowed other rows.
@@ -138,7 +136,6 @@ def stacked(grids: Sequence[Grid]) -> Grid:
             name: pd.concat([grid.columns[name] for grid in grids], ignore_index=True) for name in names
         },
         lines=np.concatenate([grid.lines for grid in grids]),
-        header=list(dict.fromkeys(name for grid in grids for name in grid.header)),
         notes=[f"{place}: {note}" for place, grid in zip(places, grids, strict=True) for note in grid.notes],
         parts=tuple(zip(np.cumsum([0, *map(len, grids)]).tolist(), places, strict=False)),
     )

@@ -147,7 +147,7 @@ def _groups(grid: Grid, roles: dict[str, Profile]) -> np.ndarray:
     groups = np.zeros(len(grid), np.int64)
     for profile in roles.values():
         try:
-            ids = read_ids(grid, profile.name, exact=False)
+            ids = read_ids(grid, profile.name, exact=False).codes
         except InputError:
             # Reading the table will name the cell. The draft can still be of use.
             ids, profile.faulty = pd.factorize(profile.codes)[0] + 1, True

@@ -165,7 +165,6 @@ def from_rows(
         {name: pd.Series(x, dtype=x.dtype) for name, x in zip(chosen, cells, strict=True)},
         spelling,
         body.lines,
-        [*map(_name, header)],
         delimiter,
         notes=notes,
         reading={"header": "the first row with the schema's names"},

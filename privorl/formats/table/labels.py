@@ -41,8 +41,8 @@ def _id(cell: Any, exact: bool) -> str | None:
     return text if exact else unicodedata.normalize("NFKC", text).casefold()
 
 
-def read_ids(grid: Grid, name: str, exact: bool) -> np.ndarray:
-    """Numbers from 0 in the ids' order. In doubt two spellings are one id, since a split weakens privacy."""
+def read_ids(grid: Grid, name: str, exact: bool) -> Cells:
+    """The ids in their order. In doubt two spellings are one id, since a split weakens privacy."""
     grid.reading["ids"] = "as written" if exact else "without regard to letter case or leading zeros"
     cells = grid.cells(name)
     blank = cells.map(spellings.is_missing_label)
@@ -58,7 +58,7 @@ def read_ids(grid: Grid, name: str, exact: bool) -> np.ndarray:
             f"In column {show(name)}, {count(merged, 'id')} differed from another only in letter case or "
             "leading zeros, and counted as the same. If they are different, set exact_ids = true."
         )
-    return ids.map(ranks.get, np.int64)
+    return Cells(list(ranks), ids.map(ranks.get, np.int64))
 
 
 def read_flags(grid: Grid, name: str) -> np.ndarray:

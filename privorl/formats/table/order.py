@@ -34,7 +34,7 @@ def arrange(grid: Grid, schema: Schema, time: np.ndarray | None, people: np.ndar
     grid.reading["episodes"] = "the rows that share their ids"
     grid.reading["row order"] = "as in the source" if time is None else "by time within an episode"
     if schema.episode is not None:
-        episode = read_ids(grid, schema.episode, schema.exact_ids)
+        episode = read_ids(grid, schema.episode, schema.exact_ids).codes
     elif schema.person is None:
         episode, ambiguity = _without_ids(grid, schema, list(flags.values()))
 

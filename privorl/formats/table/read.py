@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from privorl.data import limits
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, id_texts
 from privorl.data.layout import Column, Layout
 from privorl.data.schema import Entry, Reward, Schema, validate
 from privorl.errors import InputError
@@ -18,7 +18,6 @@ from privorl.formats.table.files import open_grid
 from privorl.formats.table.grid import Grid, stacked
 from privorl.formats.table.header import has_units_row
 from privorl.formats.table.labels import read_categories, read_flags, read_ids
-from privorl.formats.table.names import may_identify
 from privorl.formats.table.order import Arrangement, arrange
 from privorl.formats.table.text import as_text, count, escape, show, unescape
 from privorl.formats.table.write import written_header
@@ -52,7 +51,8 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangeme
         )
     sources = source if isinstance(source, list | tuple) else [source]
     grid = stacked([_rows_of(each, schema) for each in sources])
-    people = None if schema.person is None else read_ids(grid, schema.person, schema.exact_ids)
+    ids = None if schema.person is None else read_ids(grid, schema.person, schema.exact_ids)
+    people = None if ids is None else ids.codes
     time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
     # Checked again, since the rules have to fit the type of time that the table has.
     schema = validate(dict(schema) | {"time_type": time_type, "header": tuple(grid.spelling.items())})
@@ -100,11 +100,11 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangeme
         order.terminated,
         has_final=np.zeros(len(order.lengths), bool),
         people=order.people,
+        person_ids=None if ids is None else id_texts(ids.values),
         format=grid.format,
         notes=tuple(grid.notes),
         ambiguity=order.ambiguity,
         reading=grid.reading,
-        warnings=_warnings(grid, schema),
         checks=check_declared(grid, layout, given, order),
     )
     return episodes, grid, order
@@ -146,18 +146,6 @@ def _rows_of(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema) -> G
             "in the schema to skip it, or units_row = false to read it as data.",
         )
     return grid
-
-
-def _warnings(grid: Grid, schema: Schema) -> tuple[str, ...]:
-    """From the names alone, since a run's log shows them."""
-    actions = {grid.spelling[name] for name in schema.actions}
-    ids = [show(name) for name in grid.header if name not in actions and may_identify(name)]
-    if schema.person is not None or not ids:
-        return ()
-    return (
-        f"The schema has no person, but column {ids[0]} looks like an id. Only single episodes or "
-        f"transitions will be protected. If it tells people apart, write person = {ids[0]}.",
-    )
 
 
 def _time_type(grid: Grid, name: str) -> str:
