@@ -35,6 +35,10 @@ from privorl.runtime.progress import say
 # As --env, asks for FQE even where the data names an environment.
 NO_ENV = "none"
 PUBLIC_ONLY_STEPS = 20_000
+READ_ALIKE = (
+    "Pass the data and schema that the run was made from, with --real and --schema. "
+    "For arrays, --ends, --finals, --actions and --names say how to read them."
+)
 
 
 def evaluate(
@@ -51,6 +55,9 @@ def evaluate(
     finals: str | None = None,
     actions: str | None = None,
     precision: int | None = None,
+    person: str | None = None,
+    names: str | None = None,
+    shifted: str | None = None,
 ) -> Any:
     """Compares both data sets and agents trained on them, and writes owner/report.html and its JSON.
 
@@ -74,7 +81,8 @@ def evaluate(
             f"{run.path} is a release on its own, and a report that is not private must not go inside it. "
             "Move it to RUN/release in a new folder, and evaluate RUN with --real."
         )
-    data = _real_data(run, real, schema, Options(ends, finals, actions, precision), synthetic)
+    reading = Options(ends, finals, actions, precision, person, names, shifted)
+    data = _real_data(run, real, schema, reading, synthetic)
     _check_columns(data, synthetic)
     agents = list(agent) if isinstance(agent, list | tuple | set) else [agent] * (agent is not None)
     whole_episodes = run.level == "trajectory"
@@ -82,7 +90,8 @@ def evaluate(
     simulator, notes = (None, ()) if no_agents else find_simulator(env, data)
     source = run.source()
     if real is None and source and not matches(data, source.fingerprint, synthetic.layout.table):
-        notes += ("The real data, or the way that it is read, has changed since the run was made.",)
+        changed = "The real data, or the way that it is read, has changed since the run was made."
+        notes += (f"{changed} {data.ambiguity or READ_ALIKE}",)
     if (where := run.label.where) is not None:
         data = _subgroup(data, where, synthetic, whole_episodes)
         notes += (f"The release is a subgroup, so the real data was cut down to the same rule: {where}",)
@@ -155,7 +164,7 @@ def _real_data(run: Run, real: Any, schema: Any, given: Options, synthetic: Epis
         ):
             schema = synthetic.layout.table
     own = source.options if source else Options()
-    options = replace(own, **given.declared, level=run.level, earlier=own.earlier and real is None)
+    options = replace(own, **given.declared, level=run.level)
     try:
         return sources.read(data, schema, options)
     except InputError as error:
@@ -191,7 +200,7 @@ def _check_columns(real: Episodes, synthetic: Episodes) -> None:
             elif (a.kind == "category") != (b.kind == "category"):
                 fault = f'has "{a.name}" of type {a.kind}, and in the run it is {b.kind}'
         if fault:
-            raise InputError(f"The real data {fault}. Pass the data and schema that the run was made from.")
+            raise InputError(f"The real data {fault}. {READ_ALIKE}")
 
 
 def find_simulator(env: Any, real: Episodes) -> tuple[Simulator | None, tuple[str, ...]]:

@@ -98,6 +98,9 @@ def forecast(
     finals: str | None = None,
     actions: str | None = None,
     precision: int | None = None,
+    person: str | None = None,
+    names: str | None = None,
+    shifted: str | None = None,
     env: Any = None,
     config: Any = None,
     steps: int | None = None,
@@ -116,10 +119,8 @@ def forecast(
         raise InputError("Give --eps one or more finite numbers, such as --eps 1 --eps 10.")
     plot, where = _place(out), choose_device(device)
     spaces = None if isinstance(env, str) and env.lower() == NO_ENV else env
-    data, release = (
-        sources.read(standin, schema, Options(ends, finals, actions, precision, env=spaces)),
-        earlier_release(standin),
-    )
+    reading = Options(ends, finals, actions, precision, person, names, shifted, env=spaces)
+    data, release = sources.read(standin, schema, reading), earlier_release(standin)
     if release and release.unit == "person" and data.people is None:
         data = replace(data, people=np.arange(len(data)))
     if level == "trajectory" and release and data.lengths.max() == 1 and data.layout.max_steps != 1:
@@ -182,7 +183,7 @@ def resized(data: Episodes, unit: Unit, count: int | None, rng: np.random.Genera
     first = np.append(np.flatnonzero(np.diff(data.people, prepend=-1)), len(data))
     sizes = np.diff(first)[chosen]
     episodes = np.repeat(first[chosen] - sizes.cumsum() + sizes, sizes) + np.arange(sizes.sum())
-    return replace(data.select(episodes), people=np.repeat(np.arange(count), sizes))
+    return replace(data.select(episodes), people=np.repeat(np.arange(count), sizes), person_ids=None)
 
 
 def _place(out: str | Path | None) -> Path:
