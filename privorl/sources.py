@@ -37,6 +37,9 @@ def load(
     finals: str | None = None,
     actions: str | None = None,
     precision: int | None = None,
+    person: str | None = None,
+    names: str | None = None,
+    shifted: str | None = None,
     env: Any = None,
 ) -> Episodes:
     """Reads a path, a Minari id, a task's name, a MinariDataset, a d3rlpy buffer, a DataFrame, a dict of D4RL
@@ -47,7 +50,7 @@ def load(
     their final observations are "stored" or "unknown", whether actions are "discrete" or "continuous", and
     whether floats have 32 or 64 bits.
     """
-    return read(data, schema, Options(ends, finals, actions, precision, env=env))
+    return read(data, schema, Options(ends, finals, actions, precision, person, names, shifted, env=env))
 
 
 def is_several(data: Any) -> bool:

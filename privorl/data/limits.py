@@ -19,6 +19,9 @@ MAX_CHOICES = 100_000
 MAX_MODELLED_CHOICES = 20_000
 # The size of a number. The private histograms that find each column's range end here.
 MAX_VALUE = 2.0**62
+# Compressed input may unpack to this many bytes, or to this many times its own size if that is more.
+MAX_UNPACKED = 2**29
+MAX_UNPACKED_RATIO = 100
 TOO_LARGE = "is past the limit of ±2^62 (about 4.6e18). Use a larger unit or a logarithm, or fix the value."
 
 
@@ -33,6 +36,15 @@ def check_size(place: str, steps: int, width: int) -> None:
         raise InputError(
             f"{place}: {steps:,} steps of {width:,} values are over the limit of {MAX_CELLS:,} values. "
             "Use fewer episodes or columns."
+        )
+
+
+def check_unpacked(place: str, unpacked: float, packed: float) -> None:
+    """Both sizes are in bytes. Real logs shrink far less, so only a made-up file can exhaust the memory."""
+    if unpacked > max(MAX_UNPACKED, MAX_UNPACKED_RATIO * packed):
+        raise InputError(
+            f"{place} unpacks to over {MAX_UNPACKED // 2**20} MiB and over {MAX_UNPACKED_RATIO} times its own "
+            "size, which is the limit. Save it without compression, or use a part."
         )
 
 
