@@ -43,8 +43,8 @@ def check_unpacked(place: str, unpacked: float, packed: float) -> None:
     """Both sizes are in bytes. Real logs shrink far less, so only a made-up file can exhaust the memory."""
     if unpacked > max(MAX_UNPACKED, MAX_UNPACKED_RATIO * packed):
         raise InputError(
-            f"{place} unpacks to over {MAX_UNPACKED // 2**20} MiB and over {MAX_UNPACKED_RATIO} times its own "
-            "size, which is the limit. Save it without compression, or use a part."
+            f"{place} unpacks to over {MAX_UNPACKED // 2**20} MiB and over {MAX_UNPACKED_RATIO} times its "
+            "own size, which is the limit. Save it without compression, or use a part."
         )
 
 
