@@ -1,36 +1,46 @@
-"""What earlier versions stored or offered must keep working. Nothing in tests/released is regenerated."""
+"""What earlier versions stored or offered must keep working. Stopped runs are in test_resume.py."""
 
 import inspect
 import json
 import operator
-import shutil
-import tarfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import typer
+from onnx.reference import ReferenceEvaluator
+from released_files import RELEASED, unpack
 from safetensors.numpy import load_file
+from scipy.spatial.distance import cdist
 
 import privorl
 from privorl.cli.commands import app
 
-RELEASED = Path(__file__).parent / "released"
-INTERFACE = json.loads((RELEASED / "interface-1.json").read_text())
-STAGES = "count scales pretraining model shares correction critic calibration sampling writing"
-STOPPED = [
-    *(f"trajectory-{stage}" for stage in STAGES.split()),
-    *("transition-scales", "transition-model", "table-count", "table-scales", "table-model"),
-]
+INTERFACES = {format: json.loads((RELEASED / f"interface-{format}.json").read_text()) for format in (1, 2)}
+# What each finished run of format 2 has in its model.
+FEATURES = {
+    "trajectory": {"laws"},
+    "transition": {"laws", "critic"},
+    "critic": {"critic"},
+    "sites": {"sites"},
+    "table": {"declared rules", "rules", "times", "calibration"},
+    "subgroup": {"declared rules", "rules", "times", "calibration"},
+    "no_person": {"declared rules", "rules", "times", "calibration"},
+    "table_transition": {"declared rules", "calibration"},
+}
+FINISHED = [(1, "trajectory"), (1, "transition"), (1, "table"), *((2, name) for name in FEATURES)]
 
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    """The options of each stored run, whose files are in the working folder."""
-    with tarfile.open(RELEASED / "format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
+    """Unpacks a format's files into the working folder, and gives the options of its runs."""
     monkeypatch.chdir(tmp_path)
-    return json.loads(Path("runs.json").read_text())
+    return lambda format: unpack(format, tmp_path)
+
+
+def pinned(part):
+    return [(format, name) for format, interface in INTERFACES.items() for name in interface[part]]
 
 
 def keys(value, path=()):
@@ -50,75 +60,124 @@ def test_a_format_1_release_verifies_loads_and_gives_more_samples(tmp_path):
     assert len(more) == 30 and more.layout == stored.layout
 
 
-@pytest.mark.parametrize("name", ["trajectory", "transition", "table"])
-def test_a_finished_format_1_run_verifies_loads_samples_and_publishes(stored, name):
+@pytest.mark.parametrize(("format", "name"), FINISHED)
+def test_a_finished_run_verifies_loads_samples_and_publishes(stored, format, name):
+    stored(format)
     run = f"finished/{name}"
-    assert privorl.verify(run).ok
+    original = privorl.verify(run)
+    assert original.problems == [] and original.label.format == format
     data = privorl.load(run)
     assert len(data) == 12
     more = privorl.sample(run, size=20, out="more")
-    assert privorl.verify(more).ok and more.label.plan == privorl.verify(run).label.plan
+    assert privorl.verify(more).ok and more.label.plan == original.label.plan
     assert len(more.synthetic()) == 20 and more.synthetic().layout == data.layout
     privorl.publish(run, "shared", yes=True)
-    assert privorl.verify("shared").label_sha256 == privorl.verify(run).label_sha256
+    assert privorl.verify("shared").label_sha256 == original.label_sha256
 
 
-def test_a_format_1_run_is_evaluated_against_its_recorded_source(stored):
-    path = Path("finished/transition/owner/evaluation.json")
+def features(release):
+    model = json.loads((release / "model.json").read_text(encoding="utf-8"))
+    encoding = model["encoding"]
+    found = {name: encoding[name] for name in ("laws", "rules", "times")}
+    found["declared rules"] = (encoding["layout"]["table"] or {}).get("rules")
+    found["critic"] = any(name.startswith("critic.") for name in load_file(release / "model.safetensors"))
+    found |= {"calibration": model["calibration"], "sites": model["sites"] > 1}
+    return {name for name, value in found.items() if value}
+
+
+def steps(arrays):
+    names = "observations", "actions", "rewards", "next_observations"
+    return np.nan_to_num(np.column_stack([arrays[name] for name in names]), nan=-1)
+
+
+@pytest.mark.parametrize("name", FEATURES)
+def test_a_format_2_model_gives_the_samples_that_it_gave(stored, name):
+    """Another CPU rounds otherwise, which can tip a choice and so change a few episodes altogether."""
+    stored(2)
+    more = privorl.sample(f"finished/{name}", size=60, seed=7, out="more")
+    assert features(Path("finished", name, "release")) == features(more.release) == FEATURES[name]
+    then, now = steps(np.load(f"samples/{name}.npz")), steps(vars(more.synthetic()))
+    spread = then.std(0) + 1e-6
+    nearest = cdist(now / spread, then / spread, "chebyshev").min(1)
+    assert (nearest < 0.01).mean() > 0.75
+
+
+def test_a_data_set_in_minaris_store_still_loads_and_verifies(stored, monkeypatch):
+    stored(2)
+    monkeypatch.setenv("MINARI_DATASETS_PATH", "published")
+    assert privorl.verify("published/pinned/circles-v0").problems == []
+    assert np.array_equal(
+        privorl.load("pinned/circles-v0").rewards, privorl.load("finished/trajectory").rewards
+    )
+
+
+@pytest.mark.parametrize(("format", "name", "agent"), [(1, "transition", None), (2, "trajectory", "bc")])
+def test_a_run_is_evaluated_against_its_recorded_source(stored, format, name, agent):
+    stored(format)
+    path = Path("finished", name, "owner/evaluation.json")
     before = json.loads(path.read_text())
-    privorl.evaluate("finished/transition", seeds=1, updates=5)
+    result = privorl.evaluate(f"finished/{name}", agent=agent, seeds=1, updates=5)
+    assert "has changed since" not in result.summary()
     after = json.loads(path.read_text())
-    # Whatever reads format 1 still finds every key.
-    assert after["format"] == before["format"] == 1 and keys(before) <= keys(after)
+    # Whatever reads the stored file still finds every key.
+    assert after["format"] == before["format"] and keys(before) <= keys(after)
 
 
-@pytest.mark.parametrize("name", STOPPED)
-def test_a_stopped_format_1_run_finishes_at_no_new_charge(stored, name, monkeypatch):
-    folder = Path("stopped", name)
-    checkpoints = folder / "owner" / "checkpoints"
-    before = Path(shutil.copytree(checkpoints, "before"))
-    monkeypatch.setenv("PRIVORL_HOME", str(folder.resolve()))
-    (charge,) = privorl.budget(None).charges
-    assert charge.finished is None
-
-    run = privorl.synthesize(**stored[name.partition("-")[0]], out=folder, resume=True)
-
-    (after,) = privorl.budget(None).charges
-    assert after.finished and (after.run_id, after.epsilon) == (charge.run_id, 10)
-    assert privorl.verify(run).ok and len(run.synthetic()) == 12
-    assert run.label.run_id == charge.run_id and run.label.epsilon <= 10
-    if (before / "census.json").exists():
-        frozen = json.loads((before / "census.json").read_text())["plan"]["mechanisms"]
-        ran = run.label.model_dump()["mechanisms"]
-        assert all(old.items() <= new.items() for old, new in zip(frozen, ran, strict=True))
-    # An answer that was stored is never drawn again.
-    for answer in ("census.json", "encoding.json", "shares.safetensors", "critic-calibration.safetensors"):
-        if (before / answer).exists():
-            assert (checkpoints / answer).read_bytes() == (before / answer).read_bytes()
-    # Steps that were written off stay so.
-    for training in ("model.safetensors", "critic.safetensors"):
-        if (before / training).exists():
-            old, new = load_file(before / training), load_file(checkpoints / training)
-            assert new["updates"] - old["updates"] == new["spent"] - old["spent"]
+def test_a_policy_file_gives_its_actions_and_a_new_one_is_used_in_the_same_way(stored):
+    stored(2)
+    recorded = np.load("policy.npz")
+    policy = privorl.evaluate("finished/trajectory", agent="bc", seeds=1, updates=5).policy()
+    policy.save("new.onnx")
+    old, new = onnx.load("policy.onnx"), onnx.load("new.onnx")
+    inputs = {"observations": recorded["observations"]}
+    assert len(set(recorded["actions"])) > 1
+    for model, expected in (old, recorded["actions"]), (new, policy(recorded["observations"])):
+        (actions,) = ReferenceEvaluator(model).run(["actions"], inputs)
+        assert np.array_equal(actions[:, 0], expected)
+    then, now = (json.loads(model.metadata_props[0].value) for model in (old, new))
+    assert then.items() <= now.items()
 
 
 def test_a_format_1_ledger_keeps_its_limits_and_its_spending(stored):
+    runs = stored(1)
     book = privorl.budget("ledger.sqlite")
     assert (book.limits.epsilon, book.limits.delta, book.limits.unit) == (5, 1e-5, "trajectory")
     assert (book.spent.epsilon, book.spent.runs, book.remaining["epsilon"]) == (2, 1, 3)
     with pytest.raises(privorl.InputError, match="3 of the limit of 5"):
-        privorl.synthesize(**stored["trajectory"], ledger="ledger.sqlite", out="refused")
+        privorl.synthesize(**runs["trajectory"], ledger="ledger.sqlite", out="refused")
+
+
+@pytest.mark.parametrize(("accounting", "spent", "limits"), [("sum", 4, [4, 5]), ("renyi", 3.28072, [5])])
+def test_a_format_2_ledger_keeps_its_limits_and_its_spending(stored, accounting, spent, limits):
+    runs, ledger = stored(2), f"{accounting}.sqlite"
+    book = privorl.budget(ledger)
+    assert (book.accounting, book.spent.runs, book.limits.delta) == (accounting, 2, 1e-5)
+    assert book.spent.epsilon == pytest.approx(spent, abs=1e-5)
+    assert [each.epsilon for each in book.history] == limits
+    with pytest.raises(privorl.InputError, match="limit of 5"):
+        privorl.synthesize(**runs["quick"] | {"eps": 4.5}, ledger=ledger, out="refused")
+    privorl.synthesize(**runs["quick"] | {"eps": 1}, ledger=ledger, out="admitted")
+    assert privorl.budget(ledger).charges[:-1] == book.charges
 
 
 def test_a_format_1_schema_reads_its_table(stored):
+    stored(1)
     data = privorl.load("visits.csv", "visits.toml")
     assert (len(data), data.steps, data.layout.actions[0].values) == (400, 1200, (0, 1, 2))
     assert np.array_equal(data.actions[:, 0], np.loadtxt("visits.csv", delimiter=",", skiprows=1, usecols=4))
 
 
-@pytest.mark.parametrize("name", INTERFACE["functions"])
-def test_released_parameters_keep_their_places_and_defaults(name):
-    released = INTERFACE["functions"][name]
+@pytest.mark.parametrize("schema", ["visits.toml", "no-person.toml"])
+def test_a_schema_with_rules_and_words_reads_its_table(stored, schema):
+    stored(2)
+    data = privorl.load("visits.csv", schema)
+    assert (len(data), data.steps, data.layout.table.rules) == (1500, 4500, ("cost >= dose",))
+    assert np.array_equal(data.rewards, np.loadtxt("visits.csv", delimiter=",", skiprows=1, usecols=7))
+
+
+@pytest.mark.parametrize(("format", "name"), pinned("functions"))
+def test_released_parameters_keep_their_places_and_defaults(format, name):
+    released = INTERFACES[format]["functions"][name]
     now = inspect.signature(operator.attrgetter(name)(privorl)).parameters
     for place, (parameter, kind, default) in enumerate(released):
         assert default in (None, repr(now[parameter].default))
@@ -128,23 +187,27 @@ def test_released_parameters_keep_their_places_and_defaults(name):
     assert required <= {n for n, _, default in released if default is None}
 
 
-def test_released_names_and_the_members_of_results_remain(stored):
-    assert all(hasattr(privorl, name) for name in INTERFACE["names"])
+@pytest.mark.parametrize("format", INTERFACES)
+def test_released_names_and_the_members_of_results_remain(stored, format):
+    runs = stored(1)
+    assert all(hasattr(privorl, name) for name in INTERFACES[format]["names"])
     results = {
         "synthesize": privorl.sample("finished/transition", size=1, out="more"),
-        "dry_run": privorl.synthesize(**stored["transition"], dry_run=True),
+        "dry_run": privorl.synthesize(**runs["transition"], dry_run=True),
         "verify": privorl.verify("finished/table"),
         "budget": privorl.budget("ledger.sqlite"),
         "load": privorl.load("walks.npz"),
         "publish": privorl.publish("finished/table", "shared", yes=True),
     }
-    for name, members in INTERFACE["results"].items():
+    for name, members in INTERFACES[format]["results"].items():
         assert set(members) <= set(dir(results[name])), name
+    for name, fields in INTERFACES[format].get("json", {}).items():
+        assert set(fields) <= results[name].to_dict().keys(), name
 
 
-@pytest.mark.parametrize("name", INTERFACE["commands"])
-def test_released_flags_remain_and_none_becomes_required(name):
+@pytest.mark.parametrize(("format", "name"), pinned("commands"))
+def test_released_flags_remain_and_none_becomes_required(format, name):
     now = {p.opts[0]: p.required for p in typer.main.get_command(app).commands[name].params}
-    released = dict(INTERFACE["commands"][name])
+    released = dict(INTERFACES[format]["commands"][name])
     assert released.keys() <= now.keys()
     assert all(released.get(flag) for flag, required in now.items() if required)
