@@ -4,7 +4,7 @@ import functools
 import math
 
 from privorl.privacy.plan import Gaussian, total_epsilon
-from privorl.release import guarantee, wording
+from privorl.release import format_1, guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, RENYI_ORDERS
 from privorl.release.label import MODEL, Label, portable
 from privorl.release.model import ModelFacts
@@ -114,7 +114,7 @@ def _check_unit(label: Label, model: ModelFacts) -> None:
 
 def _check_mechanisms(label: Label, model: ModelFacts) -> None:
     """The mechanisms must cover the work that the settings and the weights show."""
-    settings, first = model.settings, label.format == 1 or wording.has_first_method(label.plan)
+    settings, first = model.settings, label.format == 1 or format_1.has_first_method(label.plan)
     needed = [*ALWAYS, *FIRST_STATISTICS] if first else [*ALWAYS]
     if label.unit != "transition":
         needed.append("lengths")

@@ -1,5 +1,7 @@
 """What labels of format 1 said, where the present format differs. Verify needs it, so it never changes."""
 
+from privorl.privacy.plan import Plan
+
 COMPOSITION = (
     "The fixed mechanisms' ε and δ add up. The Gaussian ones compose with each other at the δ that is left, "
     "by Opacus's PRV accountant, or by its Rényi accountant where that gives less. A noise multiplier is "
@@ -27,3 +29,8 @@ MECHANISMS = {
     "critic": "DP-SGD on a small classifier of real against synthetic states, which rejects poor samples.",
     "critic-calibration": "Noisy statistics of the critic's scores, which set its threshold for rejection.",
 }
+
+
+def has_first_method(plan: Plan) -> bool:
+    """Whether these are format 1's mechanisms. A later label has them too if its model is that old."""
+    return plan.has("histograms")

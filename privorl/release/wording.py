@@ -6,7 +6,6 @@ in the card, raises the label's format and keeps the old words, as format_1.py d
 
 from typing import Any
 
-from privorl.estimation.budget import has_first_method
 from privorl.privacy.plan import Plan, Unit
 from privorl.release import format_1
 
@@ -85,7 +84,7 @@ UNNAMED = {
 def statements(plan: Plan, label_format: int, sites: int = 1) -> dict[str, Any]:
     """The label's fields that are sentences. A run without privacy states no guarantee."""
     first = label_format == 1
-    known = format_1.MECHANISMS if first or has_first_method(plan) else MECHANISMS
+    known = format_1.MECHANISMS if first or format_1.has_first_method(plan) else MECHANISMS
     known = known | VOTE if plan.has("category-threshold") else known
     guarantee = {
         "definition": "approximate differential privacy",
