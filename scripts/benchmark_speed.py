@@ -21,9 +21,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from benchmark_commands import PARTS, compare
 from opacus.grad_sample import GradSampleModule, GradSampleModuleFastGradientClipping
 from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
+from studies.commands import PARTS, compare
 from torch.utils.flop_counter import FlopCounterMode
 
 from privorl.config import make_config

@@ -1,8 +1,8 @@
 """The half of the peer's script that needs no engine."""
 
 import pandas as pd
-import peer_mostlyai
 import pytest
+from baselines import peer_mostlyai
 
 import privorl
 

@@ -1,5 +1,7 @@
 """Compares fitted Q evaluation with true discounted returns, on tasks that have a simulator."""
 
+import argparse
+
 import numpy as np
 
 from privorl.data.episodes import Episodes
@@ -44,6 +46,7 @@ def sepsis_policies(data: Episodes) -> dict[str, Policy]:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     print("| Task | Policy | True value | FQE |\n|---|---|---|---|")
     for task, policies, episodes in ("maze-medium", maze_policies, 200), ("sepsis", sepsis_policies, 1500):
         data = collect(task)

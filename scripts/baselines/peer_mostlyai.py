@@ -1,18 +1,16 @@
 """Runs mostlyai-engine with differential privacy on a panel, in a Python environment of its own.
 
-Writes OUT, a CSV file with the schema's columns, and beside it a JSON file of the settings and the spending.
 The ε is the engine's own figure. It leaves out what the engine reads without noise: the loss on held-out
 people, which sets the checkpoint and the learning rate, the number of people, and each column's precision,
 signs and whether it has missing values.
 """
 
-import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +20,7 @@ import privorl
 from privorl.data.schema import Schema
 
 HERE = Path(__file__).resolve().parent
-ENVIRONMENT = HERE.parent / "runs" / "peer-mostlyai"
+ENVIRONMENT = HERE.parents[1] / "runs" / "peer-mostlyai"
 ENGINE = "mostlyai-engine==2.7.3"
 # What its tabular models import. The rest of its list is for language models, and brings gigabytes of CUDA.
 NEEDS = (
@@ -93,7 +91,8 @@ def synthesize(
         coded.to_parquet(folder / "real.parquet")
         (folder / "job.json").write_text(json.dumps(job))
         alone = _apart(HF_HOME=scratch, HF_HUB_OFFLINE="1", **RUNNING)
-        subprocess.run([python, HERE / "peer_mostlyai_fit.py", folder], check=True, env=alone)
+        # With -P, the modules beside the script cannot hide those that the engine imports.
+        subprocess.run([python, "-P", HERE / "peer_mostlyai_fit.py", folder], check=True, env=alone)
         synthetic = pd.read_parquet(folder / "synthetic.parquet")
         spent = json.loads((folder / "spent.json").read_text())
     for name, listed in values.items():
@@ -109,31 +108,3 @@ def _tidied(table: pd.DataFrame, schema: Schema) -> pd.DataFrame:
             table = table.assign(**{name: table[name].astype(float).clip(entry.min, entry.max)})
     order = [name for name in (schema.person, schema.time) if name]
     return table.sort_values(order, kind="stable", ignore_index=True)
-
-
-def write(table: pd.DataFrame, spent: dict[str, Any], out: Path) -> None:
-    out.parent.mkdir(parents=True, exist_ok=True)
-    table.to_csv(out, index=False)
-    out.with_suffix(".json").write_text(json.dumps(spent, indent=2) + "\n")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table")
-    parser.add_argument("--schema", required=True)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--environment", type=Path, default=ENVIRONMENT)
-    for field in fields(Settings):
-        parser.add_argument(f"--{field.name.replace('_', '-')}", type=field.type, default=field.default)
-    given = parser.parse_args()
-    settings = Settings(**{field.name: getattr(given, field.name) for field in fields(Settings)})
-    try:
-        table, spent = synthesize(given.table, given.schema, settings, given.environment)
-    except privorl.InputError as error:
-        parser.error(str(error))
-    write(table, spent, given.out)
-    print(json.dumps(spent, indent=2))
-
-
-if __name__ == "__main__":
-    main()

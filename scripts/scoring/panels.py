@@ -1,14 +1,13 @@
 """Panels to benchmark on, and the answers that an analyst would seek in each."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from scipy.optimize import minimize
+from sklearn.linear_model import LogisticRegression
 
-SCHEMAS = Path(__file__).resolve().parent.parent / "configs" / "schemas"
 Answers = dict[str, float]
 
 
@@ -17,16 +16,6 @@ class Panel:
     # Under PRIVORL_SAMPLES. None for the generated trial.
     file: str | None
     answers: Callable[[pd.DataFrame], Answers]
-
-
-def files(name: str, work: Path) -> tuple[Path, Path]:
-    """The table and its schema."""
-    if file := PANELS[name].file:
-        table = Path(os.environ["PRIVORL_SAMPLES"], file)
-    elif not (table := work / f"{name}.csv").exists():
-        make_trial().to_csv(table, index=False)
-    beside = table.with_name("schema.toml")
-    return table, beside if file and beside.exists() else SCHEMAS / f"{name}.toml"
 
 
 def regress(table: pd.DataFrame, outcome: str, inputs: list[str], within: str | None = None) -> pd.Series:
@@ -131,9 +120,70 @@ def _trial(table: pd.DataFrame) -> Answers:
     }
 
 
+def _choices(table: pd.DataFrame) -> Answers:
+    table = table.sort_values(["participant", "trial"])
+    before = table.groupby("participant").choice.shift()
+    stayed = (table.choice == before)[before.notna()]
+    return {
+        "Spread of stay rates between people": stayed.groupby(table.participant).mean().std(),
+        "Weight of the reward two trials back": _weights_of_rewards(table)[1],
+        "Fitted Q-learning rate": _learning_rate(table),
+        "Arm 1's share in the last ten trials": table.choice[table.trial >= 90].mean(),
+    }
+
+
+def _weights_of_rewards(table: pd.DataFrame, lags: int = 5) -> np.ndarray:
+    """From a logistic regression of the choice on the last rewards and choices, each signed by its arm."""
+    arm = 2 * table.choice - 1
+    history = [
+        column.groupby(table.participant).shift(lag)
+        for column in (arm * table.reward, arm)
+        for lag in range(1, lags + 1)
+    ]
+    inputs = pd.concat(history, axis=1).dropna()
+    unpenalised = LogisticRegression(C=np.inf).fit(inputs.to_numpy(), table.choice[inputs.index])
+    return unpenalised.coef_[0, :lags]
+
+
+def _learning_rate(table: pd.DataFrame) -> float:
+    """Of one Q-learner for everybody, by maximum likelihood. Its values start at 0, and it likes to stay."""
+    table = table.assign(turn=table.groupby("participant").cumcount())
+    by_turn = table.pivot(index="turn", columns="participant", values=["choice", "reward"])
+    choices, rewards = by_turn.choice.to_numpy(float), by_turn.reward.to_numpy(float)
+
+    def loss(parameters: np.ndarray) -> float:
+        rate, sharpness, stickiness = parameters
+        values, last_arm, total = np.zeros((2, choices.shape[1])), 0, 0.0
+        for choice, reward in zip(choices, rewards, strict=True):
+            # Someone who has left has NaN for a choice, so adds no loss and learns nothing.
+            arm = np.nan_to_num(2 * choice - 1)
+            log_odds = sharpness * (values[1] - values[0]) + stickiness * last_arm
+            total += np.logaddexp(0, -arm * log_odds)[arm != 0].sum()
+            values += np.where([choice == 0, choice == 1], rate * (reward - values), 0)
+            last_arm = arm
+        return total / choices.shape[1]
+
+    return minimize(loss, [0.3, 1, 0], bounds=[(0, 1), (None, None), (None, None)]).x[0]
+
+
+def _cdnow(table: pd.DataFrame) -> Answers:
+    table = table.assign(date=pd.to_datetime(table.date)).sort_values(["users_id", "date"])
+    people, early = table.groupby("users_id"), table.date < "1997-10-01"
+    before, after = (table.amt.where(rows, 0).groupby(table.users_id).sum() for rows in (early, ~early))
+    return {
+        "Share of people with three orders or more": (people.size() >= 3).mean(),
+        "Revenue, millions of dollars": table.amt.sum() / 1e6,
+        "Median gap between orders, days": people.date.diff().dt.days.median(),
+        "99th percentile of a person's spend, dollars": people.amt.sum().quantile(0.99),
+        "Correlation of spend before and from October 1997": before.corr(after),
+    }
+
+
 PANELS = {
     "nlswork": Panel("nlswork/nlswork.csv", _nlswork),
     "trial": Panel(None, _trial),
     "psid": Panel("psid/PSID7682.csv", _psid),
     "muscatine": Panel("muscatine/muscatine.csv", _muscatine),
+    "choices": Panel("choices/choices.csv", _choices),
+    "cdnow": Panel("cdnow/purchases.csv.gz", _cdnow),
 }

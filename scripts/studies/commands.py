@@ -17,9 +17,11 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.csv
-from results import ROOT, record
+from scoring import ROOT
+from scoring.sides import parse_side
 
 from privorl.tasks import DEFAULT_TASK, TASKS, collect
+from studies.results import record
 
 SYNTHESIZE = "synthesize --level trajectory --eps 10"
 Figures = dict[str, float]
@@ -28,12 +30,7 @@ Figures = dict[str, float]
 class Bench:
     def __init__(self, folder: Path, revision: str) -> None:
         self.folder, self.revision, self.runs = folder, revision, 0
-        self.code = {"now": ROOT, revision: folder / "code"}
-        (folder / "code").mkdir()
-        archive = subprocess.run(
-            ["git", "archive", revision, "privorl"], cwd=ROOT, capture_output=True, check=True
-        )
-        subprocess.run(["tar", "-x", "-C", folder / "code"], input=archive.stdout, check=True)
+        self.code = {"now": ROOT, revision: parse_side(revision).export(folder)}
 
     def run(self, command: str, code: str = "now") -> Figures:
         """Its seconds on the clock and on the CPU, and its peak memory. `self.output` is what it printed."""

@@ -15,10 +15,11 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import study
 import torch
-from panels import PANELS, files
-from results import record, recorded
+from scoring.agents import agent_seed, score
+from scoring.cells import panel_files, real_data, source
+from scoring.measures import against_truth
+from scoring.panels import PANELS
 
 import privorl
 from privorl.data.options import Options
@@ -28,6 +29,7 @@ from privorl.privacy.selection import Count, fixed_steps
 from privorl.run.job import prepare
 from privorl.run.trial import trial
 from privorl.runtime.sites import Sites
+from studies.results import record, recorded
 
 EFFECTS = 3
 LAST_YEAR_OF_FIRST_PERIOD = 77
@@ -65,16 +67,12 @@ def among(
 
 
 def curve(run: int, _: Path) -> None:
-    real = study.real_data("cartpole")
+    real = real_data("cartpole")
     for sites in (3, 10, len(real)):
         if not recorded("sites", case := str(sites), run):
             data = among(sites, real, run)
-            record(
-                "sites",
-                case,
-                run,
-                study.score(study.cell("cartpole"), data, run) | study.describe("cartpole", data),
-            )
+            found = {"score": score("cartpole", data, agent_seed(run, 0))}
+            record("sites", case, run, found | against_truth("cartpole", real, data.recode(real.layout)))
 
 
 def effects(table: pd.DataFrame, real: pd.DataFrame) -> dict[str, float]:
@@ -84,7 +82,7 @@ def effects(table: pd.DataFrame, real: pd.DataFrame) -> dict[str, float]:
 
 def cohorts(run: int, work: Path) -> None:
     """nlswork, in five sites of about equal size by birth year."""
-    path, schema = files("nlswork", work)
+    path, schema = panel_files("nlswork", work)
     real = pd.read_csv(path)
     born = real.groupby("idcode").birth_yr.transform("first")
     site = np.searchsorted(real.groupby("idcode").birth_yr.first().quantile([0.2, 0.4, 0.6, 0.8]), born)
@@ -98,7 +96,7 @@ def cohorts(run: int, work: Path) -> None:
 
 def periods(run: int, work: Path) -> None:
     """nlswork's later years at ε = 1, with and without a release of its earlier years at ε = 10."""
-    path, schema = files("nlswork", work)
+    path, schema = panel_files("nlswork", work)
     real = pd.read_csv(path)
     first, later = real[real.year <= LAST_YEAR_OF_FIRST_PERIOD], real[real.year > LAST_YEAR_OF_FIRST_PERIOD]
     earlier = privorl.synthesize(
@@ -115,12 +113,12 @@ def periods(run: int, work: Path) -> None:
 
 
 def forecast(run: int, work: Path) -> None:
-    """For the CartPole log, from a release of it. The outcome is in data/benchmarks.csv."""
+    """For the CartPole log, from a release of it. The outcome is in data/scorecard.csv."""
     if recorded("forecast", "10", run):
         return
     options = {"level": "trajectory", "eps": 10, "out": work / "standin", "resume": True}
-    standin = privorl.synthesize(study.source("cartpole"), **options)
-    plot, units = work / f"forecast-{run}.png", len(study.real_data("cartpole"))
+    standin = privorl.synthesize(source("cartpole"), **options)
+    plot, units = work / f"forecast-{run}.png", len(real_data("cartpole"))
     found = privorl.forecast(
         standin, level="trajectory", eps=[3, 10], units=units, env="CartPole-v1", out=plot
     )

@@ -4,6 +4,7 @@ The task is theirs: a point on [0, 1] moves left or right by a random amount, an
 Their method learns online, protects only the rewards, and gives a value function and no data.
 """
 
+import argparse
 import math
 import tempfile
 from pathlib import Path
@@ -11,13 +12,13 @@ from pathlib import Path
 import gymnasium as gym
 import numpy as np
 import torch
-from results import record, recorded
 from scipy.optimize import brentq
 from scipy.signal import lfilter
 
 import privorl
 from privorl.evaluation.agents import train_and_score
 from privorl.evaluation.environment import Simulator
+from studies.results import record, recorded
 
 LENGTH, EPISODES, SEEDS, DELTA = 50, 1000, 3, 1e-6
 # The paper's batch, learning rate and squared Lipschitz constant, which it assumes and does not enforce.
@@ -107,6 +108,7 @@ def random_log(rng: np.random.Generator) -> privorl.Episodes:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     real = random_log(np.random.default_rng(0))
     with Simulator(make, real.layout) as simulator, tempfile.TemporaryDirectory() as folder:
         privorl.budget(ledger := Path(folder, "ledger"), unit="trajectory")

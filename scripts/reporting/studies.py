@@ -1,50 +1,18 @@
-"""Tables from data/studies.csv and data/panels.csv, for report_benchmarks.py."""
+"""Tables from data/studies.csv."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 
 import pandas as pd
-from panels import PANELS
+from scoring.printing import table
 
-METHODS = {"real": "Real", "privorl": "privorl", "mostlyai": "mostlyai-engine"}
+from reporting.panels import UNION_EFFECT
+from reporting.published import made_by
+
 DRY_RUN = "dry run's seconds"
-UNION_EFFECT = "Union effect on log wage, adjusted"
 
 
-def table(header: list[str], rows: list[list[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
-
-
-def made_by(frame: pd.DataFrame) -> str:
-    return "Measured at " + ", ".join(f"`{name}`" for name in frame.revision.unique()) + "."
-
-
-def _figure(value: float) -> str:
-    places = 3 if abs(value) < 1 else 2 if abs(value) < 10 else 0
-    return f"{value:.{places}f}".replace("-", "−") if value else "0"
-
-
-def _each(values: Iterable[float], form: Callable[[float], str] = _figure) -> str:
-    """Every run's answer, since a user gets one release and not their mean."""
+def _each(values: Iterable[float], form: Callable[[float], str]) -> str:
     return ", ".join(map(form, values))
-
-
-def panel_parts(path: Path) -> dict[str, str]:
-    frame, parts = pd.read_csv(path, dtype={"revision": str}), []
-    for name in PANELS:
-        rows = [
-            [str(measure), *(_each(own.value[own.method == m]) for m in METHODS)]
-            for measure, own in frame[frame.panel == name].groupby("measure", sort=False)
-            if measure != "δ spent"
-        ]
-        parts.append(table([f"`{name}`", *METHODS.values()], rows))
-    union = frame[(frame.panel == "nlswork") & (frame.measure == UNION_EFFECT)].groupby("method").value
-    ours, real = union.get_group("privorl"), union.get_group("real").item()
-    return {
-        "panels": "\n\n".join([*parts, made_by(frame[frame.method == "privorl"])]),
-        "panel": f"On a wage panel of 4,711 women, the real union effect is {real:.3f}, "
-        f"and the synthetic one {_each(ours)}.",
-    }
 
 
 def _by_case(frame: pd.DataFrame, title: str, measures: dict[str, tuple[str, str]]) -> str:
@@ -79,8 +47,8 @@ def _whole(value: float) -> str:
     return f"{value:.{int(value < 10)}f}"
 
 
-def study_parts(path: Path) -> dict[str, str]:
-    studies = dict(list(pd.read_csv(path, dtype={"case": str, "revision": str}).groupby("study")))
+def study_parts(rows: pd.DataFrame) -> dict[str, str]:
+    studies = dict(list(rows.groupby("study")))
     score, share = ("Score", "{:.1f}"), "{:.0%}"
     likeness = {name: (name.title(), "{:.3f}") for name in ("marginal", "correlation")}
     effects = {UNION_EFFECT: ("Union effect", "{:.3f}"), "Mean error": ("Mean error", "{:.3f}")}

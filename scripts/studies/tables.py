@@ -7,12 +7,13 @@ import time
 from pathlib import Path
 
 import numpy as np
+from scoring import ROOT
 
 import privorl
 from privorl.data.episodes import Episodes
 from privorl.evaluation.fidelity import marginal
 
-SCHEMAS = Path(__file__).resolve().parent.parent / "configs" / "schemas"
+SCHEMAS = ROOT / "configs" / "schemas"
 FILES = {"tuna": "tuna/Tuna.csv", "pbcseq": "pbcseq/pbcseq.csv"}
 
 

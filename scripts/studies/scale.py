@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 from benchmark_speed import peak_megabytes
+from scoring import ROOT
 
 import privorl
 from privorl.evaluation import fidelity
@@ -64,7 +65,7 @@ def child(job: dict) -> dict[str, float]:
 
 def growth(part: str) -> None:
     def show(title: str, **job: object) -> None:
-        command = [sys.executable, __file__, "--child", json.dumps(job)]
+        command = [sys.executable, ROOT / "scripts" / "study.py", "scale", "--child", json.dumps(job)]
         print(
             title,
             subprocess.run(command, capture_output=True, text=True, check=True).stdout,

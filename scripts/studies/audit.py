@@ -3,15 +3,16 @@
 Cases that the file already holds are skipped. Delete a row, or the file, to measure again.
 """
 
+import argparse
 import csv
 import re
 import time
-from pathlib import Path
+
+from scoring import ROOT
 
 import privorl
 from privorl.runtime.files import replacing
 
-ROOT = Path(__file__).resolve().parents[1]
 RESULTS, PAGE = ROOT / "data" / "audit.csv", ROOT / "docs" / "audit.md"
 TABLES = re.compile(r"<!-- tables -->.*<!-- end of tables -->", re.DOTALL)
 CLINIC = {
@@ -105,6 +106,7 @@ def tables(rows: list[Row]) -> str:
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     saved = csv.DictReader(RESULTS.read_text().splitlines() if RESULTS.exists() else [])
     found = {(row["data"], row["level"], row["eps"]): row for row in saved}
     for case in CASES:

@@ -1,0 +1,146 @@
+"""Tables of agents' scores and of fidelity."""
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+from scoring.agents import DEFAULT_AGENT
+from scoring.cells import FULL, parse_cell
+from scoring.inference import split_noise
+from scoring.panels import PANELS
+from scoring.printing import table
+from scoring.sides import DEFAULT
+
+from reporting.published import Published, made_by
+
+MAZE, BARE_MAZE = "maze-medium_trajectory_10", "maze-medium_trajectory_10_no-public"
+MAZE_STEPS, PENDULUM = "maze-medium_transition_10", "pendulum_trajectory_10"
+SCORED = [*(cell for cell in FULL if parse_cell(cell).task not in PANELS), "halfcheetah_transition_10"]
+MEASURES = {
+    "marginal": ("Marginal", "{:.3f}"),
+    "correlation": ("Correlation", "{:.3f}"),
+    "in_wall": ("In a wall", "{:.1%}"),
+    "step_error": ("Step error", "{:.3f}"),
+    "true_reward_error": ("Reward error", "{:.2f}"),
+    "true_rich_reward_error": ("In the richest states", "{:.2f}"),
+    "coverage": ("Coverage", "{:.2f}"),
+    "diversity": ("Diversity", "{:.2f}"),
+    "outside_support": ("Outside", "{:.1%}"),
+    "cpu_seconds": ("CPU seconds", "{:.0f}"),
+}
+HEADLINE = {
+    "Pendulum, 500 episodes from d3rlpy": PENDULUM,
+    "CartPole, 1,582 episodes from d3rlpy": "cartpole_trajectory_10",
+    "`acrobot`, 1,000 episodes, never tuned on": "acrobot_trajectory_10",
+    "`hopper`, 1,500 episodes, never tuned on": "hopper_trajectory_10",
+    "`maze-medium`, 5,000 episodes": BARE_MAZE,
+}
+LIMITS = {
+    "Pendulum at ε = 3": "pendulum_trajectory_3",
+    "CartPole at ε = 3": "cartpole_trajectory_3",
+    "`maze-medium` at ε = 1": "maze-medium_trajectory_1_no-public",
+    "`maze-large` with public data": "maze-large_trajectory_10",
+    "Pendulum at transition level": "pendulum_transition_10",
+    "HalfCheetah at transition level": "halfcheetah_transition_10",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    cell: str
+    variant: str = DEFAULT
+    agent: str = DEFAULT_AGENT
+
+
+ABLATIONS = [
+    *(Row(PENDULUM, variant) for variant in (DEFAULT, "warm_start=0", "world-model-only")),
+    *(Row(MAZE, variant) for variant in (DEFAULT, "curiosity=0.3", "critic=0", "public-only")),
+    *(Row(MAZE, variant) for variant in ("preset=paper", "denoiser=unet,preset=paper")),
+    *(Row(BARE_MAZE, variant) for variant in (DEFAULT, "warm_start=0", "world-model-only")),
+]
+BASELINES = [
+    *(Row(MAZE_STEPS, v) for v in (DEFAULT, "mst", "aim", "pate-gan", "pate-gan-pretrained", "privsyn")),
+    *(Row(MAZE, variant) for variant in (DEFAULT, "dp-transformer")),
+]
+OTHER_AGENTS = [Row(cell, agent=agent) for agent in ("td3+bc", "edac") for cell in (MAZE_STEPS, MAZE)]
+
+
+def _score_columns(results: Published, row: Row) -> dict[str, str]:
+    scores, shares = (of(row.cell, row.variant, row.agent) for of in (results.scores, results.shares))
+    columns = {
+        "Releases": str(len(scores)),
+        "Real score": f"{results.scores(parse_cell(row.cell).task, agent=row.agent).mean():.1f}",
+        "Score": f"{scores.mean():.1f}",
+        "Of real": f"{shares.mean():.0f}%",
+        "Worst release": f"{shares.mean(1).min():.0f}%" if len(shares) > 1 else "",
+    }
+    if min(shares.shape) > 1:
+        noise = split_noise(shares)
+        columns |= {"Noise of synthesis": f"{noise.synthesis:.1f}", "Noise of agents": f"{noise.agents:.1f}"}
+    return columns
+
+
+def _table(results: Published, rows: Sequence[Row], measures: Sequence[str], scores: bool = True) -> str:
+    if not rows:
+        return "None."
+    lines = []
+    for row in rows:
+        line = {"Cell": f"`{row.cell}`"}
+        if any(other.variant != DEFAULT for other in rows):
+            line["Method"] = f"`{row.variant}`"
+        if row.agent != DEFAULT_AGENT:
+            line["Agent"] = f"`{row.agent}`"
+        if scores:
+            line |= _score_columns(results, row)
+        found = results.measures(row.cell, row.variant)
+        for name in measures:
+            title, form = MEASURES[name]
+            line[title] = form.format(found[name].mean()) if name in found else ""
+        lines.append(line)
+    frame = pd.DataFrame(lines).fillna("")
+    revisions = made_by(pd.concat([results.of(row.cell, row.variant) for row in rows]))
+    return table(list(frame), frame.to_numpy().tolist()) + "\n\n" + revisions
+
+
+def _headline(results: Published) -> str:
+    titles = ["Real score", "Score", "Of real", "Worst release"]
+    rows = []
+    for name, cell in HEADLINE.items():
+        columns = _score_columns(results, Row(cell)) if len(results.scores(cell)) else {}
+        rows.append([name, *(columns.get(title, "not run") for title in titles)])
+    return table(["Data", *titles], rows)
+
+
+def _limits(present: Published, earlier: Published) -> str:
+    now, before = [], []
+    for name, cell in LIMITS.items():
+        if len(shares := present.shares(cell)):
+            now.append(f"{name} keeps {shares.mean():.0f}% (at worst {shares.mean(1).min():.0f}%)")
+        elif len(shares := earlier.shares(cell)):
+            before.append(f"{name} keeps {shares.mean():.0f}%")
+    text = "- Small budgets and harder tasks cost more."
+    if now:
+        text += f" Of the real score, {', '.join(now)}."
+    if before:
+        text += f" By [earlier agents](docs/benchmarks.md#by-the-earlier-agents), {', '.join(before)}."
+    return textwrap.fill(text, 118, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def utility_parts(present: Published, earlier: Published) -> dict[str, str]:
+    run = [Row(cell) for cell in SCORED if len(present.scores(cell))]
+    left = [Row(cell) for cell in SCORED if Row(cell) not in run and len(earlier.scores(cell))]
+    missing = ", ".join(f"`{cell}`" for cell in FULL if not present.measures(cell))
+    truth = ["step_error", "true_reward_error", "true_rich_reward_error", "in_wall"]
+    likeness = ["coverage", "outside_support", "marginal", "correlation"]
+    return {
+        "headline": _headline(present),
+        "limits": _limits(present, earlier),
+        "scores": _table(present, run, []),
+        "missing": textwrap.fill(f"**Not run:** {missing or 'none'}.", 118, break_on_hyphens=False),
+        "fidelity": _table(present, run, [*truth, *likeness, "cpu_seconds"], scores=False),
+        "earlier": _table(earlier, left, ["step_error", "in_wall", *likeness]),
+        "ablations": _table(earlier, ABLATIONS, ["coverage", "diversity", "step_error", "outside_support"]),
+        "baselines": _table(earlier, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
+        "agents": _table(earlier, OTHER_AGENTS, []),
+    }

@@ -1,0 +1,140 @@
+"""The cells of the scorecard. A cell is a data set, a level and a budget."""
+
+import os
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+
+import pandas as pd
+
+import privorl
+from privorl.data.episodes import Episodes
+from privorl.errors import InputError
+from privorl.runtime.files import replacing
+from privorl.tasks import TASKS
+from scoring import ROOT
+from scoring.panels import PANELS, make_trial
+
+
+@dataclass(frozen=True)
+class SampleLog:
+    """One of d3rlpy's own data sets, which name no environment."""
+
+    file: str
+    env: str
+    best_return: float
+
+
+SAMPLE_LOGS = {
+    "pendulum": SampleLog("d3rlpy_v1/pendulum_v1.1.0.h5", "Pendulum-v1", 0.0),
+    "cartpole": SampleLog("d3rlpy_v1/cartpole_v1.1.0.h5", "CartPole-v1", 500.0),
+}
+_NAME = re.compile(r"([\w-]+?)_(trajectory|transition)_(\d+(?:\.\d+)?)(_no-public)?")
+
+
+@dataclass(frozen=True)
+class Cell:
+    task: str
+    level: str
+    epsilon: float
+    without_public: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"{self.task}_{self.level}_{self.epsilon:g}" + "_no-public" * self.without_public
+
+    @property
+    def public(self) -> tuple[str, ...]:
+        """The other mazes for a maze, and nothing for any other task."""
+        has_public = self.task.startswith("maze-") and not self.without_public
+        return TASKS[self.task].public if has_public else ()
+
+
+def parse_cell(name: str) -> Cell:
+    tasks = [*SAMPLE_LOGS, *TASKS, *PANELS]
+    match = _NAME.fullmatch(name)
+    if not match or match[1] not in tasks or not float(match[3]):
+        raise InputError(
+            f'"{name}" is no cell. Write TASK_LEVEL_EPSILON, such as pendulum_trajectory_10, and add '
+            f"_no-public to keep the other mazes from a maze. The tasks are {', '.join(tasks)}."
+        )
+    return Cell(match[1], match[2], float(match[3]), bool(match[4]) and match[1].startswith("maze-"))
+
+
+# Exits, smooth dynamics, walls and a small cohort: each the cheapest cell that shows its kind of fault.
+QUICK = (
+    "cartpole_trajectory_3",
+    "pendulum_trajectory_10",
+    "maze-medium_trajectory_1_no-public",
+    "psid_trajectory_10",
+)
+FULL = (
+    "pendulum_trajectory_10",
+    "pendulum_trajectory_3",
+    "pendulum_transition_10",
+    "cartpole_trajectory_10",
+    "cartpole_trajectory_3",
+    "cartpole_transition_10",
+    "mountain-car_trajectory_10",
+    "acrobot_trajectory_10",
+    "hopper_trajectory_10",
+    "maze-medium_trajectory_10",
+    "maze-medium_trajectory_10_no-public",
+    "maze-medium_trajectory_1",
+    "maze-medium_trajectory_1_no-public",
+    "maze-medium_transition_10",
+    "maze-umaze_trajectory_10",
+    "maze-umaze_transition_10",
+    "maze-large_trajectory_10",
+    "maze-large_transition_10",
+    "nlswork_trajectory_10",
+    "psid_trajectory_10",
+    "choices_trajectory_10",
+    "cdnow_trajectory_10",
+)
+
+
+def sample_file(name: str) -> Path:
+    folder = os.getenv("PRIVORL_SAMPLES")
+    if not folder or not Path(folder, name).is_file():
+        raise InputError(
+            f"$PRIVORL_SAMPLES/{name} is missing. Set PRIVORL_SAMPLES to the folder that holds it, "
+            "or choose other cells."
+        )
+    return Path(folder, name).resolve()
+
+
+def source(task: str) -> str:
+    """What `privorl.load` takes for a task that is no panel."""
+    return str(sample_file(SAMPLE_LOGS[task].file)) if task in SAMPLE_LOGS else task
+
+
+@lru_cache(maxsize=2)
+def real_data(task: str) -> Episodes:
+    return privorl.load(source(task))
+
+
+def panel_files(task: str, work: Path) -> tuple[Path, Path]:
+    """The table, as a plain CSV file that every revision reads, and its schema."""
+    schema = ROOT / "configs" / "schemas" / f"{task}.toml"
+    file = PANELS[task].file
+    if file and not schema.exists():
+        schema = sample_file(f"{task}/schema.toml")
+    if file and file.endswith(".csv"):
+        return sample_file(file), schema
+
+    table = work / "data" / f"{task}.csv"
+    if not table.exists():
+        rows = pd.read_csv(sample_file(file), dtype=str) if file else make_trial()
+        with replacing(table) as partial:
+            rows.to_csv(partial, index=False)
+    return table, schema
+
+
+def data_arguments(task: str, work: Path) -> list[str]:
+    """The part of a `privorl synthesize` command that names the data."""
+    if task not in PANELS:
+        return [source(task)]
+    table, schema = panel_files(task, work)
+    return [str(table), "--schema", str(schema)]

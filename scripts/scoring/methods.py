@@ -1,0 +1,106 @@
+"""Synthesizers that are no setting of privorl: baselines, a peer, and parts of the method alone."""
+
+from pathlib import Path
+
+import baselines
+import numpy as np
+
+import privorl
+from privorl.data.episodes import Episodes, concatenate
+from privorl.errors import InputError
+from privorl.run.folder import Run
+from privorl.sources import save
+from scoring.cells import Cell, panel_files, real_data, source
+from scoring.panels import PANELS
+
+METHODS = (*baselines.METHODS, "mostlyai", "world-model-only", "public-only")
+DELTAS = {"transition": 1e-8, "trajectory": 1e-6}
+# The peer's noise must be set from its steps beforehand. These keep a run within about five CPU minutes.
+PEER_STEPS = {"nlswork": 240, "trial": 700, "psid": 450, "muscatine": 900}
+
+
+def check_method(method: str, cell: Cell) -> None:
+    """Refuses a cell whose guarantee the method does not give, or whose data it cannot take."""
+    level = "transition" if method in baselines.METHODS and method != "dp-transformer" else "trajectory"
+    if method != "public-only" and cell.level != level:
+        raise InputError(f"{method} works at {level} level, so it cannot run {cell.name}.")
+    if method == "mostlyai":
+        fits, wanted = cell.task in PEER_STEPS, ", ".join(PEER_STEPS)
+    elif method == "world-model-only":
+        fits, wanted = cell.task not in PANELS and not cell.public, "a task with no public data"
+    else:
+        fits, wanted = bool(cell.public), "a maze with public data"
+    if not fits:
+        raise InputError(f"{method} cannot run {cell.name}. Choose {wanted}.")
+
+
+def output(cell: Cell, folder: Path) -> Path:
+    return folder / ("synthetic.csv" if cell.task in PANELS else "synthetic.hdf5")
+
+
+def synthesize(method: str, cell: Cell, seed: int, folder: Path, work: Path) -> dict[str, float]:
+    """Writes `output(cell, folder)`, and gives whatever the method says of its own run."""
+    target = output(cell, folder)
+    target.unlink(missing_ok=True)
+    if method == "mostlyai":
+        return _peer(cell, target, work)
+
+    if method == "world-model-only":
+        data = _world_model_only(cell, seed)
+    elif method == "public-only":
+        data = _public_only(cell, folder)
+    else:
+        public = concatenate([privorl.load(name) for name in cell.public])
+        data = baselines.synthesize(
+            method, real_data(cell.task), public, cell.epsilon, DELTAS[cell.level], seed
+        )
+    save(data, target)
+    return {}
+
+
+def _peer(cell: Cell, target: Path, work: Path) -> dict[str, float]:
+    from baselines import peer_mostlyai
+
+    settings = peer_mostlyai.Settings(eps=cell.epsilon, steps=PEER_STEPS[cell.task])
+    table, spent = peer_mostlyai.synthesize(*panel_files(cell.task, work), settings, work / "peer-mostlyai")
+    table.to_csv(target, index=False)
+    return {"epsilon_spent": spent["epsilon"], "cpu_seconds": spent["cpu_seconds"]}
+
+
+def _public_only(cell: Cell, folder: Path) -> Episodes:
+    """The model as it was before DP-SGD."""
+    options = {"level": cell.level, "eps": cell.epsilon, "public": list(cell.public)}
+    run = Run(privorl.synthesize(source(cell.task), **options, out=folder / "run", resume=True))
+    drawn = run.public_only(run.label.episodes)
+    assert drawn is not None
+    return drawn
+
+
+def _world_model_only(cell: Cell, seed: int) -> Episodes:
+    """The world model's own rollouts. It also gets the budget that every later stage would have had."""
+    from privorl.config import make_config
+    from privorl.data.layout import Layout
+    from privorl.estimation.budget import allocate
+    from privorl.estimation.encoding import estimate_encoding
+    from privorl.estimation.planning import Allocation, calibrated
+    from privorl.estimation.pool import Pool
+    from privorl.estimation.warm_start import MOST_ROUNDS, TEMPERATURES, matched_rollouts
+    from privorl.estimation.world import fit_world
+    from privorl.privacy.curator import Curator
+    from privorl.privacy.plan import Budget, Gaussian
+    from privorl.runtime.checkpoints import Checkpoints
+    from privorl.runtime.cluster import Cluster
+
+    config = make_config("trajectory")
+
+    def divide(count: int, layout: Layout, budget: Budget) -> list[Gaussian]:
+        kept = [a for a in allocate(count, layout, budget, config) if a.name in ("ranges", "lengths", "laws")]
+        rest = Allocation(name="world-model", share=1 - sum(a.share for a in kept))
+        return calibrated(layout, budget, [*kept, rest])
+
+    budget = Budget(unit="trajectory", epsilon=cell.epsilon, delta=DELTAS["trajectory"])
+    curator = Curator(real_data(cell.task), budget, Checkpoints(None, Cluster()))
+    curator.select(divide)
+    encoding, rng = estimate_encoding(curator), np.random.default_rng(seed)
+    world = fit_world(Pool(curator, "world-model"), encoding, True, MOST_ROUNDS, rng)
+    return matched_rollouts(world, curator.count, len(TEMPERATURES), rng)
