@@ -267,7 +267,9 @@ def _compare_tables(path: Path, again: Path, schema: Schema) -> None:
         found, expected = (csv.reader(f, delimiter=";" if schema.decimal == "," else ",") for f in files)
         if next(found, None) != next(expected):
             raise ValueError(f"{TABLE} does not have the schema's columns")
-        compared = [name is None or name != schema.time for name in written_header(schema)]
+        compared = [
+            name is None or name not in (schema.time, *schema.derived) for name in written_header(schema)
+        ]
         for ours, theirs in itertools.zip_longest(expected, found, fillvalue=list[str]()):
             if ours != theirs and not (len(ours) == len(theirs) and _alike(ours, theirs, compared)):
                 raise ValueError(f"{TABLE}, line {found.line_num}, is not the data that the arrays hold")
