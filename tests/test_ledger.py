@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from privorl.errors import InputError, PrivorlError
-from privorl.run.ledger import budget, charge, check, default_ledger, finish
+from privorl.run.ledger import budget, charge, check, default_ledger, finish, reassign, seal
 
 
 @pytest.fixture
@@ -193,3 +193,31 @@ def test_of_two_processes_that_start_at_once_only_one_fits(ledger):
             racer.stdin.flush()
         assert sorted([a.wait(), b.wait()]) == [0, 2]
     assert budget(ledger).spent.epsilon == 6
+
+
+def test_a_charge_is_sealed_to_one_set_of_results(ledger):
+    budget(ledger, limit_eps=5)
+    spend(ledger, "run", 1), spend(ledger, "other", 1)
+    seal(ledger, "run", "first"), seal(ledger, "run", "first"), seal(ledger, "other", "second")
+    with pytest.raises(InputError, match="budget twice"):
+        seal(ledger, "run", "second")
+    with pytest.raises(PrivorlError, match="never charged"):
+        seal(ledger, "unknown", "first")
+
+
+def test_a_run_that_starts_afresh_keeps_its_charge_its_unit_and_its_company():
+    spend(None, "earlier", 1), spend(None, "run", 2)
+    with pytest.raises(InputError, match="charged for the unit trajectory"):
+        reassign(None, "run", source="b", unit="transition")
+    reassign(None, "run", source="b", unit="person")
+    assert spend(None, "run", 2, unit="person", source="b").epsilon == 3
+    seal(None, "run", "results"), finish(None, "earlier")
+    for run_id in "run", "earlier":
+        with pytest.raises(InputError, match="budget twice"):
+            reassign(None, run_id, source="c", unit="person")
+
+
+def test_a_named_ledger_needs_no_default_one(ledger):
+    default_ledger().mkdir(parents=True)
+    budget(ledger, limit_eps=5)
+    assert spend(ledger, "run", 1).runs == 1

@@ -7,8 +7,8 @@ Whitehouse et al. 2023 for steps with a δ of their own).
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -86,6 +86,10 @@ class Account:
     charges: tuple[Charge, ...]
     # Of a Rényi ledger.
     order: int | None = None
+    # For each run, what identifies its data beside its source.
+    aliases: Mapping[str, set[str]] = field(default_factory=dict, repr=False)
+    # Of the default ledger: this user's runs that named another. The description is that ledger's path.
+    elsewhere: tuple[Charge, ...] = field(default=(), repr=False)
 
     @property
     def accounting(self) -> str:
@@ -102,6 +106,20 @@ class Account:
         return Spending(
             epsilon, max(delta, (1 - FIXED_SHARE) * delta + self._renyi.delta), plain.runs, plain.unit
         )
+
+    @property
+    def guaranteed(self) -> Spending:
+        """The private runs' total, which holds even if each was chosen in the light of earlier ones.
+
+        A Rényi ledger promises that only of its limit, so `spent` may be less.
+        """
+        plain = spending([charge for charge in self.charges if math.isfinite(charge.epsilon)])
+        if not self.order:
+            return plain
+        # A limit may have been lowered below what was already spent.
+        epsilon = max(self.limits.epsilon or 0, self.spent.epsilon)
+        delta = max(self.limits.delta or 0, self.spent.delta)
+        return plain if plain.epsilon <= epsilon else Spending(epsilon, delta, plain.runs, plain.unit)
 
     @property
     def remaining(self) -> dict[str, float | None]:
@@ -234,3 +252,20 @@ def _left(limits: Limits, charges: Sequence[Charge], name: str) -> float | None:
 def spending(charges: Sequence[Charge]) -> Spending:
     unit = min((charge.unit for charge in charges), key=UNITS.index, default=None)
     return Spending(float(_sum(charges, "epsilon")), float(_sum(charges, "delta")), len(charges), unit)
+
+
+def on_same_data(
+    known: Sequence[Charge], others: Sequence[Charge], aliases: Mapping[str, set[str]]
+) -> list[Charge]:
+    """The `known` runs, and those of `others` that share a source or an alias with one, at any remove."""
+
+    def names(run: Charge) -> set[str]:
+        return {run.source, *aliases.get(run.run_id, ())}
+
+    found = {run.run_id: run for run in known}
+    latest = known
+    while latest:
+        shared = set().union(*map(names, latest))
+        latest = [run for run in others if run.run_id not in found and names(run) & shared]
+        found |= {run.run_id: run for run in latest}
+    return list(found.values())

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict
 from datetime import UTC, datetime
 from pathlib import Path
@@ -23,24 +23,32 @@ from privorl.run.account import (
     Spending,
     admit,
     best_order,
+    on_same_data,
     spending,
 )
-from privorl.runtime.files import expanded, resolved
+from privorl.runtime.files import as_text, expanded, resolved
 
 # A ledger that adds up ε stays at format 1. A Rényi one has format 2, so that an older privorl refuses it.
 FORMAT = 2
 APPLICATION_ID = int.from_bytes(b"PvRL")
 SECONDS_TO_WAIT = 60
+_RUN_COLUMNS = """run_id TEXT PRIMARY KEY, source TEXT NOT NULL, unit TEXT NOT NULL, epsilon TEXT NOT NULL,
+    delta TEXT NOT NULL, description TEXT NOT NULL, started TEXT NOT NULL, finished TEXT"""
 _TABLES = (
-    """CREATE TABLE runs (run_id TEXT PRIMARY KEY, source TEXT NOT NULL, unit TEXT NOT NULL,
-    epsilon TEXT NOT NULL, delta TEXT NOT NULL, description TEXT NOT NULL, started TEXT NOT NULL,
-    finished TEXT)""",
+    f"CREATE TABLE runs ({_RUN_COLUMNS})",
     # Rows are only ever added, and the last one is in force.
     "CREATE TABLE limits (epsilon TEXT, delta TEXT, unit TEXT, since TEXT NOT NULL)",
 )
 _RENYI_TABLES = (
     "CREATE TABLE renyi_order (value INTEGER NOT NULL)",
     "CREATE TABLE renyi_costs (run_id TEXT PRIMARY KEY, divergence REAL NOT NULL, delta REAL NOT NULL)",
+)
+# A ledger of either format gains these with its next change. An older privorl ignores them.
+_ADDED_TABLES = (
+    "CREATE TABLE IF NOT EXISTS seals (run_id TEXT PRIMARY KEY, digest TEXT NOT NULL)",
+    "CREATE TABLE IF NOT EXISTS aliases (run_id TEXT, alias TEXT, PRIMARY KEY (run_id, alias))",
+    # In the default ledger, the runs that named another. The description is that ledger's path.
+    f"CREATE TABLE IF NOT EXISTS runs_elsewhere ({_RUN_COLUMNS})",
 )
 
 
@@ -59,10 +67,12 @@ def charge(
     description: str,
     fixed: Sequence[Fixed] = (),
     new: bool = False,
+    aliases: Iterable[str] = (),
 ) -> Spending:
     """Records a run with these `fixed` steps, or refuses it.
 
     Charging the same run again on the same terms costs nothing, so a `new` one must have a new id.
+    `aliases` are what else identifies the data, such as its path. Runs that share one are totalled together.
     """
     _validate(unit, epsilon, delta)
     default = _is_default(ledger)
@@ -85,9 +95,29 @@ def charge(
                 f"{state.path}: run {run_id} was charged for other data or other terms (unit {earlier.unit}, "
                 f"ε = {earlier.epsilon:g}, δ = {earlier.delta:g}). Resume it unchanged, or start a new run."
             )
-        # The default file mixes unrelated data sets. A named ledger is one population, whatever the file.
+        _add_aliases(database, run_id, aliases)
         state = _read(database, state.path)
-        return spending([c for c in state.charges if c.source == source]) if default else state.spent
+    (own,) = (c for c in state.charges if c.run_id == run_id)
+    # The default file mixes unrelated data sets. A named ledger is one population, whatever the file.
+    if default:
+        return spending(on_same_data([own], [*state.charges, *state.elsewhere], state.aliases))
+    _note_elsewhere(own, state)
+    return state.spent
+
+
+def _note_elsewhere(run: Charge, named: Account) -> None:
+    """So that a later run on the same data counts this one, whichever ledger it names."""
+    row = (run.run_id, run.source, run.unit, repr(run.epsilon), repr(run.delta))
+    # A run that names its ledger must also work where the user's own folder is read-only.
+    with contextlib.suppress(PrivorlError), _open(None, create=True) as (database, _):
+        query = "INSERT OR REPLACE INTO runs_elsewhere VALUES (?, ?, ?, ?, ?, ?, ?, NULL)"
+        database.execute(query, (*row, as_text(resolved(named.path)), run.started))
+        _add_aliases(database, run.run_id, named.aliases.get(run.run_id, ()))
+
+
+def _add_aliases(database: sqlite3.Connection, run_id: str, aliases: Iterable[str]) -> None:
+    rows = ((run_id, as_text(alias)) for alias in aliases)
+    database.executemany("INSERT OR IGNORE INTO aliases VALUES (?, ?)", rows)
 
 
 def check(
@@ -112,9 +142,46 @@ def divergences(
 
 def finish(ledger: Path | None, run_id: str) -> None:
     with _open(ledger) as (database, state):
+        _charged(state, run_id)
         query = "UPDATE runs SET finished = coalesce(finished, ?) WHERE run_id = ?"
-        if not database.execute(query, (_now(), run_id)).rowcount:
-            raise PrivorlError(f"{state.path}: run {run_id} was never charged here. Was the file replaced?")
+        database.execute(query, (_now(), run_id))
+
+
+def seal(ledger: Path | None, run_id: str, digest: str) -> None:
+    """Ties a charge to one set of noisy results, so that two copies of a stopped run cannot both finish."""
+    with _open(ledger) as (database, state):
+        _charged(state, run_id)
+        database.execute("INSERT OR IGNORE INTO seals VALUES (?, ?)", (run_id, digest))
+        if database.execute("SELECT digest FROM seals WHERE run_id = ?", (run_id,)).fetchone() != (digest,):
+            raise InputError(
+                f"{state.path}: another copy of run {run_id} has finished training, and a release from this "
+                "one too would spend the budget twice. Resume that copy, or start a new run."
+            )
+
+
+def reassign(ledger: Path | None, run_id: str, *, source: str, unit: Unit) -> None:
+    """For an unfinished run that starts afresh, and now reads its data otherwise."""
+    with _open(ledger) as (database, state):
+        run = _charged(state, run_id)
+        if run.finished or database.execute("SELECT 1 FROM seals WHERE run_id = ?", (run_id,)).fetchone():
+            raise InputError(
+                f"{state.path}: run {run_id} has finished training, and starting afresh would spend the "
+                "budget twice. Use `privorl sample` on its release, or start a new run."
+            )
+        if UNITS.index(unit) < UNITS.index(run.unit):
+            raise InputError(
+                f"{state.path}: run {run_id} was charged for the unit {run.unit}, and would now protect only "
+                f"one {unit}. Give it the level and the person that it began with, or start a new run."
+            )
+        database.execute("UPDATE runs SET source = ?, unit = ? WHERE run_id = ?", (source, unit, run_id))
+        _add_aliases(database, run_id, [run.source])
+
+
+def _charged(state: Account, run_id: str) -> Charge:
+    for run in state.charges:
+        if run.run_id == run_id:
+            return run
+    raise PrivorlError(f"{state.path}: run {run_id} was never charged here. Was the file replaced?")
 
 
 def budget(
@@ -200,13 +267,19 @@ def _read(database: sqlite3.Connection, path: Path) -> Account:
     if database.execute("PRAGMA user_version").fetchone() == (2,):
         (order,) = database.execute("SELECT value FROM renyi_order").fetchone()
         costs = {run_id: RenyiCost(*cost) for run_id, *cost in database.execute("SELECT * FROM renyi_costs")}
-    charges = tuple(
-        Charge(run_id, source, unit, float(epsilon), float(delta), about, began, ended, costs.get(run_id))
-        for run_id, source, unit, epsilon, delta, about, began, ended in database.execute(
-            "SELECT * FROM runs ORDER BY rowid"
+
+    def runs(table: str) -> tuple[Charge, ...]:
+        rows = database.execute(f"SELECT * FROM {table} ORDER BY rowid")
+        return tuple(
+            Charge(run_id, source, unit, float(epsilon), float(delta), about, began, ended, costs.get(run_id))
+            for run_id, source, unit, epsilon, delta, about, began, ended in rows
         )
-    )
-    return Account(path, history[-1] if history else Limits(), history, charges, order)
+
+    aliases: dict[str, set[str]] = {}
+    for run_id, alias in database.execute("SELECT * FROM aliases"):
+        aliases.setdefault(run_id, set()).add(alias)
+    limits = history[-1] if history else Limits()
+    return Account(path, limits, history, runs("runs"), order, aliases, runs("runs_elsewhere"))
 
 
 @contextlib.contextmanager
@@ -244,8 +317,12 @@ def _open(
                 raise foreign
             elif version > FORMAT:
                 raise InputError(f"{path} has ledger format {version}, newer than {FORMAT}. Upgrade privorl.")
+            for statement in _ADDED_TABLES:
+                database.execute(statement)
             yield database, _read(database, path)
-            database.execute("COMMIT")
+            # Merely reading a ledger leaves its file as it is.
+            if database.total_changes or not application:
+                database.execute("COMMIT")
     except (sqlite3.Error, OSError) as error:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             raise foreign from None
