@@ -32,7 +32,6 @@ def outcome(path):
         {name: cells.tolist() for name, cells in grid.columns.items()},
         grid.lines.tolist(),
         grid.notes,
-        grid.spanning,
     )
 
 

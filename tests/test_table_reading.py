@@ -1,5 +1,6 @@
 """Tables as people really have them give the right values, or a message that names the cause."""
 
+import contextlib
 import datetime
 import io
 import zipfile
@@ -94,12 +95,18 @@ SAME = {
     "na": TABLE.replace(",,", ",NA,"),
     "error cell": TABLE.replace(",,", ",#DIV/0!,"),
     "words for flags": TABLE.replace(",0\n", ",FALSE\n").replace(",1\n", ",yes\n"),
+    "flags as floats": TABLE.replace(",0\n", ",0.00000000\n").replace(",1\n", ",1.000000000000000000e+00\n"),
+    "NumPy's header": "# " + TABLE,
+    "Stata's missing value": TABLE.replace(",,", ",.b,"),
     "category as 2.0": TABLE.replace(",2,", ",2.00,"),
     **{
         pattern: dated(pattern)
         for pattern in (
             *("%d/%m/%Y", "%d.%m.%y", "%Y/%m/%d", "%d-%b-%y", '"%B %d, %Y"'),
             *("%d/%m/%Y 12:00 AM", "%Y-%m-%dT02:00:00+02:00"),
+            *("%Y/%m/%d 1:00:00 AM GMT+1", "%d/%m/%Y 5:30 UTC+5:30", "%d/%m/%Y 3 AM (GMT+03:00)"),
+            *("%a %b %d %Y 09:00:00 GMT+0900 (Japan Standard Time)", "%a %b %d 02:00:00 GMT+2 %Y"),
+            *("%Y-%m-%d 01:00:00 +0100 CET", "%Y-%m-%d 00:00 UTC"),
         )
     },
 }
@@ -147,7 +154,7 @@ def test_typed_sources_give_the_same_values(tmp_path, kind):
         ("5.5", "5%", "not a number"),
         ("5.5", '"5,5"', "another decimal mark"),
         ("5.5", "5,5", "line 2: 8 cells under a header of 7"),
-        ("icu,1,0.25,0", "icu", "line 4: 4 cells"),
+        ("icu,1,0.25,0", "icu", "line 4: 4 cells.*short_rows"),
         ("icu", '"icu', "line 4: a quoted cell"),
         ("icu,1", "icu,", 'line 4: column "dose" has no value.*missing = true'),
         ("icu,1", "icu,7", '"7" .* not among the schema'),
@@ -161,8 +168,11 @@ def test_typed_sources_give_the_same_values(tmp_path, kind):
         ("2024-01-15", "15", "is a number, but other times are dates"),
         ("2024-01-15", "2024-02-30", "neither a number nor a date"),
         ("2024-01-15", "Jan 15", "neither a number nor a date"),
-        ("2024-01-15", "", "line 3: .* not a time"),
+        ("2024-01-15", "", "line 3: .* not a time.*blank_times"),
         ("2024-01-15", "2024-01-15T00:00Z", "no time zone"),
+        ("2024-01-15", "2024-01-15 9:00 AM GMT+1", "no time zone"),
+        ("2024-01-15", "2024-01-15 9:00 CET+1", "neither a number nor a date"),
+        ("2024-01-15", "2024-01-15 9:00 Etc/GMT+1", "neither a number nor a date"),
         ("2024-01-15", "03/04/2024", 'two ways.*date_order = "dmy" or date_order = "mdy"'),
         ("2024-01-15", "2023-01-15", "line 2: the episode goes on .* on line 3"),
         (",1\n", ",2\n", "neither true nor false"),
@@ -271,6 +281,95 @@ def test_stray_quotes_do_not_swallow_the_rows_between_them(read):
     assert len(read('p,a,note\n1,1,"tall,\nand thin"\n2,2,\n', schema)) == 2
 
 
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(st.integers(0, 3), st.integers(0, 3), st.integers(1, 4), st.integers(1, 3), st.booleans(), st.data())
+def test_a_newcomers_stray_quote_never_takes_another_row(
+    tmp_path_factory, opens, closes, width, far, pad, draw
+):
+    rows = [[str(person), "1", "x", "x"] for person in range(4)]
+    rows[far][closes] += '"'
+    rows[far] = rows[far][: draw.draw(st.integers(2, 4))] if pad else rows[far]
+    newcomer = ["9", "1", "x", "x"]
+    newcomer[opens] = '"' + newcomer[opens]
+    rows.insert(1, newcomer[:width])
+    path = tmp_path_factory.getbasetemp() / "quotes.csv"
+    path.write_text("\n".join(["p,a,b,c", *map(",".join, rows)]))
+    schema = {"person": "p", "short_rows": "pad" if pad else "refuse"}
+    schema["actions"] = {"a": {"type": "category", "missing": True}}
+    with contextlib.suppress(InputError):
+        assert len(read_table(path, read_schema(schema))) == 5
+
+
+def test_offsets_from_gmt_put_rows_in_their_true_order(read):
+    text = "p,t,a\n1,2021/03/01 11:00:00 AM GMT-5,2\n1,2021/03/01 9:00:00 AM GMT+1,1"
+    data = read(text, {"person": "p", "time": "t", "actions": {"a": {}}})
+    assert data.actions[:, 0].tolist() == [1, 2]
+    assert (data.observations[1] % 1 * 24).tolist() == pytest.approx([8, 8])
+
+
+def test_a_monitors_export_is_read_with_the_options_that_the_messages_name(read):
+    text = "time,glucose,insulin,device\n,Test\n,70,\n1,110,,X\n2,LOW,,X\n3,,2,X\n4,High\n"
+    glucose = {"missing": True}
+    schema = {"time": "time", "observations": {"glucose": glucose}, "actions": {"insulin": {"missing": True}}}
+    for keys, key, value in (
+        (schema, "short_rows", "pad"),
+        (glucose, "words", {"Low": 40, "High": 400, "Test": 0}),
+        (schema, "blank_times", "skip"),
+    ):
+        with pytest.raises(InputError, match=f"{key} = "):
+            read(text, schema)
+        keys[key] = value
+    data = read(text, schema)
+    np.testing.assert_array_equal(data.observations[:, 0], [110, 40, np.nan, 400])
+    assert [(check.kind, check.rows) for check in data.checks] == [("changed", 2)]
+
+
+@pytest.mark.parametrize("typed", [False, True])
+def test_declared_codes_are_missing_in_their_column_or_in_all(read, typed):
+    text = "p,x,c,d\n-99,-99.0,Refused,-99\n1,9,9,2024-01-02\n2,5,-99,2024-01-02"
+    columns = {
+        "x": {"missing": True, "missing_values": [9]},
+        "c": {"type": "category", "missing": True},
+        "d": {"type": "date", "missing": True},
+    }
+    schema = {"person": "p", "missing_values": [-99, "refused"], "actions": columns}
+    data = read_table(pd.read_csv(io.StringIO(text)), read_schema(schema)) if typed else read(text, schema)
+    np.testing.assert_array_equal(data.actions, [[np.nan, 0, JAN_2], [5, np.nan, JAN_2], [np.nan] * 3])
+    assert data.layout.actions[1].values == (9,)
+
+
+EXCEPTIONS = {
+    "person": "p",
+    "time": "t",
+    "observations": {"born": {"static": True}},
+    "actions": {"a": {"type": "integer"}},
+}
+
+
+@pytest.mark.parametrize(
+    ("rows", "expected"),
+    [
+        ("P,1,5,1.6 P,2,5,3", [[5, 2], [5, 3]]),
+        ("P,1,5,4 P,2,5, P,3,5,6", [[5, 4], [5, 4], [5, 6]]),
+        ("P,1,5, P,2,5,6", [[5, 6], [5, 6]]),
+        ("P,1,5,1 P,2,7,2", [[5, 1], [5, 2]]),
+        ("P,1,5,1 P,1,5,2", [[5, 1], [5, 2]]),
+        ("P,,5,1 P,1,5,2", [[5, 2]]),
+        ("P,1,5, P,2,5,", []),
+    ],
+)
+def test_so_many_peoples_cells_are_mended_as_the_schema_allows(read, rows, expected):
+    def table(*people):
+        lines = ["p,t,born,a", "0,1,9,9", *(rows.replace("P", person) for person in people)]
+        return read(" ".join(lines).replace(" ", "\n"), EXCEPTIONS, max_exceptions=1)
+
+    data = table("1")
+    assert np.c_[data.observations[:, 0], data.actions].tolist() == [[9, 9], *expected]
+    assert data.notes and data.person_ids.tolist() == ["0", "1"][: len(data)]
+    with pytest.raises(InputError, match="line "):
+        table("1", "2")
+
+
 def test_categories_read_off_the_data_are_marked_and_keep_their_spelling(column):
     found = column(["1", "1.0", "007", "1.10", "0.5", "NA", " b ", "B"], {"type": "category"}).layout.actions[
         0
@@ -296,7 +395,8 @@ def test_constant_empty_and_out_of_range_columns(column):
         column(["", ""])
     clamped = column(["0.5", "1.0001"], {"min": -1, "max": 1})
     assert clamped.actions[:, 0].tolist() == [0.5, 1]
-    assert '"1.0001" in column "x" on line 3' in clamped.notes[0]
+    assert [(c.kind, c.name, c.rows, c.first) for c in clamped.checks] == [("clamped", "x", 1, "line 3")]
+    assert not column(["0.5"], {"min": -1, "max": 1}).checks
 
 
 def test_a_huge_value_is_refused_unless_a_bound_takes_it_in(read, column):
@@ -350,7 +450,7 @@ def test_a_flag_on_the_last_row_in_a_run_or_on_every_row_is_one_end(read, flags,
 def test_a_long_episode_is_cut_and_then_counts_as_truncated(read):
     data = steps(read, "e,a,end 1,1,0 1,2,0 1,3,1 2,4,1", episode="e", terminated="end", max_steps=2)
     assert (data.actions[:, 0].tolist(), data.terminated.tolist()) == ([1, 2, 4], [False, True])
-    assert "Cut 1 episode" in data.notes[0]
+    assert [(check.kind, check.rows, check.first) for check in data.checks] == [("changed", 1, "line 4")]
 
 
 def test_without_ids_rows_are_parted_only_where_that_is_certain(read):

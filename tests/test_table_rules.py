@@ -126,6 +126,7 @@ def test_inspect_counts_the_real_rows_that_go_against_the_schema(files, suffix):
         ("rule", "stay >= previous(stay)"): 1,
         ("rule", "age <= 30"): 1,
         ("rule", "not (died and child)"): 0,
+        ("clamped", "age"): 1,
         ("bounds", "year"): 1,
         ("grid", "year"): 1,
         ("derived", "child"): 1,
@@ -251,7 +252,7 @@ def test_verify_checks_what_the_schema_declares(tmp_path, level):
         ({"t": [1, 2, 6], "age": [17, 18, 22]}, ("", ""), "a time that the schema does not allow"),
         ({}, ("0,4,", "0,3,"), 'break the rule "age - t == 16": 1, first on line 4'),
         ({}, ("0,4,", "0,4.5,"), "off its grid"),
-        ({}, ("True", "False"), "line 2, is not the data"),
+        ({}, ("True", "False"), 'another "child" than its expression'),
     ],
 )
 def test_verify_refuses_rows_that_go_against_the_schema(tmp_path, columns, edit, problem):

@@ -1,6 +1,7 @@
 """Schemas as owners write them, and as `privorl init` drafts them."""
 
 import os
+import re
 import sys
 import tomllib
 from pathlib import Path
@@ -14,8 +15,9 @@ from make_example_table import make_table
 from typer.testing import CliRunner
 
 from privorl.cli.commands import app
+from privorl.data.fingerprint import fingerprint
 from privorl.data.layout import Layout
-from privorl.data.schema import read_schema
+from privorl.data.schema import read_schema, require_person
 from privorl.errors import InputError
 from privorl.formats.table import draft_schema, read_table
 
@@ -60,6 +62,10 @@ def test_a_schema_keeps_its_meaning_through_a_layouts_json(tmp_path, encoding):
     [
         ("person =", "persn =", 'Did you mean "person"'),
         ("missing =", "mising =", 'observations.heart_rate: .*Did you mean "missing"'),
+        ('"patient"', "true", "person is not clear"),
+        ('"patient"', '{ from = "folder" }', "person is not clear"),
+        ("max_steps = 48", "missing_values = -99", "missing_values: write a list"),
+        ('type = "category"', 'type = "category", words = { Low = 1 }', "words stand for numbers"),
         ("[actions]", "[action]", 'Did you mean "actions"'),
         ("lactate = {}", "alk.phos = {}", 'Write "alk.phos"'),
         ("lactate = {}", 'decimal = ","', "top of the file"),
@@ -105,7 +111,7 @@ def test_the_example_tables_draft_needs_no_edit_and_copies_no_cell():
     assert list(schema.actions) == ["dose"]
     assert "counts as public" in text
     assert "north" not in text
-    assert not any(c.isdigit() for c in text.replace("format = 1", ""))
+    assert not any(c.isdigit() for c in re.sub("format = 1|max_exceptions = 4", "", text))
     assert len(read_table(CLINIC, schema)) == 3200
 
 
@@ -154,18 +160,102 @@ def test_a_bandits_items_are_its_actions_and_its_rows_stand_alone(item):
     assert (schema.person, schema.max_steps, list(schema.actions)) == ("user_id", None, [item])
 
 
-@pytest.mark.parametrize("name", ["idcode", "idpers", "SUBJECTNO", "id_number", "caseid", "nr", "Teilnehmer"])
-def test_a_panels_id_is_its_person_whatever_its_spelling(name):
+@pytest.mark.parametrize(
+    "name", ["idcode", "idpers", "SUBJECTNO", "id_number", "users_id", "nr", "caseid", "Teilnehmer"]
+)
+def test_a_panels_id_is_found_and_is_its_person_only_if_the_name_says_so(name):
     rows = np.arange(60)
     panel = pd.DataFrame(
         {"age": 20 + rows % 7 % 6, name: rows % 20, "year": 70 + rows // 20, "action": rows % 2}
     )
     schema = drafted(panel)
-    assert (schema.person, schema.time, schema.repeated_times) == (name, "year", "refuse")
+    ids = (None, name) if name in ("caseid", "Teilnehmer") else (name, None)
+    assert (schema.person, schema.episode, schema.time, schema.repeated_times) == (*ids, "year", "refuse")
+
+
+@pytest.mark.parametrize("name", ["session", "trip_id", "id", "row_id", "lap"])
+def test_an_unedited_draft_is_not_run_on_the_guess_that_there_is_no_person(name):
+    rows = np.arange(600)
+    log = pd.DataFrame({name: rows if name == "row_id" else rows // 3, "action": rows / 7})
+    log["driver"] = [f"Driver {row // 3 % 20}" for row in rows]
+    keys = tomllib.loads(draft_schema(log))
+    with pytest.raises(InputError, match="does not say who the person is"):
+        require_person(read_schema(keys))
+    require_person(read_schema(keys | {"person": False}))
+
+
+def test_no_person_is_stored_and_changes_nothing_that_is_read():
+    frame, keys = pd.DataFrame({"e": [1, 2], "a": 0.5}), {"episode": "e", "actions": {"a": {}}}
+    silent, stated = (read_table(frame, read_schema(keys | more)) for more in ({}, {"person": False}))
+    assert stated.people is None and fingerprint(stated) == fingerprint(silent)
+    require_person(Layout.model_validate_json(stated.layout.model_dump_json()).table)
+    assert "no_person" not in silent.layout.model_dump_json()
+
+
+@pytest.mark.parametrize(
+    "header", [("case:concept:name", "concept:name", "time:timestamp"), ("Case ID", "Activity", "Timestamp")]
+)
+def test_an_event_logs_cases_are_its_episodes(header):
+    start = pd.Timestamp("2024-01-01")
+    rows = [(f"c{n // 4}", "abcd"[n % 4], start + pd.Timedelta(hours=n)) for n in range(160)]
+    schema = drafted(log := pd.DataFrame(rows, columns=header))
+    assert (schema.episode, *schema.actions, schema.time) == header
+    assert read_table(log, schema).lengths.tolist() == [4] * 40
+
+
+def visits(rng, person):
+    """Rows with every kind of column that a draft tells apart."""
+    fixed = {"patient": person, "age": rng.integers(20, 90), "sex": rng.choice(["f", "m"])}
+    return [
+        fixed
+        | {"day": f"2024-01-{10 + 2 * n}", "cost": rng.integers(500), "stage": rng.integers(1, 6)}
+        | {"level": round(rng.normal(), 2), "smokes": rng.random() < 0.5, "dose": rng.integers(3) * 10}
+        | {"lab": rng.choice(["", *"123456789"]), "spare": "", "reward": rng.integers(9), "died": 0}
+        for n in range(rng.integers(2, 6))
+    ]
+
+
+# A newcomer with any of the first kind is still read by the others' draft.
+MENDED = ["", "NA", "2.5", "1.234", "007", "123456"]
+REFUSED = ["1,234", "0,5", "abc", "x" * 300, "13/01/2024", "01/02/2024", "true", "inf", '"tall', '6"']
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_one_more_person_does_not_change_the_draft(tmp_path, seed):
+    rng, path = np.random.default_rng(seed), tmp_path / "t.csv"
+    others = [visits(rng, person) for person in range(rng.integers(40, 80))]
+    names, delimiter = list(others[0][0]), ";,"[seed % 2]
+
+    def draft(people):
+        rows = [names, *(row.values() for person in people for row in person)]
+        path.write_text("".join(delimiter.join(map(str, row)) + "\n" for row in rows))
+        return draft_schema(path)
+
+    expected = draft(others)
+    schema = read_schema(tomllib.loads(expected))
+    assert [schema.entries[name].type for name in ("cost", "stage", "level")] == [
+        "integer",
+        "category",
+        "number",
+    ]
+    for cell in MENDED + [cell for cell in REFUSED if delimiter not in cell]:
+        # The newcomer may have more rows than all the others together, and then repeats times.
+        newcomer = [dict(row) for row in visits(rng, 999) * rng.choice([1, 200])]
+        columns = ["age", "cost", "level", "dose", "reward", "spare"] if cell in MENDED else names[1:]
+        for name in rng.choice(columns, 3):
+            for row in newcomer[: 1 if '"' in cell else rng.choice([1, len(newcomer)])]:
+                row[name] = cell
+            if '"' in cell:
+                break
+        at = rng.choice([0, 9, len(others)])
+        closing = [[others[-1][0] | {"died": '0"'}]] if cell == '"tall' else []
+        assert draft([*others[:at], newcomer, *others[at:], *closing]) == expected, (cell, newcomer[0])
+        if cell in MENDED and delimiter == ",":
+            assert len(read_table(path, schema)) >= len(others)
 
 
 def test_repeated_times_with_no_id_are_left_to_the_owner():
-    frame = pd.DataFrame({"year": [70, 71] * 3, "action": list("abcabc")})
+    frame = pd.DataFrame({"year": [70, 71] * 6, "action": list("abc") * 4})
     with pytest.raises(InputError, match="repeats the time"):
         read_table(frame, drafted(frame))
 
@@ -210,7 +300,6 @@ def test_a_file_name_that_is_not_utf_8_is_drafted_and_read(tmp_path, suffix, wri
         tmp_path / f"t.{suffix}", index=False
     )
     path = (tmp_path / f"t.{suffix}").rename(tmp_path / os.fsdecode(b"caf\xe9." + suffix.encode()))
-    assert f"caf\ufffd.{suffix}".encode() in draft_schema(path).encode()
     assert len(read_table(path, drafted(path))) == 2
 
 

@@ -104,6 +104,21 @@ def test_times_keep_their_detail(tmp_path, times):
     assert pd.read_csv(write(tmp_path, source(day=times))).day.tolist() == times
 
 
+@pytest.mark.parametrize("times", [["2024-01-02", "2024-01-02", "2024-03-01"], [0.5, 0.5, 7]])
+def test_ties_are_written_where_the_schema_keeps_them(tmp_path, times):
+    table = pd.read_csv(io.StringIO(TABLE)).assign(day=times)
+    written = pd.read_csv(
+        write(tmp_path, read_table(table, read_schema(SCHEMA | {"repeated_times": "keep"})))
+    )
+    assert written.day[0] == written.day[1] != written.day[2]
+
+
+@pytest.mark.parametrize("values", [[999999.99, 1000000.01, 1e6], [1234567.89] * 3, [1e-12, 2e-12, 1.5e-12]])
+def test_a_narrow_column_keeps_its_digits(tmp_path, values):
+    data = read_table(pd.DataFrame({"p": 1, "a": values}), read_schema({"person": "p", "actions": {"a": {}}}))
+    assert pd.read_csv(write(tmp_path, data), float_precision="round_trip").a.tolist() == values
+
+
 def test_formulas_stay_text_and_negative_numbers_stay_numbers(tmp_path):
     values = ["=1+1", "+x", "-", "@a", "'=1+1", "-2+3", -2, -0.5]
     schema = read_schema({"person": "=id", "actions": {"@x": {"values": values}, "y": {}}})

@@ -27,6 +27,10 @@ from privorl.errors import InputError
 FORMAT = 1
 ROLES = ("person", "episode", "time", "terminated", "truncated")
 MAX_EXPRESSIONS = 500
+# The column of ids that `person = { from = "file" }` adds, unless the owner names it.
+FILE_COLUMN = "file"
+# Cells that stand for a missing value, such as -99 or "refused".
+Codes = tuple[int | float | str, ...]
 
 
 def check_encoding(name: str | None) -> str | None:
@@ -42,8 +46,11 @@ class _Range(Keys, frozen=True):
     max: Bound | None = None
     missing: bool = False
     description: Text | None = None
+    missing_values: Codes = ()
+    # The number that each word stands for, as in { Low = 40 }.
+    words: dict[str, Bound] = {}
 
-    later = ("description",)
+    later = ("description", "missing_values", "words")
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
@@ -77,6 +84,8 @@ class Entry(_Range, frozen=True):
     def _consistent(self) -> Self:
         if self.type in ("category", "boolean") and (self.min, self.max) != (None, None):
             raise ValueError(f"a {self.type} has no min or max. Remove them or change the type")
+        if self.words and self.type not in ("number", "integer"):
+            raise ValueError(f"words stand for numbers, and this is a {self.type}. Remove them")
         if self.values is None:
             return self
         if self.type != "category":
@@ -128,6 +137,8 @@ class Schema(Keys, frozen=True):
     time_description: Text | None = None
     # Whether the owner wrote `person = false`. A schema that says nothing of a person is not synthesized.
     no_person: bool = False
+    # Whether each file is one person. `person` then names a column that only the release has.
+    person_from_file: bool = False
 
     # These settle files that could be read in two ways.
     decimal: Literal[".", ","] | None = None
@@ -139,15 +150,22 @@ class Schema(Keys, frozen=True):
     encoding: Annotated[str | None, AfterValidator(check_encoding)] = None
     units_row: bool | None = None
     multiline_cells: bool | None = None
+    short_rows: Literal["refuse", "pad"] = "refuse"
+    blank_times: Literal["refuse", "skip"] = "refuse"
+    missing_values: Codes = ()
+    value_labels: bool = True
+    # So many people's cells in each column may be mended to fit it, so that the schema need not show them.
+    max_exceptions: int = Field(default=0, ge=0, strict=True)
 
     # Set by the reader: each column's name here and in the source, in the source's order.
     header: tuple[tuple[str, str], ...] = ()
 
     later = (
-        *("rules", "derived", "about", "time_grid", "time_description", "no_person"),
-        *("units_row", "multiline_cells"),
+        *("rules", "derived", "about", "time_grid", "time_description", "no_person", "person_from_file"),
+        *("units_row", "multiline_cells", "short_rows", "blank_times", "missing_values", "value_labels"),
+        "max_exceptions",
     )
-    internal = ("header", "time_grid", "time_description", "no_person")
+    internal = ("header", "time_grid", "time_description", "no_person", "person_from_file")
 
     @property
     def entries(self) -> dict[str, Entry]:
@@ -164,8 +182,31 @@ class Schema(Keys, frozen=True):
 
     @property
     def names(self) -> list[str]:
-        """Every column that is read."""
+        """Every column that has a role."""
         return [name for name, _ in self._uses]
+
+    @property
+    def source_names(self) -> list[str]:
+        """Those that the source must have."""
+        return [name for name in self.names if not (self.person_from_file and name == self.person)]
+
+    @property
+    def measured(self) -> dict[str, Entry | Reward]:
+        """The observations, the actions and the reward, by column."""
+        return {**self.entries, **({self.reward.column: self.reward} if self.reward else {})}
+
+    def for_written_file(self) -> Self:
+        """Without the keys that describe the source's spelling, which a release's table does not share."""
+        literal: dict[str, Any] = {"missing_values": (), "words": {}}
+        update: dict[str, Any] = {
+            part: {name: entry.model_copy(update=literal) for name, entry in getattr(self, part).items()}
+            for part in ("observations", "actions")
+        }
+        update["reward"] = self.reward and self.reward.model_copy(update=literal)
+        for key in "encoding", "person_from_file", "short_rows", "blank_times", "missing_values":
+            update[key] = type(self).model_fields[key].default
+        update |= {"decimal": self.decimal or ".", "units_row": False, "max_exceptions": 0}
+        return self.model_copy(update=update)
 
     @property
     def declares(self) -> bool:
@@ -212,7 +253,12 @@ class Schema(Keys, frozen=True):
             return data
         if person is False:
             return {**data, "person": None, "no_person": True}
-        raise ValueError('person is not clear. Write person = "column", or person = false if there is none')
+        if isinstance(person, Mapping) and person.get("from") == "file" and set(person) <= {"from", "column"}:
+            return {**data, "person": person.get("column", FILE_COLUMN), "person_from_file": True}
+        raise ValueError(
+            'person is not clear. Write person = "column", person = { from = "file" } if each file is one '
+            "person, or person = false if there is none"
+        )
 
     @field_validator("reward", mode="before")
     @classmethod
@@ -347,9 +393,9 @@ def require_person(schema: Schema | None) -> None:
     if schema is not None and schema.person is None and not schema.no_person:
         raise InputError(
             'The schema does not say who the person is. At its top, write person = "..." with the column '
-            "that tells people apart, so that all of a person's rows are protected together. If nobody "
-            "has rows in several episodes, or the rows are not about people, write person = false: then "
-            "only single episodes or transitions are protected."
+            "that tells people apart, so that all of a person's rows are protected together, or person = "
+            '{ from = "file" } if each file is one person. If no column tells people apart, write '
+            "person = false: then only single episodes or transitions are protected."
         )
 
 
@@ -404,7 +450,8 @@ def _explain(error: ValidationError) -> str:
     message = first["msg"].removeprefix("Value error, ")
     if len(keys) == 2 and keys[0] in ("observations", "actions"):
         # TOML takes the dot in price.a for nesting, and any key below a [section] for part of it.
-        if isinstance(given, Mapping) and (inner := [k for k, v in given.items() if isinstance(v, Mapping)]):
+        parts = given if isinstance(given, Mapping) else {}
+        if inner := [k for k, v in parts.items() if isinstance(v, Mapping) and k != "words"]:
             message = f'a name with a dot needs quotes. Write "{keys[1]}.{inner[0]}"'
         elif first["type"] == "model_type" and keys[1] in Schema.model_fields:
             message = f"move this key to the top of the file, above [{keys[0]}]"
@@ -420,6 +467,9 @@ def _explain(error: ValidationError) -> str:
         keys, message = keys[:1], 'write a list of quoted rules at the top of the file, such as ["age >= 18"]'
     if keys == ["column"] and first["type"] == "missing":
         message = 'name the column, such as column = "year"'
+    if "missing_values" in keys[:1] + keys[2:] and first["type"].endswith("_type"):
+        keys = keys[: keys.index("missing_values") + 1]
+        message = 'write a list of numbers and quoted text, such as [-99, "refused"]'
     if keys[2:] == ["values"] and len(first["loc"]) > 3:
         message = "values must be numbers, true, false or quoted text"
     where = f", {'.'.join(keys)}" if keys else ""

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
+from privorl.formats.table.compressed import open_bytes
 from privorl.formats.table.header import Body, Row, is_empty
 
 BLOCK = 1 << 22
@@ -26,7 +27,7 @@ def read_body(path: Path, delimiter: str, header: Row, places: Sequence[int]) ->
     numbers, parts = [str(n) for n in range(len(names))], {place: list[pa.Array]() for place in places}
     lines, repeats = [np.zeros(0, np.int64)], 0
     try:
-        with path.open("rb") as file:
+        with open_bytes(path) as file:
             for batch in arrow_csv.open_csv(
                 file,
                 arrow_csv.ReadOptions(skip_rows=line, column_names=numbers, block_size=BLOCK),

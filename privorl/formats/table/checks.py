@@ -53,12 +53,7 @@ def check_declared(
         if name in grid.columns:
             words = f"have another {show(name)} than its expression gives"
             found.append(("derived", name, words, _differs(grid, name, tree, rows, order.rows)))
-    return tuple(
-        Check(
-            kind, name, words, int(wrong.sum()), grid.line(order.rows[wrong].min()) if wrong.any() else None
-        )
-        for kind, name, words, wrong in found
-    )
+    return tuple(grid.count(kind, name, words, order.rows[wrong]) for kind, name, words, wrong in found)
 
 
 def _differs(grid: Grid, name: str, tree: Node, rows: Rows, order: np.ndarray) -> np.ndarray:
@@ -75,7 +70,7 @@ def _differs(grid: Grid, name: str, tree: Node, rows: Rows, order: np.ndarray) -
             np.fmin(*(abs(x[order] - computed) for x in (readings.first, readings.second))) < 1 / DAY
         )
     readings = scan_numbers(grid, name)
-    same |= cells.map(lambda cell: spellings.TRUTH.get(as_text(cell).casefold(), np.nan), float) == computed
+    same |= cells.map(spellings.flag, float) == computed
     for values in readings.first[order], readings.second[order]:
         with np.errstate(all="ignore"):
             # The source may have rounded the column, to some decimals or to some digits.

@@ -2,8 +2,8 @@
 
 import codecs
 import csv
+import io
 import itertools
-import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,6 +11,7 @@ from pathlib import Path
 from privorl.data.schema import Schema
 from privorl.errors import InputError
 from privorl.formats.table.bulk import read_body
+from privorl.formats.table.compressed import open_bytes, text_size
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.header import HEAD_ROWS, Row, find_header, from_rows
 
@@ -20,17 +21,15 @@ _DELIMITERS = {",": "comma", ";": "semicolon", "\t": "tab", "|": "bar"}
 
 
 def read_delimited(path: Path, schema: Schema | None, encoding: str | None) -> Grid:
-    if path.stat().st_size > MAX_BYTES:
+    if text_size(path, MAX_BYTES) > MAX_BYTES:
         raise InputError(f"{path}: a text table may have up to {MAX_BYTES >> 30} GiB. Export it as Parquet.")
     text = _Text(path, codecs.lookup(encoding or "utf-8").name, drafting=schema is None)
     delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate, schema))
     format = "tsv" if delimiter == "\t" else "csv"
-    wanted, optional = (schema.names, list(schema.derived)) if schema else (None, [])
     quickly = (
         partial(read_body, path, delimiter) if schema and text.encoding in ("utf-8", "utf-8-sig") else None
     )
-    grid = from_rows(str(path), format, text.rows(delimiter), wanted, delimiter, optional, quickly)
-    grid.spanning = next((line for line in text.spanning if len(grid) and line >= grid.lines[0]), None)
+    grid = from_rows(str(path), format, text.rows(delimiter), schema, delimiter, quickly)
     grid.reading |= {"encoding": text.encoding, "delimiter": f"{_DELIMITERS[delimiter]}, as in the header"}
     return grid
 
@@ -38,7 +37,6 @@ def read_delimited(path: Path, schema: Schema | None, encoding: str | None) -> G
 class _Text:
     def __init__(self, path: Path, encoding: str, drafting: bool) -> None:
         self.path, self.encoding, self.drafting = path, encoding, drafting
-        self.spanning: list[int] = []
 
     def rows(self, delimiter: str, strict: bool = True) -> Iterator[Row]:
         """The rows that are not empty, each with the line on which it starts."""
@@ -46,8 +44,6 @@ class _Text:
         line = 1
         try:
             for row in reader:
-                if strict and reader.line_num > line and _may_be_several(row, delimiter):
-                    self.spanning.append(line)
                 if any(map(str.strip, row)):
                     yield line, row
                 line = reader.line_num + 1
@@ -62,7 +58,7 @@ class _Text:
         number = 1
         codec = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
         try:
-            with self.path.open(encoding=codec, newline="") as file:
+            with io.TextIOWrapper(open_bytes(self.path), codec, newline="") as file:
                 while line := file.readline(MAX_LINE):
                     if len(line) == MAX_LINE:
                         raise InputError(
@@ -86,14 +82,6 @@ class _Text:
         )
 
 
-def _may_be_several(row: list[str], delimiter: str) -> bool:
-    """Whether a row of several lines could be whole rows between two stray quotes."""
-    first, *middle, last = (
-        line.count(delimiter) >= len(row) - 1 for line in re.split("[\r\n]", delimiter.join(row))
-    )
-    return any(middle) or (first and last)
-
-
 def _fit(text: _Text, delimiter: str, schema: Schema | None) -> tuple[float, ...]:
     """How well a delimiter explains the start of the file.
 
@@ -101,7 +89,7 @@ def _fit(text: _Text, delimiter: str, schema: Schema | None) -> tuple[float, ...
     """
     if not (head := list(itertools.islice(text.rows(delimiter, strict=False), HEAD_ROWS))):
         return (0,)
-    at, found = find_header(head, schema.names if schema else None)
+    at, found = find_header(head, schema)
     line, header = head[at]
     if schema and found:
         # A header of one column shows no delimiter, and then the decimal mark must not be taken for it.

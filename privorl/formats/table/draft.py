@@ -1,34 +1,33 @@
 """The commented schema that `privorl init` drafts. No cell of the table is copied into it."""
 
-import os
+import json
 import re
-from pathlib import Path
 
-import pandas as pd
+import numpy as np
 
 from privorl.data.schema import FORMAT, check_encoding
-from privorl.formats.table.figures import (
-    DATE_ORDER,
-    DECIMAL,
-    Choice,
-    Readings,
-    scan_dates,
-    scan_numbers,
-    usual_mark,
-)
-from privorl.formats.table.files import open_grid
-from privorl.formats.table.grid import Grid
-from privorl.formats.table.guess import Guess, Profile, guess
-from privorl.formats.table.header import has_units_row
+from privorl.errors import InputError
+from privorl.formats.table.figures import DATE_ORDER, DECIMAL, Choice
+from privorl.formats.table.files import Source, open_grid, tables_in
+from privorl.formats.table.grid import Grid, stacked
+from privorl.formats.table.guess import Guess, guess
+from privorl.formats.table.header import DRAFT_CELLS, has_units_row
+from privorl.formats.table.profile import QUORUM, Profile
 
-_INTRODUCTION = """\
-# A draft schema for {name}. Review every line before you use it.
+_INTRODUCTION = f"""\
+# A draft schema. Review every line before you use it.
 #
 # All that this file says counts as public, and goes into the release: your edits, and the guesses that
-# you keep. Roles, types, "missing" and "static" were guessed from the data, so keep only those that you
-# could have written without seeing anybody's rows. No bound or category was copied from the data.
+# you keep. Roles, types, "missing" and "static" follow what many people's rows show, so keep only those
+# that you could have written without seeing them. No bound or category was copied from the data.
 # Columns that are left out are never released.
-"""
+
+format = {FORMAT}"""
+_ASK_FOR_PERSON = """\
+# Nothing is synthesized until you choose one of these three lines.
+# person = "..."  # the column that tells people apart: all rows with one id are protected together
+# person = { from = "file" }  # each file is one person
+# person = false  # no column tells people apart, and only single episodes or steps are protected"""
 _ROLES = {
     "person": "the unit of privacy: all rows with one id are protected together",
     "episode": "without it, a person has one episode",
@@ -37,7 +36,7 @@ _ROLES = {
     "terminated": "true where an episode reaches its end; without it, all are truncated",
     "truncated": "true where an episode is cut short",
 }
-_FAULTY = " (some cells do not fit: `privorl inspect` names them)"
+_EXCEPTIONS = f"max_exceptions = {QUORUM - 1}  # so many people's blanks or fractions in a column are mended"
 _KNOWN = """\
 # What you know without looking at the data holds in every synthetic row, and costs no budget:
 # bounds and a grid for time, as in time = { column = "...", min = ..., max = ..., step = ... },
@@ -49,73 +48,97 @@ _COLUMNS = """\
 # Otherwise they are estimated privately, and rare categories never appear."""
 
 
-def draft_schema(path: str | os.PathLike[str] | pd.DataFrame, encoding: str | None = None) -> str:
-    grid = open_grid(path, None, check_encoding(encoding))
-    options = [] if encoding is None else [f"encoding = {_string(encoding)}"]
-    if has_units_row(grid):
-        options.append("units_row = true  # the row under the header is skipped; if it is data, write false")
-        grid.skip_first_row()
+def draft_schema(source: Source, encoding: str | None = None) -> str:
+    grid, units = _first_rows(source, check_encoding(encoding))
     found = guess(grid)
-    name = "a DataFrame" if isinstance(path, pd.DataFrame) else _string(Path(path).name)
-    lines = [_INTRODUCTION.format(name=name), f"format = {FORMAT}"]
-    for role, meaning in _ROLES.items():
-        if role in found.roles:
-            profile = found.roles[role]
-            value = _string(profile.name)
-            if role == "reward" and profile.missing:
-                value = f"{{ column = {value}, missing = true }}"
-            lines.append(f"{role} = {value}  # {meaning}{_FAULTY * profile.faulty}")
-        elif role != "truncated":
-            lines.append(f'# {role} = "..."  # {meaning}')
-    if found.one_step:
-        lines.append(
-            "max_steps = 1  # each row stands alone; if people have several, name their column instead"
-        )
-    elif found.has_ids:
-        lines.append(
-            "# max_steps = ...  # longer episodes are cut; without it, a limit is estimated privately"
-        )
-    else:
-        lines.append(
-            "# max_steps = 1  # no column of ids was found: name one above, or use this if rows stand alone"
-        )
-    lines += [*options, *_options(grid, found), "", _KNOWN, "", _COLUMNS, "[observations]"]
-    lines += [_entry(profile) for profile in found.profiles if profile.name not in found.actions]
-    lines += ["", "[actions]"]
-    lines += [_entry(profile) for profile in found.profiles if profile.name in found.actions]
+    lines = [_INTRODUCTION, *_roles(found), _EXCEPTIONS]
+    if encoding is not None:
+        lines.append(f"encoding = {_string(encoding)}")
+    if units:
+        lines.append("units_row = true  # the row under the header is skipped; if it is data, write false")
+    lines += [*_options(grid, found), "", _KNOWN, "", _COLUMNS]
+    lines += [
+        "[observations]",
+        *map(_entry, found.observations),
+        "",
+        "[actions]",
+        *map(_entry, found.actions),
+    ]
     if not found.actions:
         lines.append("# No column's name suggests an action. Move the one that records the decision here.")
     return "\n".join(lines) + "\n"
 
 
+def _first_rows(source: Source, encoding: str | None) -> tuple[Grid, bool]:
+    """Also whether most of the files have a row of units."""
+    grids, cells = [], 0
+    for file in tables_in(source):
+        grids.append(open_grid(file, None, encoding))
+        if (cells := cells + len(grids[-1]) * len(grids[-1].columns)) >= DRAFT_CELLS:
+            break
+    units = 2 * sum(map(has_units_row, grids)) > len(grids)
+    for grid in grids if units else ():
+        grid.keep(slice(1, None))
+    if not any(map(len, grids)):
+        raise InputError(f"{grids[0].place if grids else source}: there are no rows. Export the table again.")
+    return stacked(grids), units
+
+
+def _roles(found: Guess) -> list[str]:
+    lines, columns = [], found.ids | {role: profile.name for role, profile in found.roles.items()}
+    for role, meaning in _ROLES.items():
+        if role == "reward" and role in columns:
+            lines.append(
+                f"reward = {{ column = {_string(columns[role])}, missing = true }}  # a blank is zero"
+            )
+        elif role in columns:
+            lines.append(f"{role} = {_string(columns[role])}  # {meaning}")
+        elif role == "person":
+            lines.append(_ASK_FOR_PERSON)
+        elif role != "truncated":
+            lines.append(f'# {role} = "..."  # {meaning}')
+    if found.one_step:
+        return [*lines, "max_steps = 1  # each row stands alone; if people have several, delete this"]
+    if found.ids:
+        return [
+            *lines,
+            "# max_steps = ...  # longer episodes are cut; without it, a limit is found privately",
+        ]
+    return [
+        *lines,
+        "# max_steps = 1  # no column of ids was found: name one, or use this if rows stand alone",
+    ]
+
+
 def _options(grid: Grid, found: Guess) -> list[str]:
     lines = [] if grid.sheet is None else [f"sheet = {_string(grid.sheet)}  # the longest of several"]
-    types = {p.name: p.type for p in found.profiles if not p.omit and not p.faulty}
-    if "reward" in found.roles and not found.roles["reward"].faulty:
-        types[found.roles["reward"].name] = "number"
-    if grid.spanning:
-        lines.append(
-            "# multiline_cells = true  # a quoted cell spans lines: use this unless its quote is stray"
-        )
     if time := found.roles.get("time"):
-        compact = ((time.codes >= 19000101) & (time.codes < 21000101)).all()
-        types[time.name] = "date" if compact or time.type == "date" else "number"
-        doubt = '  # written as year, month and day; if not, use "number"' * bool(compact)
-        lines.append(f'time_type = "{types[time.name]}"{doubt}')
-    if found.repeated_times and found.has_ids:
+        compact = time.voters.share((time.codes >= 19000101) & (time.codes < 21000101)) > 0.5
+        time.type = "date" if compact or time.type == "date" else "number"
+        doubt = '  # written as year, month and day; if not, use "number"' * compact
+        lines.append(f'time_type = "{time.type}"{doubt}')
+    if found.repeated_times and found.ids:
         lines.append('repeated_times = "keep"  # rows of an episode with one time stay in the file\'s order')
-    elif found.repeated_times:
+    elif found.repeated_times and not found.one_step:
         lines.append('# repeated_times = "keep"  # times repeat, so first look for a column of ids')
-    numbers = [scan_numbers(grid, name) for name, kind in types.items() if kind in ("number", "integer")]
-    dates = [scan_dates(grid, name) for name, kind in types.items() if kind == "date"]
-    return lines + _choice(DECIMAL, numbers, usual_mark(grid, numbers)) + _choice(DATE_ORDER, dates, None)
+    used = [p for p in (*found.observations, *found.actions) if not p.omit and p.type != "category"]
+    used += [found.roles[role] for role in ("time", "reward") if role in found.roles]
+    lines += _choice(DECIMAL, [p for p in used if p.type != "date"], "." if grid.delimiter == "," else None)
+    return lines + _choice(DATE_ORDER, [p for p in used if p.type == "date"], None)
 
 
-def _choice(choice: Choice, columns: list[Readings], usual: str | None) -> list[str]:
-    shown = [option for i, option in enumerate(choice.options) if any(c.proofs[i].any() for c in columns)]
-    if len(shown) == 1:
-        return [] if shown == [usual] else [f'{choice.key} = "{shown[0]}"  # the {choice.subject}']
-    if shown or (usual is None and any(column.ambiguous.any() for column in columns)):
+def _choice(choice: Choice, profiles: list[Profile], usual: str | None) -> list[str]:
+    """`usual` is the option that needs no line, unless it would make cells such as 1,234 the larger."""
+    columns = [profile.figures for profile in profiles if profile.figures is not None]
+
+    def shown(rows: list[np.ndarray]) -> bool:
+        return bool(rows) and profiles[0].voters.show(np.logical_or.reduce(rows))
+
+    usual = None if shown([column.first_is_larger for column in columns]) else usual
+    proven = [option for i, option in enumerate(choice.options) if shown([c.proofs[i] for c in columns])]
+    if len(proven) == 1:
+        return [] if proven == [usual] else [f'{choice.key} = "{proven[0]}"  # the {choice.subject}']
+    if proven or (usual is None and shown([column.ambiguous for column in columns])):
         first, second = choice.options
         return [
             f'# {choice.key} = "{first}"  # the {choice.subject} is not clear: choose "{first}" or "{second}"'
@@ -128,19 +151,9 @@ def _entry(profile: Profile) -> str:
     settings += [f"{key} = true" for key in ("missing", "static") if getattr(profile, key)]
     key = profile.name if re.fullmatch(r"[A-Za-z0-9_-]+", profile.name) else _string(profile.name)
     line = f"{key} = {{ {', '.join(settings)} }}" if settings else f"{key} = {{}}"
-    if profile.omit:
-        return f"# {line}  # left out: {profile.omit}"
-    return line + f"  # check this{_FAULTY}" * profile.faulty
+    return f"# {line}  # left out: {profile.omit}" if profile.omit else line
 
 
 def _string(text: str) -> str:
-    """A TOML string on one line, so it is safe in a comment too."""
-
-    def spell(character: str) -> str:
-        if character in '"\\':
-            return "\\" + character
-        if "\ud800" <= character <= "\udfff":  # a file name's stray byte, which TOML cannot hold
-            return "\ufffd"
-        return character if character.isprintable() else f"\\U{ord(character):08X}"
-
-    return '"' + "".join(map(spell, text)) + '"'
+    """A TOML string is a JSON string in which DEL is escaped too."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

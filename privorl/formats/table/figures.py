@@ -5,7 +5,7 @@ that its own person's other cells show (its own row's, without people), else a f
 cells can only make the table an error.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -35,7 +35,10 @@ class Choice(NamedTuple):
 
 
 _WORDS = {".": "point", ",": "comma", "dmy": "day first", "mdy": "month first"}
-_NO_NUMBER = 'Fix the cell or leave it empty. Labels need type = "category", and free text cannot be used.'
+_NO_NUMBER = (
+    'Fix the cell or leave it empty, or give the column missing_values = ["..."] for a code of a missing '
+    'value, words = { Low = 40 } for a word that stands for a number, or type = "category" for labels.'
+)
 _NO_DATE = "Write it like 2024-01-31 or 2024-01-31 14:30."
 DECIMAL = Choice("decimal", (".", ","), "decimal mark", f"is not a number. {_NO_NUMBER}")
 DATE_ORDER = Choice("date_order", ("dmy", "mdy"), "order of day and month", f"is not a date. {_NO_DATE}")
@@ -142,20 +145,16 @@ def scan_dates(grid: Grid, name: str) -> Readings:
     return _each(grid.cells(name), spellings.date)
 
 
-def usual_mark(grid: Grid, columns: Iterable[Readings]) -> str | None:
-    """Where commas separate the cells, nobody writes 1.234 for a thousand. 1,234 is still in doubt."""
-    doubt = any(column.first_is_larger.any() for column in columns)
-    return "." if grid.delimiter == "," and not doubt else None
-
-
 def read_numbers(
     grid: Grid, names: Sequence[str], decimal: str | None, people: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     # Arrow lets go of the interpreter's lock. Each thread holds a column, so a few are enough.
     with ThreadPoolExecutor(min(4, pa.cpu_count())) as pool:
         columns = dict(zip(names, pool.map(partial(scan_numbers, grid), names), strict=True))
-    default = "," if grid.delimiter == ";" else "."
-    result = _settle(grid, columns, DECIMAL, decimal, default, people, usual_mark(grid, columns.values()))
+    default = "," if grid.decimal_comma(None) else "."
+    # Where commas separate the cells, nobody writes 1.234 for a thousand. 1,234 is still in doubt.
+    usual = grid.delimiter == "," and not any(column.first_is_larger.any() for column in columns.values())
+    result = _settle(grid, columns, DECIMAL, decimal, default, people, "." if usual else None)
     for name, values in result.items():
         grid.refuse(name, np.isinf(values), "is infinite. Fix the cell or leave it empty.")
     return result

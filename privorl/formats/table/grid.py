@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from privorl.data import limits
+from privorl.data.episodes import Check
 from privorl.errors import InputError
 from privorl.formats.table.text import clean, show
 
@@ -40,20 +41,29 @@ class Grid:
     lines: np.ndarray
     delimiter: str | None = None
     sheet: str | None = None
-    # The first row with a quoted cell that may have swallowed other rows.
-    spanning: int | None = None
     notes: list[str] = field(default_factory=list)
+    # The cells that reading changed or left out.
+    changes: list[Check] = field(default_factory=list)
     # The rules that were followed. They go into the label, so no row may have a say in them.
     reading: dict[str, str] = field(default_factory=dict)
-    # For rows from several sources, the first row of each, and its name.
-    parts: tuple[tuple[int, str], ...] = ()
+    # For rows from several sources, each row's.
+    sources: Cells | None = None
+    # Each row's person, or else its episode. Until the ids are read, each row counts as one.
+    owners: np.ndarray | None = None
+    max_exceptions: int = 0
 
     def __len__(self) -> int:
         return len(self.lines)
 
-    def skip_first_row(self) -> None:
-        self.columns = {name: cells[1:].reset_index(drop=True) for name, cells in self.columns.items()}
-        self.lines = self.lines[1:]
+    def keep(self, rows: np.ndarray | slice) -> None:
+        self.columns = {name: cells.iloc[rows].reset_index(drop=True) for name, cells in self.columns.items()}
+        self.lines = self.lines[rows]
+        if self.sources is not None:
+            self.sources = Cells(self.sources.values, self.sources.codes[rows])
+
+    def decimal_comma(self, declared: str | None) -> bool:
+        """Whether the comma is the decimal mark that nobody's cells have chosen."""
+        return declared == "," or (declared is None and self.delimiter == ";")
 
     def discard(self, names: Iterable[str]) -> None:
         """Frees columns that no message will quote any more."""
@@ -62,8 +72,8 @@ class Grid:
         pa.default_memory_pool().release_unused()
 
     def line(self, row: int) -> str:
-        part = [f" of {place}" for first, place in self.parts if first <= row][-1:]
-        return f"{'line' if self.delimiter else 'row'} {self.lines[row]}{''.join(part)}"
+        source = "" if self.sources is None else f" of {self.sources.values[self.sources.codes[row]]}"
+        return f"{'line' if self.delimiter else 'row'} {self.lines[row]}{source}"
 
     def cell(self, name: str, row: int) -> str:
         return f"{show(self.columns[name].iloc[row])} in column {show(name)}"
@@ -75,7 +85,22 @@ class Grid:
         """Stops at the first wrong cell, if there is one."""
         if wrong.any():
             row = int(wrong.argmax())
+            if self.format in ("stata", "spss") and self.columns[name].dtype == "category":
+                message += " To read the codes in place of their labels, write value_labels = false."
             raise self.fault(row, f"{self.cell(name, row)} {message}")
+
+    def count(self, kind: str, name: str, words: str, rows: np.ndarray) -> Check:
+        """`rows` are row numbers, and `words` completes "Rows that ..."."""
+        return Check(kind, name, words, len(rows), self.line(rows.min()) if len(rows) else None)
+
+    def report(self, name: str, words: str, rows: np.ndarray, kind: str = "changed") -> None:
+        """Records that reading changed these rows or left them out."""
+        if len(rows):
+            self.changes.append(self.count(kind, name, words, rows))
+
+    def excuses(self, rows: np.ndarray) -> bool:
+        """Whether these rows are so few people's that the schema has them mended and not refused."""
+        return len(pd.unique(rows if self.owners is None else self.owners[rows])) <= self.max_exceptions
 
     def cells(self, name: str, rows: np.ndarray | None = None) -> Cells:
         series = self.columns[name] if rows is None else self.columns[name].iloc[rows]
@@ -121,21 +146,25 @@ def stacked(grids: Sequence[Grid]) -> Grid:
             raise InputError(
                 f"{grid.place} is not saved as {first.place} is. Give all one format and delimiter."
             )
-        if odd := [name for name in names if grid.columns[name].dtype != first.columns[name].dtype]:
-            raise InputError(
-                f"{grid.place} stores column {show(odd[0])} unlike {first.place}. Give it one type."
-            )
     limits.check_size("The tables together", sum(map(len, grids)), len(names))
     places = [
         f"DataFrame {n}" if grid.format == "dataframe" else grid.place for n, grid in enumerate(grids, 1)
     ]
+    # A note that many files share is shown for the last of them.
+    notes = {note: place for place, grid in zip(places, grids, strict=True) for note in grid.notes}
     return replace(
         first,
         place="The tables",
-        columns={
-            name: pd.concat([grid.columns[name] for grid in grids], ignore_index=True) for name in names
-        },
+        columns={name: _joined(name, [grid.columns[name] for grid in grids]) for name in names},
         lines=np.concatenate([grid.lines for grid in grids]),
-        notes=[f"{place}: {note}" for place, grid in zip(places, grids, strict=True) for note in grid.notes],
-        parts=tuple(zip(np.cumsum([0, *map(len, grids)]).tolist(), places, strict=False)),
+        notes=[f"{place}: {note}" for note, place in notes.items()],
+        sources=Cells(places, np.repeat(np.arange(len(grids)), [len(grid) for grid in grids])),
     )
+
+
+def _joined(name: str, parts: list[pd.Series]) -> pd.Series:
+    """One file's type must not change another's cells, as when a blank turns whole numbers into floats."""
+    types = {part.dtype for part in parts}
+    if len(types) > 1 and any(str(kind).lower() == "float32" for kind in types):
+        raise InputError(f"Only some of the tables store column {show(name)} as float32. Give it one type.")
+    return pd.concat(parts if len(types) == 1 else [part.astype(object) for part in parts], ignore_index=True)

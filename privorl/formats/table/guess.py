@@ -1,220 +1,151 @@
-"""Guesses each column's role and type, from its name and its cells."""
+"""Guesses each column's role, from its name and from what many people's cells show."""
 
-import re
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from privorl.errors import InputError
-from privorl.formats.table import names, spellings
-from privorl.formats.table.figures import scan_dates, scan_numbers
+from privorl.formats.table import names
 from privorl.formats.table.grid import Grid
-from privorl.formats.table.labels import MAX_LABEL, read_ids
-
-# How many rows are tried as dates before the whole column is.
-_TRIAL = 20
-
-
-@dataclass(eq=False)
-class Profile:
-    name: str
-    type: str = "number"
-    missing: bool = False
-    static: bool = False
-    # Why the draft leaves the column out.
-    omit: str | None = None
-    # A cell that does not fit the type, which the owner will have to fix.
-    faulty: bool = False
-    is_flag: bool = False
-    codes: np.ndarray = field(default_factory=lambda: np.zeros(0))  # NaN where missing
-    is_figure: bool = False  # a number or a date
-
-    @cached_property
-    def words(self) -> list[str]:
-        return names.words(self.name)
-
-    @cached_property
-    def distinct(self) -> int:
-        return int(pd.Series(self.codes).nunique())
+from privorl.formats.table.labels import id_key
+from privorl.formats.table.profile import Profile, Voters, profile_of
 
 
 @dataclass
 class Guess:
-    profiles: list[Profile]
+    # The columns of the person and of the episode, where they were found.
+    ids: dict[str, str]
     roles: dict[str, Profile]
-    actions: list[str]
-    has_ids: bool
+    observations: list[Profile]
+    actions: list[Profile]
     repeated_times: bool
     # Whether it is a bandit's log, in which each row stands alone.
     one_step: bool
 
 
 def guess(grid: Grid) -> Guess:
-    profiles = [_profile(grid, name) for name in grid.columns]
+    ids = _find_ids(grid)
+    owners = [_id_codes(grid, name) for name in ids.values()]
+    owners = owners or ([] if grid.sources is None else [pd.factorize(grid.sources.codes)[0]])
+    voters = Voters(owners[0] if owners else np.arange(len(grid)))
+    episodes = owners or [np.zeros(len(grid))]
+    free = [profile_of(grid, name, voters) for name in grid.columns if name not in ids.values()]
     roles: dict[str, Profile] = {}
 
-    def free() -> list[Profile]:
-        return [p for p in profiles if p not in roles.values()]
-
     def assign(role: str, *tests: Callable[[Profile], object]) -> None:
-        found = next((p for test in tests for p in free() if len(p.codes) and p.distinct and test(p)), None)
-        if found is not None:
-            roles[role] = found
+        if found := next((p for test in tests for p in free if len(p.codes) and test(p)), None):
+            roles[role] = free.pop(free.index(found))
 
-    assign("person", lambda p: _names_an_id(p, names.PERSON))
-    assign("episode", lambda p: _names_an_id(p, names.EPISODE))
-    if "person" not in roles:
-        ids = [p for p in free() if names.is_id(p.name) and not names.is_item(p.name)]
-        repeats = [p for p in ids if p.distinct < len(grid)]
-        assign(
-            "person",
-            lambda p: p in ids and not names.nouns(p.name) and (p in repeats or not (repeats or roles)),
-        )
-        if not roles:
-            clocks = [p for p in free() if p.is_figure and (p.type == "date" or names.TIME & set(p.words))]
-            assign(
-                "person", lambda p: p in repeats, lambda p: p not in clocks and _indexes_a_panel(p, clocks)
-            )
-    has_ids = bool(roles)
-    groups = _groups(grid, roles)
-    for profile in free():
-        if len(profile.codes) and groups.any() and groups.max() + 1 < len(grid):
-            profile.static = bool(pd.Series(profile.codes).groupby(groups).nunique().max() == 1)
+    def steps(profile: Profile) -> np.ndarray:
+        """The change since the episode's last known value, and NaN where there is none."""
+        values = pd.Series(profile.codes)
+        return (values - values.groupby(episodes).ffill().groupby(episodes).shift()).to_numpy()
 
-    def moves(p: Profile) -> bool:
-        return p.is_figure and not (p.static or p.missing or p.faulty)
+    def rises(profile: Profile) -> bool:
+        return voters.show(steps(profile) > 0) and not voters.show(steps(profile) <= 0)
 
+    def moves(profile: Profile) -> bool:
+        return profile.figures is not None and not (profile.static or profile.missing)
+
+    def is_amount(profile: Profile) -> bool:
+        return profile.figures is not None and profile.type != "date"
+
+    for profile in free if owners else ():
+        if len(profile.codes):
+            profile.static = voters.show(steps(profile) == 0) and not voters.show(abs(steps(profile)) > 0)
+    clock_words = names.TIME | names.COUNTER
     assign(
         "time",
-        lambda p: (
-            moves(p) and p.words and set(p.words) <= names.TIME | names.COUNTER and names.TIME & set(p.words)
-        ),
+        lambda p: moves(p) and p.words <= clock_words and names.TIME & p.words,
         lambda p: moves(p) and p.type == "date",
-        lambda p: moves(p) and names.TIME & set(p.words) and _rises(p, groups),
-        lambda p: moves(p) and names.COUNTER & set(p.words) and not p.omit and _rises(p, groups),
+        lambda p: moves(p) and names.TIME & p.words and rises(p),
+        lambda p: moves(p) and names.COUNTER & p.words and not p.omit and rises(p),
     )
-    assign("terminated", lambda p: p.is_flag and not p.missing and names.TERMINATED & set(p.words))
-    assign("truncated", lambda p: p.is_flag and not p.missing and names.TRUNCATED & set(p.words))
+    assign("terminated", lambda p: p.is_flag and not p.missing and names.TERMINATED & p.words)
+    assign("truncated", lambda p: p.is_flag and not p.missing and names.TRUNCATED & p.words)
     assign(
         "reward",
-        lambda p: p.is_figure and p.type != "date" and "reward" in p.words,
-        lambda p: p.is_figure and p.type != "date" and p.words[-1:] and set(p.words) <= names.REWARD,
+        lambda p: is_amount(p) and "reward" in p.words,
+        lambda p: is_amount(p) and p.words and p.words <= names.REWARD,
     )
-    usable = [p for p in free() if not p.omit and p.type != "date"]
-    items = [p for p in usable if names.is_item(p.name)]
-    actions = [p for p in usable if names.ACTION & set(p.words)] or items[:1]
-    for profile in free():
-        if profile in actions:
-            if profile.type == "integer" and (profile.distinct <= 30 or profile in items):
-                profile.type = "category"
-        elif names.is_id(profile.name) and profile.distinct > 30 and not profile.omit:
-            profile.omit = "it looks like an id"
-    # Parting rows weakens the guarantee, so it takes a sign of a bandit and none of episodes or people.
-    clicks = "reward" in roles and names.CLICK & set(roles["reward"].words)
-    linked = (
-        has_ids
-        or {"terminated", "truncated"} & roles.keys()
-        or any(names.may_identify(p.name) for p in free())
+    actions = _find_actions(free)
+    if "person" in ids and not names.nouns(ids["person"]) and any(map(_groups_episodes, free)):
+        # A bare "id" may number the trips of drivers who are named in another column.
+        ids.setdefault("episode", ids.pop("person"))
+    one_step = not owners and _is_bandit(roles, actions)
+    repeated = "time" in roles and voters.show(
+        pd.MultiIndex.from_arrays([*episodes, roles["time"].codes]).duplicated()
     )
-    offered = any(p in items and names.is_id(p.name) and "action" not in p.words for p in actions)
-    one_step = bool(clicks or offered) and not linked
-    repeated = "time" in roles and pd.MultiIndex.from_arrays([groups, roles["time"].codes]).has_duplicates
-    return Guess(free(), roles, [p.name for p in actions], has_ids, repeated and not one_step, one_step)
+    return Guess(ids, roles, [p for p in free if p not in actions], actions, repeated, one_step)
 
 
-def _names_an_id(profile: Profile, nouns: frozenset[str]) -> bool:
-    """Such as "patient", "Patient ID" or "panel.hid", but not "patient_age"."""
-    words = names.nouns(profile.name)
-    # A flag such as "new_customer" ends in the same noun.
-    return bool(words) and words[-1] in nouns and (len(words) == 1 or profile.distinct > 5)
-
-
-def _indexes_a_panel(profile: Profile, clocks: list[Profile]) -> bool:
-    """Whether many rows share each time, and this column tells them apart, whatever its name."""
-    half = len(profile.codes) / 2
-    if profile.type not in ("integer", "category") or profile.missing or not 5 < profile.distinct <= half:
-        return False
-    return not names.is_item(profile.name) and any(
-        clock.distinct <= half and pd.MultiIndex.from_arrays([profile.codes, clock.codes]).is_unique
-        for clock in clocks
-    )
-
-
-def _groups(grid: Grid, roles: dict[str, Profile]) -> np.ndarray:
-    groups = np.zeros(len(grid), np.int64)
-    for profile in roles.values():
-        try:
-            ids = read_ids(grid, profile.name, exact=False).codes
-        except InputError:
-            # Reading the table will name the cell. The draft can still be of use.
-            ids, profile.faulty = pd.factorize(profile.codes)[0] + 1, True
-        groups = pd.factorize(groups * (ids.max() + 1) + ids)[0]
-    return groups
-
-
-def _rises(profile: Profile, groups: np.ndarray) -> bool:
-    steps = pd.Series(profile.codes).groupby(groups).diff().dropna()
-    return len(steps) > 0 and bool((steps > 0).all())
-
-
-def _profile(grid: Grid, name: str) -> Profile:
-    profile = Profile(name)
+def _id_codes(grid: Grid, name: str) -> np.ndarray:
     try:
-        cells = grid.cells(name)
+        return pd.factorize(grid.cells(name).map(lambda cell: str(id_key(cell, exact=False)), object))[0]
     except InputError:
-        profile.omit = "it holds images, lists or other objects"
-        return profile
-    numbers = scan_numbers(grid, name)
-    filled = int((~numbers.missing).sum())
-    missing = numbers.missing
-    # One slip among many figures is a fault in the cell, not a column of labels.
-    figures = numbers
-    if (
-        numbers.unreadable.sum() > filled // 10
-        and not np.isnan([*map(spellings.date, cells.values[:_TRIAL])]).all()
-    ):
-        figures, profile.type = scan_dates(grid, name), "date"
-    profile.is_figure = bool(figures.unreadable.sum() <= filled // 10)
-    if not profile.is_figure:
-        profile.type = "category"
-        missing = cells.map(spellings.is_missing_label)
-        profile.codes = np.where(
-            missing, np.nan, pd.factorize(np.array(cells.values, object))[0][cells.codes]
-        )
-    else:
-        profile.codes = np.fmin(figures.first, figures.second)
-        profile.faulty = bool(figures.unreadable.any() or np.isinf(profile.codes).any())
-    profile.missing = bool(missing.any())
-    spelled = {str(cell).casefold() for cell in cells.values if not spellings.is_missing(cell)}
-    profile.is_flag = bool(spelled) and spelled <= spellings.TRUTH.keys()
-
-    if not filled:
-        profile.omit = "it is empty"
-    elif profile.is_flag and spelled <= {"true", "false"}:
-        profile.type = "boolean"
-    elif not profile.is_figure:
-        if max(map(len, spelled)) > MAX_LABEL or profile.distinct > max(30, filled // 2):
-            profile.omit = "it looks like free text or an id"
-    elif profile.type != "date":
-        _refine_number(profile, spelled, filled)
-    if names.is_personal(name):
-        profile.omit = "it looks like a personal detail"
-    return profile
+        return np.zeros(len(grid), np.int64)
 
 
-def _refine_number(profile: Profile, spelled: set[str], filled: int) -> None:
-    values = profile.codes[np.isfinite(profile.codes)]
-    whole = bool((values % 1 == 0).all())
-    few = profile.distinct <= (5 if whole else 3) and filled >= 10 * profile.distinct
-    # A leading zero marks a code, such as a postal one.
-    coded = any(re.fullmatch(r"0\d+", cell) for cell in spelled)
-    if not profile.faulty and (few or coded or profile.is_flag):
-        profile.type = "category"
-    elif whole:
-        profile.type = "integer"
-    counters = {"rownames", "row", "unnamed", "index", "level"}
-    if set(profile.words) <= counters | names.ID and len(values) > 2 and (np.diff(values) == 1).all():
-        profile.omit = "it numbers the rows"
+def _find_ids(grid: Grid) -> dict[str, str]:
+    """Only a name that says so makes a person. Any other id is an episode's, and the owner has to decide."""
+
+    def repeats(name: str) -> bool:
+        codes = _id_codes(grid, name)
+        return Voters(codes).show(pd.Index(codes).duplicated())
+
+    def is_named(name: str, kinds: frozenset[str]) -> bool:
+        """Such as "patient", "Patient ID" or "panel.hid", but not "patient_age"."""
+        nouns = names.nouns(name)
+        # A flag such as "new_customer" ends in the same noun, and so does "case" beside its controls.
+        plain = len(nouns) == 1 and names.words(name) != ["case"]
+        return bool(kinds & set(nouns[-1:])) and (plain or _id_codes(grid, name).max() >= 5)
+
+    others = [name for name in grid.columns if names.is_id(name) and not names.is_item(name)]
+    repeated = [*filter(repeats, others)]
+    people = [name for name in grid.columns if is_named(name, names.PERSON)]
+    people += [name for name in repeated if not names.nouns(name)]
+    episodes = [name for name in grid.columns if is_named(name, names.EPISODE)]
+    if not people and not episodes:
+        episodes = repeated or [name for name in others if not names.nouns(name)] or _panel_indices(grid)
+    return {role: found[0] for role, found in (("person", people), ("episode", episodes)) if found}
+
+
+def _panel_indices(grid: Grid) -> list[str]:
+    """The columns that tell apart the many rows which share each time, whatever their names."""
+    clocks = [name for name in grid.columns if names.TIME & set(names.words(name))]
+    codes = {name: _id_codes(grid, name) for name in grid.columns if clocks and not names.is_item(name)}
+    shared = [name for name, own in codes.items() if np.median(np.bincount(own)) > 1]
+
+    def parts(name: str, clock: str) -> bool:
+        clashes = pd.MultiIndex.from_arrays([codes[name], codes[clock]]).duplicated()
+        return codes[name].max() >= 10 and not Voters(codes[name]).show(clashes)
+
+    return [n for n in shared if n not in clocks and any(parts(n, c) for c in clocks if c in shared)]
+
+
+def _groups_episodes(profile: Profile) -> bool:
+    return profile.static and profile.figures is None and not profile.omit and not profile.has_at_most(10)
+
+
+def _find_actions(profiles: list[Profile]) -> list[Profile]:
+    """Also makes categories of coded actions, and leaves out the ids among the rest."""
+    usable = [p for p in profiles if not p.omit and p.type != "date"]
+    items = [p for p in usable if names.is_item(p.name)]
+    actions = [p for p in usable if names.is_action(p.name)] or items[:1]
+    for profile in usable:
+        if profile not in actions and names.is_id(profile.name) and not profile.has_at_most(30):
+            profile.omit = "it looks like an id"
+        elif (
+            profile in actions and profile.type == "integer" and (profile in items or profile.has_at_most(30))
+        ):
+            profile.type = "category"
+    return actions
+
+
+def _is_bandit(roles: dict[str, Profile], actions: list[Profile]) -> bool:
+    if {"terminated", "truncated"} & roles.keys():
+        return False
+    offered = any(names.is_item(p.name) and names.is_id(p.name) and "action" not in p.words for p in actions)
+    return offered or ("reward" in roles and bool(names.CLICK & roles["reward"].words))

@@ -11,6 +11,7 @@ import pandas as pd
 import pyarrow as pa
 
 from privorl.data import limits
+from privorl.data.schema import Schema
 from privorl.errors import InputError
 from privorl.formats.table import spellings
 from privorl.formats.table.grid import Grid
@@ -41,10 +42,10 @@ def _name(cell: Any) -> str:
     return unescape(clean(str(int(cell) if isinstance(cell, float) and cell.is_integer() else cell)))
 
 
-def find_header(head: Sequence[Row], wanted: Sequence[str] | None) -> tuple[int, int]:
-    """Which of the first rows is the header, and how many of the wanted names it has."""
-    if wanted is not None:
-        names = {fold(name) for name in wanted}
+def find_header(head: Sequence[Row], schema: Schema | None) -> tuple[int, int]:
+    """Which of the first rows is the header, and how many of the schema's names it has."""
+    if schema is not None:
+        names = {fold(name) for name in schema.source_names}
         found = [len(names & {fold(_name(cell)) for cell in row}) for _, row in head]
         if max(found):
             return found.index(max(found)), max(found)
@@ -89,7 +90,7 @@ def _check_names(place: str, header: Sequence[Any], below: Sequence[Row]) -> Non
 def has_units_row(grid: Grid) -> bool:
     """Whether the first row looks like "kg" over numbers. That is reason to ask, never to skip it."""
     votes = 0
-    for column in grid.columns.values():
+    for column in grid.columns.values() if len(grid) else ():
         cells = ["" if cell is None or cell is pd.NaT else as_text(cell) for cell in column[:HEAD_ROWS]]
         first, rest = cells[0].strip(), [cell for cell in cells[1:] if not spellings.is_missing_label(cell)]
         if _is_figure(first):
@@ -97,17 +98,21 @@ def has_units_row(grid: Grid) -> bool:
         elif _CAPTION.fullmatch(first):
             votes += bool(rest) and not any(map(_CAPTION.fullmatch, rest))
         elif rest and not spellings.is_missing(first):
-            worded = not re.search(r"\d", first) and all(re.search(r"\d", cell) for cell in rest)
-            votes += worded or all(map(_is_figure, rest))
+            worded = not re.search(r"\d", first)
+            fitting = sum(bool(re.search(r"\d", cell)) if worded else _is_figure(cell) for cell in rest)
+            votes += fitting > 0.9 * len(rest)
     return votes > 0
 
 
-def choose(
-    place: str, header: Sequence[Any], wanted: Sequence[str] | None, optional: Sequence[str] = ()
-) -> tuple[dict[str, int], dict[str, str]]:
-    """Each wanted column's position and spelling, in the header's order. None wants all that have names."""
+def choose(place: str, header: Sequence[Any], schema: Schema | None) -> tuple[dict[str, int], dict[str, str]]:
+    """Each wanted column's position and spelling, in the header's order. A draft wants all with names."""
     names = [_name(cell) for cell in header]
-    wanted = [name for name in names if name] if wanted is None else wanted
+    wanted, optional = (schema.source_names, schema.derived) if schema else ([*filter(None, names)], {})
+    if schema and schema.person_from_file and schema.person in names:
+        raise InputError(
+            f"{place} has a column {show(schema.person)}. If it holds the ids, write person = "
+            f'{show(schema.person)}. If not, name the new one: person = {{ from = "file", column = "..." }}.'
+        )
     limits.check_size(place, 1, len(wanted))
     exact, loose = (
         pd.RangeIndex(len(names)).groupby(np.array(k, object)) for k in (names, [*map(fold, names)])
@@ -138,23 +143,22 @@ def from_rows(
     place: str,
     format: str,
     rows: Iterator[Row],
-    wanted: Sequence[str] | None,
+    schema: Schema | None,
     delimiter: str | None = None,
-    optional: Sequence[str] = (),
     quickly: Callable[[Row, list[int]], Body | None] | None = None,
 ) -> Grid:
     """Finds the header, and keeps the wanted columns of the rows below it, a block at a time."""
     if not (head := list(itertools.islice(rows, HEAD_ROWS))):
         raise InputError(f"{place}: the file is empty. Export the table again.")
-    at, _ = find_header(head, wanted)
+    at, _ = find_header(head, schema)
     header, rows = head[at][1], itertools.chain(head[at + 1 :], rows)
-    if wanted is None:
+    if schema is None:
         _check_names(place, header, head[at + 1 :])
-    chosen, spelling = choose(place, header, wanted, optional)
+    chosen, spelling = choose(place, header, schema)
     places = list(chosen.values())
-    body = (quickly and quickly(head[at], places)) or _body(
-        place, header, rows, places, delimiter, wanted is None
-    )
+    if delimiter:
+        rows = regular_rows(place, header, rows, delimiter, schema)
+    body = (quickly and quickly(head[at], places)) or _body(place, header, rows, places, delimiter, schema)
     limits.check_size(place, max(1, len(body.lines)), len(chosen))
     cells = (pd.arrays.ArrowExtensionArray(x) if delimiter else x for x in body.columns)
     notes = [f"Skipped {count(body.repeats, 'row')} that repeat the header."] * bool(body.repeats)
@@ -171,31 +175,55 @@ def from_rows(
     )
 
 
+def regular_rows(
+    place: str, header: Sequence[str], rows: Iterator[Row], delimiter: str, schema: Schema | None
+) -> Iterator[Row]:
+    """The rows of a text file, each with a cell for every name. A draft skips the faults that it can."""
+    named = max(i for i, cell in enumerate(header) if cell.strip()) + 1
+    padded = schema is None or schema.short_rows == "pad"
+    for line, row in rows:
+        text = delimiter.join(row)
+        if ("\n" in text or "\r" in text) and not (schema and schema.multiline_cells):
+            # Any later line that would be a row by itself may be somebody else's, behind a stray quote.
+            lines = [part.split(delimiter) for part in re.split("[\r\n]", text)]
+            if schema is None and any(len(cells) >= named for cells in lines[1:]):
+                yield from ((line, cells) for cells in lines if len(cells) == named)
+                continue
+            if schema and (padded or any(len(cells) >= named for cells in lines[1:])):
+                raise InputError(
+                    f"{place}, line {line}: a quoted cell runs on over lines that look like rows. Delete "
+                    "the stray quote, or write multiline_cells = true in the schema if they are one cell."
+                )
+        if len(row) < named and padded:
+            row = [*row, *[""] * (named - len(row))]
+        if len(row) != len(header) and (len(row) < named or not is_empty(row[len(header) :])):
+            remedy = f"Give each row one cell a column, and quote cells that hold {show(delimiter)}."
+            if len(row) < named:
+                remedy = 'Delete footers. If rows leave out their last blanks, write short_rows = "pad".'
+            elif named == 1:
+                remedy += ' For decimal commas, write decimal = "," in the schema.'
+            raise InputError(
+                f"{place}, line {line}: {count(len(row), 'cell')} under a header of {named}. {remedy}"
+            )
+        yield line, row
+
+
 def _body(
     place: str,
     header: Sequence[Any],
     rows: Iterator[Row],
     places: list[int],
     delimiter: str | None,
-    draft: bool,
+    schema: Schema | None,
 ) -> Body:
-    named = max(i for i, cell in enumerate(header) if str(cell).strip()) + 1
     parts: list[list[Any]] = [[] for _ in places]
     lines: list[int] = []
     repeats = 0
-    while not draft or len(lines) * len(places) < DRAFT_CELLS:
+    while schema or len(lines) * len(places) < DRAFT_CELLS:
         if not (block := list(itertools.islice(rows, max(1, 500_000 // len(header))))):
             break
         kept = [row for _, row in block if row != header]
         repeats += len(block) - len(kept)
-        for line, row in block:
-            if len(row) != len(header) and (len(row) < named or not is_empty(row[len(header) :])):
-                raise InputError(
-                    f"{place}, line {line}: {count(len(row), 'cell')} under a header of {named}. Give each "
-                    f"row one cell a column, quote cells that hold {show(delimiter)}, and delete footers."
-                    + ' For decimal commas, write decimal = "," in the schema.'
-                    * (named == 1)
-                )
         lines += [line for line, row in block if row != header]
         limits.check_size(place, max(1, len(lines)), len(places))
         for own, i in zip(parts, places, strict=True):

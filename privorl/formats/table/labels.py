@@ -25,7 +25,7 @@ _WHOLE_LABEL = re.compile(r"(0|-?[1-9][0-9]{0,17})(?:\.0)?")
 _FRACTION = re.compile(r"-?[0-9]{1,16}\.[0-9]+|-?[0-9](?:\.[0-9]+)?e[+-][0-9]+")
 
 
-def _id(cell: Any, exact: bool) -> str | None:
+def id_key(cell: Any, exact: bool) -> str | None:
     """None for an id whose last digits were rounded away."""
     if isinstance(cell, float) and abs(cell) >= 2**53:
         return None
@@ -47,13 +47,13 @@ def read_ids(grid: Grid, name: str, exact: bool) -> Cells:
     cells = grid.cells(name)
     blank = cells.map(spellings.is_missing_label)
     grid.refuse(name, blank, "is not an id, so the row belongs to nobody. Fill it in or delete the row.")
-    ids = Cells([_id(cell, exact) for cell in cells.values], cells.codes)
+    ids = Cells([id_key(cell, exact) for cell in cells.values], cells.codes)
     rounded = ids.map(lambda key: key is None)
     grid.refuse(name, rounded, "is an id that has lost its last digits. Export the column as text.")
     total = ids.map(lambda key: key.casefold().rstrip(":") in ("total", "totals", "grand total"))
     grid.refuse(name, total, "marks a row of totals. Delete the row.")
     ranks = {key: i for i, key in enumerate(sorted(set(ids.values), key=lambda key: (len(key), key)))}
-    if len(ranks) < len(ids.values) and (merged := len({_id(c, True) for c in cells.values}) - len(ranks)):
+    if len(ranks) < len(ids.values) and (merged := len({id_key(c, True) for c in cells.values}) - len(ranks)):
         grid.notes.append(
             f"In column {show(name)}, {count(merged, 'id')} differed from another only in letter case or "
             "leading zeros, and counted as the same. If they are different, set exact_ids = true."
@@ -64,7 +64,7 @@ def read_ids(grid: Grid, name: str, exact: bool) -> Cells:
 def read_flags(grid: Grid, name: str) -> np.ndarray:
     """1, 0, or NaN where missing."""
     remedy = "is neither true nor false. Write 1 or 0, true or false, or yes or no."
-    return _look_up(grid, name, lambda cell: spellings.TRUTH.get(as_text(cell).casefold(), np.nan), remedy)
+    return _look_up(grid, name, spellings.flag, remedy)
 
 
 def _look_up(grid: Grid, name: str, find: Callable[[Any], float], fault: str) -> np.ndarray:
@@ -92,14 +92,11 @@ def label(cell: Any, comma: bool = False) -> Value:
     return text
 
 
-def read_categories(
-    grid: Grid, name: str, entry: Entry, decimal_mark: str | None
-) -> tuple[np.ndarray, tuple[Value, ...]]:
+def read_categories(grid: Grid, name: str, entry: Entry, comma: bool) -> tuple[np.ndarray, tuple[Value, ...]]:
     """Each row's index into the values, or NaN where missing."""
-    comma = decimal_mark == "," or (decimal_mark is None and grid.delimiter == ";")
     if entry.values is not None:
         fault = "is not among the schema's values. Add it to them, or fix the cell."
-        return _look_up(grid, name, _finder(entry.values, comma), fault), entry.values
+        return _look_up(grid, name, finder(entry.values, comma), fault), entry.values
 
     cells = grid.cells(name)
     long = cells.map(lambda cell: len(str(cell)) > MAX_LABEL)
@@ -117,7 +114,7 @@ def read_categories(
     return Cells(labels, cells.codes).map(positions.get, float), values
 
 
-def _finder(values: Sequence[Value], comma: bool) -> Callable[[Any], float]:
+def finder(values: Sequence[Value], comma: bool) -> Callable[[Any], float]:
     """Finds a cell among declared values: as written, then as a number or a flag, then in any letter case."""
     texts = {clean(str(value)): i for i, value in enumerate(values)}
     flags = {float(value): i for i, value in enumerate(values) if isinstance(value, bool)}
@@ -130,7 +127,7 @@ def _finder(values: Sequence[Value], comma: bool) -> Callable[[Any], float]:
         matches = (
             *(texts.get(spelling) for spelling in (unescape(text), text, str(label(cell)))),
             numbers.get(next((number for number in readings if not math.isnan(number)), math.nan)),
-            flags.get(spellings.TRUTH.get(text.casefold(), math.nan)),
+            flags.get(spellings.flag(cell)),
             folded.get(unescape(text).casefold()),
         )
         return next((i for i in matches if i is not None), math.nan)

@@ -8,13 +8,11 @@ def _set(words: str) -> frozenset[str]:
 
 
 ID = _set("id no nr num number key code uuid guid index idx")
-# These name a person's id with no further word.
-_PERSON_ID = _set("hid hhid pid pidp uid mrn usubjid")
-PERSON = _PERSON_ID | _set(
+PERSON = _set(
     "person patient subject participant respondent individual employee customer client user member household "
-    "student player account hh pat pers subj cust"
+    "student player account hh pat pers subj cust hid hhid pid pidp uid mrn usubjid"
 )
-EPISODE = _set("episode stay admission hadm icustay encounter session trajectory traj game ep")
+EPISODE = _set("episode stay admission hadm icustay encounter session trajectory traj game ep case trace")
 # What a recommender or a bandit chooses among.
 ITEM = _set("item product article ad arm offer action content movie video song track sku coupon banner")
 TIME = _set("time timestamp datetime date day hour minute week month year step timestep t period charttime")
@@ -23,9 +21,11 @@ CLICK = _set("clicked click converted conversion")
 REWARD = CLICK | _set("reward r payoff revenue profit")
 TERMINATED = _set("terminated terminal terminals done died dead death churned churn ended")
 TRUNCATED = _set("truncated timeout timeouts")
-ACTION = _set("action actions choice decision dose dosage treatment trt arm intervention offer therapy drug")
+ACTION = _set(
+    "action actions choice decision dose dosage treatment trt arm intervention offer therapy drug activity"
+)
 _PERSONAL = _set("name surname firstname lastname email mail phone mobile address ssn passport iban")
-_NOUN = "|".join(sorted(PERSON | EPISODE | ITEM | {"id", "case", "record", "study"}))
+_NOUN = "|".join(sorted(PERSON | EPISODE | ITEM | {"id", "record", "study"}))
 _COMPOUND = re.compile(rf"({_NOUN})({'|'.join(sorted(ID))})|(id)({_NOUN})")
 
 
@@ -37,7 +37,13 @@ def words(name: str) -> list[str]:
 
 
 def nouns(name: str) -> list[str]:
-    return [word for word in words(name) if word not in ID | {"name"}]
+    """Without the words that only say "id", such as "concept:name" in an XES event log."""
+    found = [word for word in words(name) if word not in ID | {"concept", "name"}]
+    return [word.removesuffix("s") if is_id(name) and word[:-1] in PERSON else word for word in found]
+
+
+def is_action(name: str) -> bool:
+    return bool(ACTION & set(words(name))) or words(name) == ["concept", "name"]
 
 
 def is_id(name: str) -> bool:
@@ -54,13 +60,3 @@ def is_item(name: str) -> bool:
 def is_personal(name: str) -> bool:
     found = set(words(name))
     return bool(found & _PERSONAL) and found <= _PERSONAL | PERSON | ID | _set("first last full e home")
-
-
-def may_identify(name: str) -> bool:
-    """Whether the column may tell people apart."""
-    found = nouns(name)
-    last = set(found[-1:])
-    # A flag such as "new_customer" ends in the same noun.
-    if last & _PERSON_ID or (last & PERSON and (len(found) == 1 or found != words(name))):
-        return True
-    return is_personal(name) or (is_id(name) and not last & (EPISODE | ITEM))

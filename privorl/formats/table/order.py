@@ -7,7 +7,7 @@ import numpy as np
 from privorl.data import limits
 from privorl.data.schema import Schema
 from privorl.formats.table.grid import Grid
-from privorl.formats.table.labels import read_flags, read_ids
+from privorl.formats.table.labels import read_flags
 from privorl.formats.table.text import count, show
 
 _NAME_IDS = 'Name the column that tells episodes apart with person = "..." or episode = "..." in the schema'
@@ -26,16 +26,15 @@ class Arrangement:
         return np.cumsum(self.lengths) - self.lengths
 
 
-def arrange(grid: Grid, schema: Schema, time: np.ndarray | None, people: np.ndarray | None) -> Arrangement:
+def arrange(
+    grid: Grid, schema: Schema, time: np.ndarray | None, people: np.ndarray | None, episode: np.ndarray | None
+) -> Arrangement:
     flags = {name: _flags(grid, name) for name in (schema.terminated, schema.truncated) if name is not None}
-    episode = np.zeros(len(grid), np.int64)
-    person = episode if people is None else people
+    person = np.zeros(len(grid), np.int64) if people is None else people
     ambiguity = None
     grid.reading["episodes"] = "the rows that share their ids"
     grid.reading["row order"] = "as in the source" if time is None else "by time within an episode"
-    if schema.episode is not None:
-        episode = read_ids(grid, schema.episode, schema.exact_ids).codes
-    elif schema.person is None:
+    if episode is None:
         episode, ambiguity = _without_ids(grid, schema, list(flags.values()))
 
     rows = np.lexsort((episode, person) if time is None else (time, episode, person))
@@ -55,12 +54,12 @@ def arrange(grid: Grid, schema: Schema, time: np.ndarray | None, people: np.ndar
     people = None if people is None else people[rows[starts]]
 
     if schema.max_steps is not None and (long := lengths > schema.max_steps).any():
-        rows = rows[np.arange(len(rows)) - np.repeat(starts, lengths) < schema.max_steps]
-        lengths, terminated = np.minimum(lengths, schema.max_steps), terminated & ~long
-        grid.notes.append(
-            f"Cut {count(int(long.sum()), 'episode')} at max_steps = {schema.max_steps}, which left out "
-            f"{count(len(grid) - len(rows), 'row')}. They count as truncated."
+        kept = np.arange(len(rows)) - np.repeat(starts, lengths) < schema.max_steps
+        grid.report(
+            "max_steps", f"were left out, as they lie past max_steps = {schema.max_steps}", rows[~kept]
         )
+        rows = rows[kept]
+        lengths, terminated = np.minimum(lengths, schema.max_steps), terminated & ~long
     if lengths.max() > limits.MAX_EPISODE_STEPS:
         raise grid.fault(
             rows[lengths[: lengths.argmax()].sum()],
@@ -98,7 +97,7 @@ def _without_ids(grid: Grid, schema: Schema, flags: list[np.ndarray]) -> tuple[n
 
 
 def _check_times(grid: Grid, schema: Schema, rows: np.ndarray, repeated: np.ndarray) -> None:
-    if schema.repeated_times == "keep":
+    if schema.repeated_times == "keep" or grid.excuses(rows[1:][repeated]):
         grid.notes.append(
             f"Kept the file's order for {count(int(repeated.sum()), 'row')} with a repeated time."
         )

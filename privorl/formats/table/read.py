@@ -2,6 +2,7 @@
 
 import math
 import os
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,25 +15,25 @@ from privorl.data.schema import Entry, Reward, Schema, validate
 from privorl.errors import InputError
 from privorl.formats.table.checks import check_declared
 from privorl.formats.table.figures import read_dates, read_numbers, scan_dates, scan_numbers
-from privorl.formats.table.files import open_grid
-from privorl.formats.table.grid import Grid, stacked
-from privorl.formats.table.header import has_units_row
+from privorl.formats.table.files import Source
+from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import read_categories, read_flags, read_ids
 from privorl.formats.table.order import Arrangement, arrange
-from privorl.formats.table.text import as_text, count, escape, show, unescape
+from privorl.formats.table.rows import read_rows, take_out_codes
+from privorl.formats.table.text import as_text, escape, show, unescape
 from privorl.formats.table.write import written_header
+
+_NO_TIME = 'is not a time. Fill it in, delete the row, or write blank_times = "skip" in the schema.'
 
 
 def read_table(source: Any, schema: Schema | None) -> Episodes:
-    """From a path or a DataFrame, or from a list of them as if their rows stood in one table."""
+    """From a file, a folder or a DataFrame, or from a list of them as if their rows stood in one table."""
     return _read(source, schema)[0]
 
 
-def read_with_ids(
-    source: str | os.PathLike[str] | pd.DataFrame, schema: Schema | None
-) -> tuple[Episodes, pd.DataFrame]:
-    """With each episode's own ids, as cells for a CSV file."""
-    episodes, grid, order = _read(source, schema)
+def read_with_ids(source: Source, schema: Schema | None) -> tuple[Episodes, pd.DataFrame]:
+    """With each episode's own ids, as cells for a CSV file. These rows are copied out, so none is mended."""
+    episodes, grid, order = _read(source, schema and schema.model_copy(update={"max_exceptions": 0}))
     assert schema is not None
     firsts, names = order.rows[order.starts], filter(None, (schema.person, schema.episode))
     ids = {
@@ -49,10 +50,11 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangeme
             f"{source}: a table needs a schema that gives its columns' roles. Draft one with `privorl init`, "
             "review it, and pass it with --schema."
         )
-    sources = source if isinstance(source, list | tuple) else [source]
-    grid = stacked([_rows_of(each, schema) for each in sources])
+    grid = read_rows(source if isinstance(source, list | tuple) else [source], schema)
     ids = None if schema.person is None else read_ids(grid, schema.person, schema.exact_ids)
     people = None if ids is None else ids.codes
+    episode = people if schema.episode is None else read_ids(grid, schema.episode, schema.exact_ids).codes
+    grid.owners = episode if people is None else people
     time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
     # Checked again, since the rules have to fit the type of time that the table has.
     schema = validate(dict(schema) | {"time_type": time_type, "header": tuple(grid.spelling.items())})
@@ -63,12 +65,13 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangeme
     time = None
     if schema.time is not None:
         time, grid.reading["times"] = cells[schema.time], f"{time_type}s"
-        grid.refuse(schema.time, np.isnan(time), "is not a time. Fill it in or delete the row.")
+        grid.refuse(schema.time, np.isnan(time), _NO_TIME)
         _refuse_large(grid, schema.time, time)
 
-    order = arrange(grid, schema, time, people)
+    order = arrange(grid, schema, time, people, episode)
     given = cells | unbounded if schema.declares else {}
     steps = {name: _in_order(grid, column, cells.pop(name), order) for name, column in columns.items()}
+    whole = _complete_episodes(grid, [steps[c.name] for c in columns.values() if not c.missing], order)
     grid.discard(columns.keys() - {schema.person, schema.episode})
     observed = [columns[name] for name in schema.observations]
     arrays = [steps.pop(name) for name in schema.observations]
@@ -102,12 +105,12 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangeme
         people=order.people,
         person_ids=None if ids is None else id_texts(ids.values),
         format=grid.format,
-        notes=tuple(grid.notes),
+        notes=(*map(str, grid.changes), *grid.notes),
         ambiguity=order.ambiguity,
         reading=grid.reading,
-        checks=check_declared(grid, layout, given, order),
+        checks=(*check_declared(grid, layout, given, order), *grid.changes),
     )
-    return episodes, grid, order
+    return episodes if whole.all() else episodes.select(np.flatnonzero(whole)), grid, order
 
 
 def _side_by_side(columns: list[np.ndarray], rows: int) -> np.ndarray:
@@ -122,30 +125,9 @@ def _side_by_side(columns: list[np.ndarray], rows: int) -> np.ndarray:
 def read_written(path: str | os.PathLike[str], schema: Schema) -> Episodes:
     """Reads a file that `TableWriter` wrote by this schema."""
     episode = written_header(schema).get(None, schema.episode)
-    spelling = {"decimal": schema.decimal or ".", "encoding": None, "units_row": False}
-    return read_table(path, schema.model_copy(update={"episode": episode, **spelling}))
-
-
-def _rows_of(source: str | os.PathLike[str] | pd.DataFrame, schema: Schema) -> Grid:
-    """Settles which lines are rows."""
-    grid = open_grid(source, schema, schema.encoding)
-    if grid.spanning and not schema.multiline_cells:
-        raise InputError(
-            f"{grid.place}, line {grid.spanning}: a quoted cell runs on over lines that look like rows. "
-            "Delete the stray quote, or write multiline_cells = true in the schema if they are one cell."
-        )
-    if schema.units_row:
-        grid.skip_first_row()
-        grid.reading["units row"] = "skipped, as declared"
-        if not len(grid):
-            raise InputError(f"{grid.place}: there are no rows below the units. Export the table again.")
-    elif schema.units_row is None and has_units_row(grid):
-        raise grid.fault(
-            0,
-            "this row looks like units or a second header, not like the rows below. Write units_row = true "
-            "in the schema to skip it, or units_row = false to read it as data.",
-        )
-    return grid
+    data = read_table(path, schema.for_written_file().model_copy(update={"episode": episode}))
+    # Rounding to whole seconds can take a date just past its bound, which is no fault of the file.
+    return replace(data, checks=tuple(check for check in data.checks if check.kind != "clamped"))
 
 
 def _time_type(grid: Grid, name: str) -> str:
@@ -178,16 +160,15 @@ def _time_type(grid: Grid, name: str) -> str:
 
 
 def _read_figures(grid: Grid, schema: Schema, people: np.ndarray | None) -> dict[str, np.ndarray]:
-    types: dict[str, str | None] = {name: entry.type for name, entry in schema.entries.items()}
-    if schema.reward is not None:
-        types[schema.reward.column] = schema.reward.type
+    words = take_out_codes(grid, schema)
+    types: dict[str, str | None] = {name: entry.type for name, entry in schema.measured.items()}
     if schema.time is not None:
         types[schema.time] = schema.time_type
     numbers = [name for name, kind in types.items() if kind in ("number", "integer")]
     dates = [name for name, kind in types.items() if kind == "date"]
-    return read_numbers(grid, numbers, schema.decimal, people) | read_dates(
-        grid, dates, schema.date_order, people
-    )
+    cells = read_numbers(grid, numbers, schema.decimal, people)
+    cells |= {name: np.fmin(cells[name], values) for name, values in words.items()}
+    return cells | read_dates(grid, dates, schema.date_order, people)
 
 
 def _read_column(grid: Grid, schema: Schema, name: str, entry: Entry, cells: dict[str, np.ndarray]) -> Column:
@@ -196,13 +177,14 @@ def _read_column(grid: Grid, schema: Schema, name: str, entry: Entry, cells: dic
         cells[name] = read_flags(grid, name)
         column = Column(name=name, kind="category", values=(False, True))
     elif entry.type == "category":
-        cells[name], values = read_categories(grid, name, entry, schema.decimal)
+        cells[name], values = read_categories(grid, name, entry, grid.decimal_comma(schema.decimal))
         column = Column(name=name, kind="category", values=values, declared=entry.values is not None)
     else:
         column, cells[name] = _bounded(grid, name, entry, cells[name])
-    if not entry.missing:
+    blanks = np.flatnonzero(np.isnan(cells[name]))
+    if not entry.missing and (len(blanks) == len(grid) or not grid.excuses(blanks)):
         _refuse_missing(grid, name, cells[name], "add missing = true to the column in the schema")
-    elif np.isnan(cells[name]).all():
+    elif len(blanks) == len(grid):
         grid.notes.append(f"Column {show(name)} is empty.")
     return column.model_copy(update={"missing": entry.missing, "static": entry.static})
 
@@ -221,16 +203,18 @@ def _refuse_large(grid: Grid, name: str, values: np.ndarray) -> None:
 def _bounded(grid: Grid, name: str, entry: Entry | Reward, values: np.ndarray) -> tuple[Column, np.ndarray]:
     low, high, kind = entry.min, entry.max, "integer" if entry.type == "integer" else "number"
     if kind == "integer":
-        grid.refuse(name, values % 1 > 0, 'is not a whole number. Fix the cell, or write type = "number".')
+        if not grid.excuses(fractions := np.flatnonzero(values % 1 > 0)):
+            grid.refuse(
+                name, values % 1 > 0, 'is not a whole number. Fix the cell, or write type = "number".'
+            )
+        grid.report(name, f"had their {show(name)} rounded to a whole number", fractions)
+        values = np.rint(values)
         low, high = None if low is None else math.ceil(low), None if high is None else math.floor(high)
     clamped = values if low is None and high is None else np.clip(values, low, high)
     _refuse_large(grid, name, clamped)
-    if clamped is not values and (moved := abs(clamped - values) > 0).any():
-        row = int(moved.argmax())
-        grid.notes.append(
-            f"Moved {count(int(moved.sum()), 'value')} to the schema's min or max, such as "
-            f"{grid.cell(name, row)} on {grid.line(row)}."
-        )
+    if clamped is not values:
+        moved = np.flatnonzero(abs(clamped - values) > 0)
+        grid.report(name, f"had their {show(name)} moved to its min or max", moved, "clamped")
     return Column(name=name, kind=kind, low=low, high=high), clamped
 
 
@@ -243,25 +227,40 @@ def _read_reward(
     if not reward.missing:
         remedy = f"write reward = {{ column = {show(name)}, missing = true }} to count 0"
         _refuse_missing(grid, name, values, remedy)
-    elif blanks := int(np.isnan(values).sum()):
-        grid.notes.append(f"Counted {count(blanks, 'blank')} in column {show(name)} as a reward of 0.")
+    grid.report(name, f"have a blank {show(name)}, which counts as 0", np.flatnonzero(np.isnan(values)))
     return _bounded(grid, name, reward, np.nan_to_num(values))
 
 
 def _in_order(grid: Grid, column: Column, values: np.ndarray, order: Arrangement) -> np.ndarray:
-    values = values[order.rows]
-    if not column.static:
+    """A static column's blanks, and those that `max_exceptions` let pass, are filled from their episode."""
+    values, name = values[order.rows], column.name
+    known = ~np.isnan(values)
+    if not column.static and (column.missing or known.all()):
         return values
-    known, episodes = ~np.isnan(values), np.repeat(order.starts, order.lengths)
-    first = pd.Series(values).groupby(episodes).transform("first").to_numpy()
-    if (changed := known & (values != first)).any():
+    episodes = np.repeat(order.starts, order.lengths)
+    groups = pd.Series(values).groupby(episodes)
+    first = groups.transform("first")
+    filled = (first if column.static else groups.ffill().fillna(first)).to_numpy()
+    if not grid.excuses(order.rows[changed := known & (values != filled)]):
         at = changed.argmax()
         row, before = order.rows[at], order.rows[episodes[at] + known[episodes[at] :].argmax()]
         raise grid.fault(
             row,
-            f"{grid.cell(column.name, row)} differs from {grid.line(before)} of the same episode. "
+            f"{grid.cell(name, row)} differs from {grid.line(before)} of the same episode. "
             "Fix the cell, or remove static = true from the schema.",
         )
-    if (~known & ~np.isnan(first)).any():
-        grid.notes.append(f"Blanks in static column {show(column.name)} took the value of their episode.")
-    return np.where(np.isnan(first), values, first)
+    taken = order.rows[(values != filled) & ~np.isnan(filled)]
+    grid.report(name, f"took their {show(name)} from another row of their episode", taken)
+    return np.where(np.isnan(filled), values, filled)
+
+
+def _complete_episodes(grid: Grid, required: list[np.ndarray], order: Arrangement) -> np.ndarray:
+    """A flag for each episode. One that has no value at all in a required column cannot be mended."""
+    whole = np.ones(len(order.lengths), bool)
+    for values in required:
+        whole &= ~np.isnan(values[order.starts])
+    rows = order.rows[np.repeat(~whole, order.lengths)]
+    if not whole.any():
+        raise grid.fault(rows[0], "every episode lacks some column. Add missing = true to it in the schema.")
+    grid.report("missing", "were left out, as their episode has no value in some column", rows)
+    return whole

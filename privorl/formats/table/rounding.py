@@ -73,8 +73,12 @@ def _valid(column: Column, values: np.ndarray, rounded: bool) -> np.ndarray:
     if column.kind == "integer":
         values, low, high = np.rint(values), np.ceil(low), np.floor(high)
     elif rounded:
-        # Whole digits are never rounded away, and a narrow declared range keeps its detail.
-        places = np.clip(DIGITS - 1 - _magnitude(np.minimum(abs(values), high - low)), 0, 300)
+        # Whole digits are never rounded away, and a narrow range, declared or drawn, keeps its detail.
+        spread = np.fmax.reduce(values) - np.fmin.reduce(values)
+        detail = np.maximum(100 * spread, abs(values) * 10.0 ** (DIGITS - DERIVED_DIGITS))
+        places = np.clip(
+            DIGITS - 1 - _magnitude(np.minimum(abs(values), np.minimum(detail, high - low))), 0, 300
+        )
         values = np.rint(values * 10.0**places) / 10.0**places
     values = np.clip(values, low, high) + 0.0  # which turns -0.0 into 0.0
     if np.isinf(values).any() or (not column.missing and np.isnan(values).any()):
@@ -90,7 +94,7 @@ def _magnitude(values: np.ndarray) -> np.ndarray:
 
 
 def _ticks(episodes: Episodes, clock: dict[str, tuple[Column, np.ndarray]], dates: bool) -> np.ndarray:
-    """Counts in whole ticks, at least one for each step, so that no rounding can make two times equal."""
+    """Counts in whole ticks, at least one for each step, so that rounding never makes a tie."""
     whole = all(column.kind == "integer" for column, _ in clock.values())
     firsts, lengths = episodes.offsets[:-1], episodes.lengths
     start, gaps = clock["start"][1][firsts], np.maximum(clock["gap"][1], 0)
@@ -108,6 +112,8 @@ def _ticks(episodes: Episodes, clock: dict[str, tuple[Column, np.ndarray]], date
     each = np.repeat(per_unit, lengths)
     steps = np.maximum(np.rint(gaps * each), 1).astype(np.int64)
     steps[firsts] = 0
+    if episodes.layout.table and episodes.layout.table.repeated_times == "keep":
+        steps[clock["gap"][1] == 0] = 0
     passed = np.cumsum(steps)
     ticks = np.repeat(np.rint(start * per_unit).astype(np.int64) - passed[firsts], lengths) + passed
     return np.rint(ticks / each) if whole else ticks / each

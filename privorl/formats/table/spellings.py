@@ -8,6 +8,7 @@ import datetime
 import decimal
 import math
 import re
+import string
 from typing import Any
 
 from dateutil import parser
@@ -19,10 +20,13 @@ NAN = math.nan
 _MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "<na>", "\\n"})
 _SHEET_ERRORS = {"#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!"}
 _MISSING_FIGURE = _MISSING | _SHEET_ERRORS | {"none", "nat", "n.a.", ".", "-", "--", "–", "—", "?"}
-TRUTH = {
-    **dict.fromkeys(["true", "t", "yes", "y", "1", "1.0", "1,0", "1.00", "1,00", "wahr", "vrai"], 1.0),
-    **dict.fromkeys(["false", "f", "no", "n", "0", "0.0", "0,0", "0.00", "0,00", "falsch", "faux"], 0.0),
+# Stata's and SAS's codes for kinds of missing value.
+_MISSING_FIGURE |= {f".{letter}" for letter in string.ascii_lowercase + "_"}
+_TRUTH = {
+    **dict.fromkeys(["true", "t", "yes", "y", "wahr", "vrai"], 1.0),
+    **dict.fromkeys(["false", "f", "no", "n", "falsch", "faux"], 0.0),
 }
+_BIT = re.compile(r"[01](?:[.,]0+)?(?:e[+-]?0+)?")
 _WIDE = str.maketrans("０１２３４５６７８９．－−", "0123456789.--")
 CURRENCY = re.compile("[$€£¥₹]")
 
@@ -33,13 +37,19 @@ def _grammar(point: str, group: str) -> re.Pattern[str]:
 
 
 _POINT, _COMMA = _grammar(".", ","), _grammar(",", ".")
-_CLOCK = r"(?:(?:,? |T)(?P<clock>\d\d?:\d\d.*|\d\d? ?[ap]m))?"
+_CLOCK = r"(?:(?:,? |T)(?P<clock>\d\d?:\d\d.*|\d\d? ?[ap]m.*))?"
 _YEAR_FIRST = re.compile(rf"(\d{{4}})([-/.])(\d\d?)(?:\2(\d\d?))?{_CLOCK}", re.I)
 _YEAR_LAST = re.compile(rf"(\d\d?)([-/.]) ?(\d\d?)\2 ?(\d{{4}}|\d\d){_CLOCK}", re.I)
 _ISO = re.compile(r"\d{4}-\d\d-\d\d(?:[T ]\d\d:.*)?|\d{8}(?:T.*)?")
 _MONTH = re.compile("jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec", re.I)
 SHORT_YEAR = re.compile(r"\d\d?[-/. ]\w+[-/. ]\d\d(?![\d:])")
-ZONE = re.compile(r":\d\d(?:[.,]\d+)? ?(?:Z|UTC|GMT|[+-]\d\d(?::?\d\d)?)$")
+_TIME_OF_DAY = r"(?:\d:\d\d(?:[.,]\d+)?|\d ?[ap]m|T\d{4,6})"
+ZONE = re.compile(rf"{_TIME_OF_DAY} ?\(?(?:Z\b|UTC|GMT|[+−-]\d)", re.I)
+# An offset from UTC, and perhaps the zone's name after it, as in "GMT+0100 (Central European Time)".
+_OFFSET = re.compile(
+    rf"({_TIME_OF_DAY}) ?\(?(?:UTC|GMT)? ?([+−-])(\d\d?):?(\d\d)?(?![\d:])\)?(?: \(.*\)| [A-Z]{{3,4}}$)?",
+    re.I,
+)
 
 
 def is_missing(cell: Any) -> bool:
@@ -49,6 +59,12 @@ def is_missing(cell: Any) -> bool:
 def is_missing_label(cell: Any) -> bool:
     """A category or an id could be called "none" or "-"."""
     return str(cell).casefold() in _MISSING
+
+
+def flag(cell: Any) -> float:
+    """1 or 0, or NaN for a cell that is neither."""
+    text = as_text(cell).casefold()
+    return float(text[0]) if _BIT.fullmatch(text) else _TRUTH.get(text, NAN)
 
 
 def number(cell: Any) -> tuple[float, float]:
@@ -72,7 +88,7 @@ def date(cell: Any) -> tuple[float, float]:
     """Days since 1970, with the day before the month and with the month first. NaN where it cannot be."""
     if isinstance(cell, datetime.date):
         return days(cell), days(cell)
-    text = as_text(cell)
+    text = _OFFSET.sub(_iso_offset, as_text(cell))
     if match := _YEAR_LAST.fullmatch(text):
         first, _, second, digits, clock = match.groups()
         year = _CALENDAR.convertyear(int(digits), len(digits) == 4)
@@ -85,6 +101,12 @@ def date(cell: Any) -> tuple[float, float]:
     elif math.isnan(value) and len(text) < 60 and _MONTH.search(text):
         value = _in_words(text)
     return value, value
+
+
+def _iso_offset(match: re.Match[str]) -> str:
+    """dateutil follows POSIX, where GMT+1 lies west of Greenwich. Programs that export tables mean east."""
+    time, sign, hours, minutes = match.groups()
+    return f"{time}{sign.translate(_WIDE)}{int(hours):02}:{minutes or '00'}"
 
 
 def _iso(text: str) -> float:
@@ -111,7 +133,7 @@ _CALENDAR = _FixedCentury()
 
 
 def _zone(name: str | None, offset: int | None) -> int | None:
-    if name and offset is None:
+    if name and offset != 0:
         raise ValueError("a zone's abbreviation can mean several offsets")
     return offset
 

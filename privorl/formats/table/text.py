@@ -27,8 +27,8 @@ def clean(text: str) -> str:
 
 
 def fold(name: str) -> str:
-    """A column's name without letter case, spaces, underscores and hyphens."""
-    return re.sub(r"[\s_-]", "", unescape(clean(name)).casefold())
+    """A column's name without letter case, spaces, underscores, hyphens, or the "# " that NumPy adds."""
+    return re.sub(r"^# |[\s_-]", "", unescape(clean(name)).casefold())
 
 
 def escape(text: str) -> str:
