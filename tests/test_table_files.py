@@ -130,6 +130,14 @@ def test_each_file_of_a_folder_or_a_list_can_be_a_person(tmp_path, names):
         privorl.load(tmp_path / "synthetic.csv", BY_FILE)
 
 
+def test_one_more_file_with_other_columns_does_not_change_a_folders_draft(tmp_path):
+    for person in range(1, 21):
+        TABLE.drop(columns="pid").to_csv(tmp_path / f"{person}.csv", index=False)
+    expected = draft_schema(tmp_path)
+    (tmp_path / "x.csv").write_text("day,arm,diagnosis\n2024-01-02,1.5,rare\n")
+    assert draft_schema(tmp_path) == expected
+
+
 def test_a_person_whose_rows_lie_in_several_files_of_a_folder_is_one(tmp_path):
     for name, rows in ("a", [0, 2]), ("b", []), ("c", [1]):
         TABLE.iloc[rows].to_csv(tmp_path / f"{name}.csv", index=False)

@@ -3,6 +3,7 @@
 import contextlib
 import datetime
 import io
+import tomllib
 import zipfile
 
 import numpy as np
@@ -15,7 +16,7 @@ from hypothesis import strategies as st
 from privorl.data import limits
 from privorl.data.schema import read_schema
 from privorl.errors import InputError
-from privorl.formats.table import read_table
+from privorl.formats.table import draft_schema, read_table
 
 TABLE = """\
 patient,visit date,glucose,ward,dose,reward,died
@@ -479,13 +480,15 @@ def test_rows_in_any_order_are_grouped_as_pandas_groups_them(keys, draw):
     assert data.observations[:, 1].tolist() == expected.groupby("p").t.diff().fillna(0).tolist()
 
 
-def test_a_spreadsheets_error_cells_and_day_numbers_get_a_note(tmp_path):
+def test_a_spreadsheets_error_cells_are_blank_and_its_day_numbers_are_not_guessed(tmp_path):
     frame = typed().assign(glucose=[1, "#DIV/0!", 2], **{"visit date": [45293, 45306, 45323]})
     frame.to_excel(tmp_path / "t.xlsx")
-    data = read_table(tmp_path / "t.xlsx", read_schema(SCHEMA))
+    for schema in SCHEMA, tomllib.loads(draft_schema(tmp_path / "t.xlsx")):
+        with pytest.raises(InputError, match="may be a date or a number"):
+            read_table(tmp_path / "t.xlsx", read_schema(schema))
+    data = read_table(tmp_path / "t.xlsx", read_schema(SCHEMA | {"time_type": "number"}))
     np.testing.assert_array_equal(data.observations[:, [0, -1]], [[1, 0], [np.nan, 13], [2, 0]])
     assert "error cells" in data.notes[0]
-    assert "day numbers" in data.notes[1]
 
 
 def test_two_sheets_with_the_columns_need_a_choice(tmp_path):

@@ -7,7 +7,7 @@ import numpy as np
 
 from privorl.data.schema import FORMAT, check_encoding
 from privorl.errors import InputError
-from privorl.formats.table.figures import DATE_ORDER, DECIMAL, Choice
+from privorl.formats.table.figures import DATE_ORDER, DECIMAL, Choice, is_compact_date, is_day_number
 from privorl.formats.table.files import Source, open_grid, tables_in
 from privorl.formats.table.grid import Grid, stacked
 from privorl.formats.table.guess import Guess, guess
@@ -113,10 +113,15 @@ def _roles(found: Guess) -> list[str]:
 def _options(grid: Grid, found: Guess) -> list[str]:
     lines = [] if grid.sheet is None else [f"sheet = {_string(grid.sheet)}  # the longest of several"]
     if time := found.roles.get("time"):
-        compact = time.voters.share((time.codes >= 19000101) & (time.codes < 21000101)) > 0.5
+        compact = time.voters.share(is_compact_date(time.codes)) > 0.5
         time.type = "date" if compact or time.type == "date" else "number"
         doubt = '  # written as year, month and day; if not, use "number"' * compact
-        lines.append(f'time_type = "{time.type}"{doubt}')
+        if time.type == "number" and time.voters.share(is_day_number(time.name, time.codes)) > 0.5:
+            lines.append(
+                '# time_type = "number"  # if these are a spreadsheet\'s dates, export them as dates'
+            )
+        else:
+            lines.append(f'time_type = "{time.type}"{doubt}')
     if found.repeated_times and found.ids:
         lines.append('repeated_times = "keep"  # rows of an episode with one time stay in the file\'s order')
     elif found.repeated_times and not found.one_step:

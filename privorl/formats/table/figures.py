@@ -40,6 +40,10 @@ _NO_NUMBER = (
     'value, words = { Low = 40 } for a word that stands for a number, or type = "category" for labels.'
 )
 _NO_DATE = "Write it like 2024-01-31 or 2024-01-31 14:30."
+_SETTLE_TIME = (
+    'Export dates like 2024-01-31, or write time_type = "date" in the schema for dates like 20240131, or '
+    'time_type = "number" for numbers.'
+)
 DECIMAL = Choice("decimal", (".", ","), "decimal mark", f"is not a number. {_NO_NUMBER}")
 DATE_ORDER = Choice("date_order", ("dmy", "mdy"), "order of day and month", f"is not a date. {_NO_DATE}")
 
@@ -143,6 +147,29 @@ def scan_dates(grid: Grid, name: str) -> Readings:
         values = (series.to_numpy("datetime64[us]") - np.datetime64(0, "us")) / np.timedelta64(1, "s") / 86400
         return Readings(values, np.isnan(values))
     return _each(grid.cells(name), spellings.date)
+
+
+def time_type_of(grid: Grid, name: str) -> str:
+    """Each cell is a number if it can be, and else a date. All must agree."""
+    numbers = scan_numbers(grid, name)
+    is_number = ~numbers.unreadable & ~numbers.missing
+    if numbers.unreadable.any():
+        neither = numbers.unreadable & scan_dates(grid, name).unreadable
+        grid.refuse(name, neither, f"is neither a number nor a date. {_NO_DATE}")
+        grid.refuse(name, is_number, f"is a number, but other times are dates. {_SETTLE_TIME}")
+        return "date"
+    if (is_compact_date(numbers.first) | is_day_number(name, numbers.first))[is_number].all():
+        grid.refuse(name, is_number, f"may be a date or a number. {_SETTLE_TIME}")
+    return "number"
+
+
+def is_compact_date(values: np.ndarray) -> np.ndarray:
+    return (values >= 19000101) & (values < 21000101)
+
+
+def is_day_number(name: str, values: np.ndarray) -> np.ndarray:
+    """A spreadsheet's count of days, from 1954 to 2091. Programs differ on the day that it starts from."""
+    return (values > 20_000) & (values < 70_000) & ("date" in name.casefold())
 
 
 def read_numbers(

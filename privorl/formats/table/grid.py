@@ -2,6 +2,7 @@
 
 import datetime
 import decimal
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -140,7 +141,9 @@ def stacked(grids: Sequence[Grid]) -> Grid:
     first = grids[0]
     if len(grids) == 1:
         return first
-    names = [name for name in first.columns if all(name in grid.columns for grid in grids)]
+    # A column that a draft finds in few files is left out, and one that few files lack is blank there.
+    counts = Counter(name for grid in grids for name in grid.columns)
+    names = [name for name, count in counts.items() if 2 * count > len(grids)]
     for grid in grids:
         if (grid.format, grid.delimiter) != (first.format, first.delimiter):
             raise InputError(
@@ -155,15 +158,16 @@ def stacked(grids: Sequence[Grid]) -> Grid:
     return replace(
         first,
         place="The tables",
-        columns={name: _joined(name, [grid.columns[name] for grid in grids]) for name in names},
+        columns={name: _joined(name, grids) for name in names},
         lines=np.concatenate([grid.lines for grid in grids]),
         notes=[f"{place}: {note}" for note, place in notes.items()],
         sources=Cells(places, np.repeat(np.arange(len(grids)), [len(grid) for grid in grids])),
     )
 
 
-def _joined(name: str, parts: list[pd.Series]) -> pd.Series:
+def _joined(name: str, grids: Sequence[Grid]) -> pd.Series:
     """One file's type must not change another's cells, as when a blank turns whole numbers into floats."""
+    parts = [g.columns[name] if name in g.columns else pd.Series([None] * len(g)) for g in grids]
     types = {part.dtype for part in parts}
     if len(types) > 1 and any(str(kind).lower() == "float32" for kind in types):
         raise InputError(f"Only some of the tables store column {show(name)} as float32. Give it one type.")

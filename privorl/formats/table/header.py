@@ -46,7 +46,11 @@ def find_header(head: Sequence[Row], schema: Schema | None) -> tuple[int, int]:
     """Which of the first rows is the header, and how many of the schema's names it has."""
     if schema is not None:
         names = {fold(name) for name in schema.source_names}
-        found = [len(names & {fold(_name(cell)) for cell in row}) for _, row in head]
+        found = []
+        for _, row in head:
+            found.append(len(names & {fold(_name(cell)) for cell in row}))
+            if found[-1] == len(names):
+                break
         if max(found):
             return found.index(max(found)), max(found)
     # A title fills fewer cells than the header, which may itself leave the first one blank.
@@ -90,7 +94,7 @@ def _check_names(place: str, header: Sequence[Any], below: Sequence[Row]) -> Non
 def has_units_row(grid: Grid) -> bool:
     """Whether the first row looks like "kg" over numbers. That is reason to ask, never to skip it."""
     votes = 0
-    for column in grid.columns.values() if len(grid) else ():
+    for column in filter(len, grid.columns.values()):
         cells = ["" if cell is None or cell is pd.NaT else as_text(cell) for cell in column[:HEAD_ROWS]]
         first, rest = cells[0].strip(), [cell for cell in cells[1:] if not spellings.is_missing_label(cell)]
         if _is_figure(first):
@@ -186,10 +190,11 @@ def regular_rows(
         if ("\n" in text or "\r" in text) and not (schema and schema.multiline_cells):
             # Any later line that would be a row by itself may be somebody else's, behind a stray quote.
             lines = [part.split(delimiter) for part in re.split("[\r\n]", text)]
-            if schema is None and any(len(cells) >= named for cells in lines[1:]):
+            several = any(len(cells) >= named for cells in lines[1:])
+            if schema is None and several:
                 yield from ((line, cells) for cells in lines if len(cells) == named)
                 continue
-            if schema and (padded or any(len(cells) >= named for cells in lines[1:])):
+            if schema and (padded or several):
                 raise InputError(
                     f"{place}, line {line}: a quoted cell runs on over lines that look like rows. Delete "
                     "the stray quote, or write multiline_cells = true in the schema if they are one cell."

@@ -14,7 +14,7 @@ from privorl.data.layout import Column, Layout
 from privorl.data.schema import Entry, Reward, Schema, validate
 from privorl.errors import InputError
 from privorl.formats.table.checks import check_declared
-from privorl.formats.table.figures import read_dates, read_numbers, scan_dates, scan_numbers
+from privorl.formats.table.figures import read_dates, read_numbers, time_type_of
 from privorl.formats.table.files import Source
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import read_categories, read_flags, read_ids
@@ -55,7 +55,7 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangeme
     people = None if ids is None else ids.codes
     episode = people if schema.episode is None else read_ids(grid, schema.episode, schema.exact_ids).codes
     grid.owners = episode if people is None else people
-    time_type = schema.time_type or (None if schema.time is None else _time_type(grid, schema.time))
+    time_type = schema.time_type or (None if schema.time is None else time_type_of(grid, schema.time))
     # Checked again, since the rules have to fit the type of time that the table has.
     schema = validate(dict(schema) | {"time_type": time_type, "header": tuple(grid.spelling.items())})
     cells = _read_figures(grid, schema, people)
@@ -128,35 +128,6 @@ def read_written(path: str | os.PathLike[str], schema: Schema) -> Episodes:
     data = read_table(path, schema.for_written_file().model_copy(update={"episode": episode}))
     # Rounding to whole seconds can take a date just past its bound, which is no fault of the file.
     return replace(data, checks=tuple(check for check in data.checks if check.kind != "clamped"))
-
-
-def _time_type(grid: Grid, name: str) -> str:
-    """Each cell is a number if it can be, and else a date. All must agree."""
-    numbers = scan_numbers(grid, name)
-    if numbers.unreadable.any():
-        dates = scan_dates(grid, name)
-        grid.refuse(
-            name,
-            numbers.unreadable & dates.unreadable,
-            "is neither a number nor a date. Write a number, or a date like 2024-01-31 or 2024-01-31 14:30.",
-        )
-        mixed = "is a number, but other times are dates. Write them all one way"
-        grid.refuse(name, dates.unreadable, f"{mixed}.")
-        compact = ~numbers.unreadable & ~numbers.missing
-        grid.refuse(name, compact, f'{mixed}, or set time_type = "date".')
-        return "date"
-    if ((numbers.first >= 19000101) & (numbers.first < 21000101)).all():
-        grid.refuse(
-            name,
-            np.full(len(grid), not scan_dates(grid, name).unreadable.any()),
-            'may be a date or a number. Write time_type = "date" or time_type = "number" in the schema.',
-        )
-    if "date" in name.casefold() and ((numbers.first > 20_000) & (numbers.first < 70_000)).all():
-        grid.notes.append(
-            f"Column {show(name)} was read as numbers. If they are a spreadsheet's day numbers, format them "
-            "as dates there and export again."
-        )
-    return "number"
 
 
 def _read_figures(grid: Grid, schema: Schema, people: np.ndarray | None) -> dict[str, np.ndarray]:

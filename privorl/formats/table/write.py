@@ -81,11 +81,8 @@ def frame(episodes: Episodes, first_id: int, as_text: bool, real: bool = False) 
     schema = _schema(layout)
     rows, mark = written_rows(episodes, schema, as_text, real), schema.decimal or "."
     columns: dict[str | None, Any] = {}
-    dates = {name: entry.type == "date" for name, entry in schema.entries.items()}
-    whole = {c.name for c in (*layout.observations, *layout.actions) if c.kind == "integer"}
-    if schema.reward is not None:
-        dates[schema.reward.column] = False
-        whole |= {schema.reward.column} if layout.reward.kind == "integer" else set()
+    dates = {name: entry.type == "date" for name, entry in schema.measured.items()}
+    whole = {c.name for c in layout.columns if c.kind == "integer"}
     if schema.time is not None:
         dates[schema.time] = schema.time_type == "date"
         whole |= {schema.time} if _whole_times(layout, schema) else set()
