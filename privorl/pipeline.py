@@ -6,7 +6,7 @@ from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.estimation.budget import check_selection, divide_budget, settle_sizes
 from privorl.estimation.calibration import calibrate
-from privorl.estimation.encoding import estimate_encoding
+from privorl.estimation.encoding import complete_encoding, with_declarations
 from privorl.estimation.marginals import match_marginals, measure_marginals
 from privorl.estimation.pretraining import pretrain
 from privorl.estimation.rejection import spare_steps, train_discriminator
@@ -25,7 +25,7 @@ def train(curator: Curator, config: Config, public: Episodes | None, random: Ran
     curator.select(partial(divide_budget, config=config, public=public_steps))
     check_selection(curator)
     config = settle_sizes(curator, config, public_steps)
-    encoding = estimate_encoding(curator)
+    encoding = complete_encoding(curator, config.level)
     model = Generator(Featurizer(encoding, config, curator.device))
 
     rollouts = world_rollouts(curator, encoding, config)
@@ -42,4 +42,7 @@ def train(curator: Curator, config: Config, public: Episodes | None, random: Ran
             match_marginals(model, marginals, random, curator.checkpoints, "corrected-again")
 
     keep_rules(model, curator, random)
-    return Trained(model, discriminator, calibrate(model, curator, random))
+    calibration = calibrate(model, curator, random)
+    encoding = with_declarations(model.featurizer.encoding, curator.declared)
+    model.featurizer = Featurizer(encoding, config, curator.device)
+    return Trained(model, discriminator, calibration)

@@ -1,17 +1,11 @@
 """A run never goes on from a checkpoint that is damaged, or is another's."""
 
-import json
-import shutil
-import tarfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 import toy
-from safetensors.numpy import load_file, save_file
 
 import privorl
-from privorl.runtime.checkpoints import metadata
 
 
 def refused(options, name, content):
@@ -46,25 +40,4 @@ def test_a_changed_cut_misplaced_or_foreign_checkpoint_is_refused(tmp_path, monk
         misplaced = next(n for n in names if n != name and Path(n).suffix == Path(name).suffix)
         for wrong in changed, content[:-9], (ours / misplaced).read_bytes(), (theirs / name).read_bytes():
             refused(options, name, wrong)
-    assert privorl.verify(privorl.synthesize(**options, resume=True)).ok
-
-
-def test_a_format_1_checkpoint_must_fit_its_run_and_be_finite(tmp_path, monkeypatch):
-    with tarfile.open(Path(__file__).parent / "released/format-1.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    monkeypatch.chdir(tmp_path)
-    run = tmp_path / "stopped/trajectory-writing"
-    monkeypatch.setenv("PRIVORL_HOME", str(run))
-    options = json.loads(Path("runs.json").read_text())["trajectory"] | {"out": run}
-    folder = shutil.copytree(run / "owner/checkpoints", tmp_path / "intact")
-
-    # The state of pre-training is not read again once its result is there.
-    for path in sorted(set(folder.glob("*.safetensors")) - {folder / "pretraining.safetensors"}):
-        tensors = load_file(path)
-        key = max((k for k in tensors if tensors[k].dtype.kind == "f"), key=lambda k: tensors[k].size)
-        for wrong in np.full_like(tensors[key], np.inf), tensors[key][..., 1:]:
-            save_file(tensors | {key: wrong}, "wrong", metadata(path))
-            refused(options, path.name, Path("wrong").read_bytes())
-    for name in "census.json", "encoding.json":
-        refused(options, name, Path("stopped/table-model/owner/checkpoints", name).read_bytes())
     assert privorl.verify(privorl.synthesize(**options, resume=True)).ok

@@ -83,16 +83,6 @@ def test_an_answer_that_was_stored_just_before_a_crash_is_kept_and_charged(tmp_p
         resumed.sum("ranges", QUERY, 0.5, key="more")
 
 
-@pytest.mark.parametrize("name", ["ranges", "histograms", "moments", "points", "lengths", "shares"])
-def test_what_a_format_1_folder_holds_is_spent(name, tmp_path):
-    checkpoints.save_record(tmp_path / "encoding.json", toy.ENCODING)
-    checkpoints.save_tensors(
-        tmp_path / "shares.safetensors", {"0": torch.ones(2), "deviation": torch.tensor(3)}
-    )
-    with pytest.raises(ValueError, match="0 is left"):
-        curator(tmp_path).sum(name, QUERY, 0.01, key="new")
-
-
 def test_trainings_share_a_mechanisms_steps_across_resumes(tmp_path, monkeypatch):
     taken = []
     monkeypatch.setattr(DpSgd, "step", lambda trainer, number: taken.append((trainer.steps, number)))

@@ -20,7 +20,7 @@ def codes(count, missing=False):
 def test_every_value_survives_two_digits_and_any_digits_give_a_value(count, missing):
     column = codes(count, missing)
     codec, raw = (
-        Codec([column], [blind(column)], "cpu"),
+        Codec([column], [blind(Layout(observations=(), actions=(column,)), column)], "cpu"),
         torch.tensor([*range(count), *[np.nan] * missing]).double()[:, None],
     )
     assert len(codec.sizes) == 2 and sum(codec.sizes) < 2 * count**0.5 + 3

@@ -99,7 +99,8 @@ def twins(request, tmp_path_factory):
     if table:
         write_table(public, False)
         frame = pd.read_csv(public).head(300)
-        frame.assign(pulse=-frame.pulse, ward=frame.ward.replace("east", "alone")).to_csv(public, index=False)
+        others = {"patient": frame.patient + 1000, "pulse": -frame.pulse}
+        frame.assign(**others, ward=frame.ward.replace("east", "alone")).to_csv(public, index=False)
     else:
         toy.write_npz(public, toy.walks(30, 2))
     answers, runs, running, precisions = [], [], [], collections.Counter()
@@ -153,7 +154,7 @@ def twins(request, tmp_path_factory):
                     **options,
                     eps=10,
                     public=public,
-                    config=toy.TINY | {"batch": BATCH},
+                    config=toy.TINY | {"batch": BATCH, "warm_start": 1},
                     steps=6,
                     seed=3,
                     device="cpu",
@@ -199,18 +200,17 @@ STATIC = {"observations": {"ward": {"type": "category", "static": True, "missing
 
 
 @pytest.mark.parametrize(
-    ("keys", "earlier", "unit"),
+    ("keys", "unit"),
     [
-        ({}, False, "transition"),
-        ({"time": "hour"}, False, "trajectory"),
-        (STATIC, False, "trajectory"),
-        (STATIC | {"time": "hour", "max_steps": 1}, False, "transition"),
-        (STATIC, True, "transition"),
+        ({}, "transition"),
+        ({"time": "hour"}, "trajectory"),
+        (STATIC, "trajectory"),
+        (STATIC | {"time": "hour", "max_steps": 1}, "transition"),
     ],
 )
-def test_rule_1_a_row_that_reaches_a_whole_episode_makes_that_the_unit(keys, earlier, unit):
+def test_rule_1_a_row_that_reaches_a_whole_episode_makes_that_the_unit(keys, unit):
     schema = {"episode": "stay", "actions": {"dose": {}}} | keys
-    job = prepare(STAYS, "transition", 1, None, None, schema, Options(earlier=earlier), None, None)
+    job = prepare(STAYS, "transition", 1, None, None, schema, Options(), None, None)
     assert job.budget.unit == unit
 
 
@@ -218,7 +218,7 @@ def test_rule_1_one_row_of_a_static_column_releases_no_category(tmp_path):
     # As 500 transitions, its copies would pass the threshold.
     table = pd.DataFrame({"stay": np.maximum(np.arange(900) - 499, 0), "ward": "east", "dose": 1})
     table.loc[:499, "ward"] = ["secret", *[None] * 499]
-    schema = {"episode": "stay", "actions": {"dose": {}}} | STATIC
+    schema = {"person": False, "episode": "stay", "actions": {"dose": {}}} | STATIC
     options = {"config": toy.TINY, "steps": 2, "size": 20, "out": tmp_path / "run"}
     run = privorl.synthesize(table, schema=schema, level="transition", eps=10, **options)
     assert run.synthetic().layout.observations[0].values == ("east",)
@@ -228,6 +228,9 @@ def test_rule_1_one_row_of_a_static_column_releases_no_category(tmp_path):
 
 def test_rule_2_only_public_things_and_accounted_mechanisms_shape_a_release(twins):
     first, second = (twin.run for twin in twins)
+    assert {"ranges", "laws", "world-model", "model", "shares", "critic"} <= {
+        m.name for m in first.label.mechanisms
+    }
     files = [contents(run.release) for run in (first, second)]
     # The label and the card name the run, and the day may have turned.
     assert {name for name in files[0] | files[1] if files[0].get(name) != files[1].get(name)} <= {
@@ -260,7 +263,7 @@ def test_rule_3_the_noisy_count_sets_one_plan_and_that_plan_is_what_runs(twins):
         else:
             taken = twins[0].precisions[mechanism.name, 0] * mechanism.noise_multiplier**2
             # A discriminator that fails its trial is not calibrated again, and a search may end early.
-            least = {"critic-calibration": TRIAL, "rules": 0.3}.get(mechanism.name, 1)
+            least = {"critic-calibration": TRIAL, "rules": 0.3, "laws": 0.3}.get(mechanism.name, 1)
             assert least <= round(taken, 6) <= 1
 
 

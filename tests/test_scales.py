@@ -6,6 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import toy
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import privorl
 from privorl.data.episodes import Episodes
@@ -16,6 +18,7 @@ from privorl.estimation.scales import estimate_scales
 from privorl.estimation.significance import FALSE_ALARM, threshold
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
+FIXTURE = HealthCheck.function_scoped_fixture
 QUICK = {"level": "trajectory", "config": toy.TINY, "steps": 5}
 
 
@@ -101,7 +104,7 @@ def test_even_actions_of_a_small_wide_table_keep_their_spread(bounds, tmp_path):
     schema = {"observations": {s: {} for s in states}, "actions": dict.fromkeys(actions, bounds)}
     run = privorl.synthesize(
         table.set_axis(states + actions, axis=1),
-        schema=schema | {"max_steps": 1},
+        schema=schema | {"max_steps": 1, "person": False},
         **QUICK | {"config": toy.TINY | {"sampler_steps": 8}},
         eps=10,
         out=tmp_path,
@@ -110,12 +113,27 @@ def test_even_actions_of_a_small_wide_table_keep_their_spread(bounds, tmp_path):
     assert np.abs(found.mean(0)).max() < 0.2 and np.abs(found.std(0) - 0.58).max() < 0.13
 
 
-def test_a_column_whose_range_was_not_found_is_named_in_the_label(tmp_path):
-    table = pd.DataFrame({"who": np.arange(36) // 3, "x": np.linspace(70, 90, 36), "dose": 0.5})
-    schema = {"person": "who", "observations": {"x": {}}, "actions": {"dose": {"min": 0, "max": 1}}}
-    run = privorl.synthesize(table, schema=schema, **QUICK, eps=1, size=5, out=tmp_path)
-    (warning,) = (warning for warning in run.label.warnings if "No range" in warning)
-    assert '"x"' in warning and "dose" not in warning and "reward" not in warning
+@settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=[FIXTURE])
+@given(st.integers(-(10**12), 10**12).map(float) | st.decimals(-1000, 1000, places=3).map(float))
+def test_a_constant_stays_exactly_that(value):
+    scale = scale_of(np.full(2000, value))
+    assert (scale.low, scale.high, scale.atoms, scale.continuous) == (value, value, (value,), False)
+
+
+@pytest.mark.parametrize("units", [100, 150, 400, 3000])
+@pytest.mark.parametrize(("mean", "deviation"), [(0, 1), (52_000, 9000), (-2000, 3), (1e6, 0.01), (0, 1e-12)])
+def test_a_range_that_is_found_is_of_the_size_of_the_real_one(units, mean, deviation):
+    rng = np.random.default_rng(0)
+    scales = [scale_of(rng.normal(mean, deviation, 3 * units), lengths=np.full(units, 3)) for _ in range(5)]
+    for low, high in (scale.span for scale in scales):
+        assert low < mean < high and 0.5 < (high - low) / deviation < 30
+
+
+@pytest.mark.parametrize("present", range(0, 200, 10))
+def test_a_column_that_few_units_have_gets_a_true_range_or_none(present):
+    values = np.where(np.arange(2000) < present, np.random.default_rng(0).normal(3, 1, 2000), np.nan)
+    span = scale_of(values, Column(name="x", missing=True)).span
+    assert (span is None and present < 100) or -12 < span[0] < span[1] < 18
 
 
 @pytest.mark.parametrize("eps", [7, 10])

@@ -7,6 +7,7 @@ import math
 import traceback
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,11 +17,15 @@ import toy_cohort
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+import privorl
 from privorl import pipeline
 from privorl.config import DENOISERS, Config
 from privorl.data.layout import numbers
 from privorl.data.schema import validate
 from privorl.estimation import warm_start
+from privorl.estimation.locating import locate
+from privorl.estimation.pool import Pool
+from privorl.estimation.scales import raw_columns
 from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
 from privorl.privacy import units
@@ -34,13 +39,17 @@ from privorl.runtime.cluster import Cluster
 from privorl.sources import load
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+PACKAGE = str(Path(privorl.__file__).parent)
 EXTREMES = [None, math.nan, math.inf, -math.inf, 1e30, -3e38, 1e-40, 0.0]
 WITHOUT_GAPS = toy.LAYOUT.model_copy(update={"observations": (*numbers("x", 2), toy.LAYOUT.observations[2])})
 
 
 def callers():
     """The lines of the package that led here."""
-    frames = (frame for frame, _ in traceback.walk_stack(None) if "estimation" in frame.f_code.co_filename)
+    frames = [
+        frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_filename.startswith(PACKAGE)
+    ]
+    assert len(frames) >= 2, "The pipeline and the stage that asks are both in the package."
     return tuple((frame.f_code.co_name, frame.f_lineno) for frame in frames)
 
 
@@ -180,6 +189,23 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
     config = Config(level=level, steps=30, **toy.TINY | {"warm_start": 0, "critic": 0})
     pipeline.train(curator, config, None, Seeded(0))
     assert {"rules", "calibration"} <= seen
+
+
+@pytest.mark.parametrize("unit", ["transition", "trajectory", "person"])
+def test_one_unit_moves_every_sum_that_locates_a_column_by_at_most_its_sensitivity(unit):
+    """Ample data needs these only for a narrow column, so the runs above may not ask them."""
+    data, kinds = toy.filled(toy.walks(60), 5.25), set()
+    curator = toy.curator(replace(data, people=np.arange(60)), unit, noise=0.5, count=60)
+    ask = curator.sum
+
+    def checked(name, query, *rest):
+        check_query(query, unit, 1 if type(query) in kinds else 14)
+        kinds.add(type(query))
+        return ask(name, query, *rest)
+
+    curator.sum = checked
+    locate(Pool(curator, "ranges"), lambda chunk, _: raw_columns(chunk), [0, 1, 5])
+    assert kinds == {Histograms, Products}
 
 
 def test_the_property_fails_for_a_query_that_mixes_units_or_understates_its_sensitivity():

@@ -51,6 +51,9 @@ Config = Annotated[str | None, _option("PRESET|FILE", "Settings: default, paper,
 Steps = Annotated[int | None, _option("N", "DP-SGD steps of the model. Other training follows.")]
 Seed = Annotated[int | None, _option("N", "Seeds all but the privacy noise and the private batches.")]
 Device = Annotated[str, _option("auto|cpu|cuda", "Where to compute.")]
+TrustedCluster = Annotated[
+    bool, typer.Option("--trusted-cluster", help="Under torchrun: let what is not private cross machines.")
+]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
@@ -65,6 +68,12 @@ def _show(result: Any, as_json: bool, summary: Any = None, every_rank: bool = Fa
 
 def _one_or_all(given: list | None) -> Any:
     return given[0] if given and len(given) == 1 else given or None
+
+
+def _stem(path: Path) -> str:
+    """Without the format's suffix, and without that of a compression after it."""
+    packed = path.suffix.lower() in (".gz", ".bz2", ".xz", ".zip", ".zst")
+    return Path(path.stem).stem if packed else path.resolve().stem if path.is_dir() else path.stem
 
 
 def _version(wanted: bool) -> None:
@@ -96,6 +105,9 @@ def synthesize(
     names: Names = None,
     shifted: Shifted = None,
     env: Env = None,
+    bounds: Annotated[
+        str | None, _option("NAME=LOW:HIGH,...", "Public bounds for columns of arrays.")
+    ] = None,
     config: Config = None,
     steps: Steps = None,
     size: Annotated[
@@ -112,9 +124,7 @@ def synthesize(
     sites: Annotated[
         bool, typer.Option("--sites", help="Under torchrun: each process is a site with data of its own.")
     ] = False,
-    trusted_cluster: Annotated[
-        bool, typer.Option("--trusted-cluster", help="Under torchrun: let raw sums cross between machines.")
-    ] = False,
+    trusted_cluster: TrustedCluster = False,
     as_json: Json = False,
 ) -> None:
     """Train a private model and write a synthetic data set."""
@@ -146,6 +156,7 @@ def sample(
     shifted: Shifted = None,
     seed: Seed = None,
     device: Device = "auto",
+    trusted_cluster: TrustedCluster = False,
     as_json: Json = False,
 ) -> None:
     """Draw more data from a run's model, at no cost in budget."""
@@ -155,7 +166,10 @@ def sample(
 
 @app.command()
 def init(
-    table: Annotated[Path, typer.Argument(metavar="TABLE", help="A CSV, TSV, Parquet or xlsx file.")],
+    table: Annotated[
+        Path,
+        typer.Argument(metavar="TABLE", help="A CSV, TSV, Parquet, xlsx, Stata or SPSS file, or a folder."),
+    ],
     out: Annotated[
         Path | None, _option("FILE", "By default the table's name with .toml, in this folder.")
     ] = None,
@@ -168,7 +182,7 @@ def init(
     from privorl.formats.table import draft_schema
     from privorl.runtime.files import creating
 
-    out = out or Path(table.stem + ".toml")
+    out = out or Path(_stem(table) + ".toml")
     draft = draft_schema(table, encoding)
     with creating(out) as path:
         path.write_text(draft, encoding="utf-8")

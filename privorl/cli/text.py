@@ -22,8 +22,8 @@ def inspection(found: dict[str, Any]) -> str:
         lines += [f"  {_column(column)}" for column in columns[:SHOWN_COLUMNS]]
         lines += [f"  and {len(columns) - SHOWN_COLUMNS} more (see --json)"] * (len(columns) > SHOWN_COLUMNS)
     lines += [f"Reading, {key}: {words}" for key, words in found["reading"].items() if key != "format"]
-    lines += [str(Check(**check)) for check in found["checks"]]
-    lines += [f"Note: {note}" for note in found["notes"]]
+    checks = [str(Check(**check)) for check in found["checks"]]
+    lines += [*checks, *(f"Note: {note}" for note in found["notes"] if note not in checks)]
     lines += [f"Ambiguous: {found['ambiguity']}"] * bool(found["ambiguity"])
     # Names and notes quote the user's file, which must not steer the terminal.
     return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)

@@ -23,7 +23,10 @@ WORDS: dict[str, Any] = {
 
 
 def fingerprint(data: Episodes) -> str:
-    ignored: dict[str, Any] = dict.fromkeys(FOR_EVALUATION, True) | {"table": WORDS}
+    ignored: dict[str, Any] = dict.fromkeys(FOR_EVALUATION, True) | {"table": WORDS | {"no_person": True}}
+    if data.layout.table is None:
+        # Only the absence of rewards bounds those of arrays, and the values show that too.
+        ignored["reward"] = True
     layout = data.layout.model_dump_json(exclude_defaults=True, exclude=ignored)
     digest = hashlib.sha256(layout.encode())
     steps = (data.observations, data.actions, data.rewards, data.next_observations)

@@ -36,8 +36,8 @@ class Options:
     shifted: str | None = None
     # That of the run which the data is read for.
     level: str | None = None
-    # For a run that began with source format 1, whose data has to come out as it did then.
-    earlier: bool = False
+    # False for data that no run protects: public data, stand-ins, given episodes, and real data to compare.
+    sensitive: bool = True
     # A table's, in any form that `read_schema` takes.
     schema: Any = None
     # A Gymnasium environment, its factory, its id or its spec's JSON, for data that declares no spaces.

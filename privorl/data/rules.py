@@ -1,7 +1,7 @@
 """Rules and derived columns, on the rows of any layout."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -124,6 +124,16 @@ def first_steps_meet(where: Rule, data: Episodes, unfinished: np.ndarray | None 
     time = next((states[:, i] for i, c in enumerate(layout.observations) if c.clock == "start"), None)
     flags = {"terminated": ends & data.terminated, "truncated": ends & ~data.terminated}
     return where.met(named_rows(layout, states, data.actions[first], data.rewards[first], time, **flags))
+
+
+def with_own_times(episodes: Episodes) -> Episodes:
+    """For transition level, where each row is an episode of its own, and so starts at its own time."""
+    if (times := row_times(episodes)) is None:
+        return episodes
+    start = [column.clock for column in episodes.layout.observations].index("start")
+    observations, following = episodes.observations.copy(), episodes.next_observations.copy()
+    observations[:, start] = following[:, start] = times
+    return replace(episodes, observations=observations, next_observations=following)
 
 
 def row_times(episodes: Episodes) -> np.ndarray | None:

@@ -10,17 +10,24 @@ from functools import partial
 import numpy as np
 
 from privorl.config import Config
+from privorl.data.declarations import emptied
 from privorl.data.layout import Layout
 from privorl.errors import InputError
 from privorl.estimation.laws import MOST_COLUMNS
 from privorl.estimation.planning import Allocation, calibrated, gaussian_mu
+from privorl.estimation.scales import needs_range
 from privorl.models.statistics import MOST_TERMS
 from privorl.privacy.curator import Curator
-from privorl.privacy.plan import Budget, Gaussian, Plan
+from privorl.privacy.plan import Budget, Gaussian
+from privorl.privacy.selection import fixed_steps
 from privorl.runtime.notices import headed
 from privorl.runtime.progress import say
 
-LEAST_SHARE, LEAST_TRAINING = 0.003, 0.04
+LEAST_SHARE, LEAST_WORLD, LEAST_TRAINING = 0.003, 0.03, 0.04
+# The signal that finding one unbounded column takes, and the most of the budget that all of them may have.
+LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7
+# The noisy count may be too high by this many times the scale of its noise.
+COUNT_DOUBT = 3
 # With less signal than this for itself, a discriminator learns nothing.
 JUDGING_SIGNAL = 300
 # The noise multiplier above which a larger batch no longer buys anything.
@@ -37,18 +44,14 @@ WIDEST_WORLD = 256
 AMPLE_PUBLIC = 20_000
 # A model with so few steps is a trial, whose samples gain nothing from redraws or a fine sampler.
 TRIAL_STEPS = 100
-
-
-def has_first_method(plan: Plan) -> bool:
-    """A run that began with format 1 keeps its plan, which has no world model and no laws."""
-    return plan.has("histograms")
+UNITS = {"transition": "transitions", "trajectory": "episodes", "person": "people"}
 
 
 def width_of(layout: Layout) -> int:
     return sum(len(column.values) or 1 for column in layout.columns)
 
 
-def _signal(count: int, budget: Budget) -> float:
+def _signal(count: float, budget: Budget) -> float:
     if math.isinf(budget.epsilon):
         return math.inf
     return count * gaussian_mu(budget.epsilon, budget.delta) / budget.sites**0.5
@@ -60,16 +63,22 @@ def usable_share(layout: Layout, unit: str) -> float:
     return max(1, numbers / 8) ** -2.5 if unit == "transition" else 1.0
 
 
-def _statistics(signal: float, layout: Layout, unit: str, config: Config, public: int) -> dict[str, float]:
+def _statistics(count: int, layout: Layout, budget: Budget, config: Config, public: int) -> dict[str, float]:
     """Each one's share of μ². It falls as the signal grows, but more slowly than its noise does."""
+    signal, unit = _signal(count, budget), budget.unit
 
     def share(need: float, most: float) -> float:
         return min(max(need / signal, LEAST_SHARE), most)
 
     numbers = sum(column.kind != "category" for column in layout.columns)
     classes = layout.table or any(column.kind != "number" for column in layout.observations)
+    # No release is possible without its ranges, so with few units they take what they need.
+    unbounded = sum(needs_range(layout, column) for column in layout.columns)
+    counting = [step.epsilon for step in fixed_steps(layout, budget) if step.name == "count"]
+    fewest = max(1, count - COUNT_DOUBT / counting[0]) if counting else count
+    needed = min(unbounded * (LOCATING_SIGNAL / _signal(fewest, budget)) ** 2, MOST_FOR_RANGES)
     shares = {
-        "ranges": share(80 * numbers**0.5, min(0.075 * numbers**0.5, 0.4)),
+        "ranges": max(needed, share(80 * numbers**0.5, min(0.075 * numbers**0.5, 0.4))),
         "shares": share(1000, 0.05 if classes else 0.015),
     }
     if unit != "transition":
@@ -80,11 +89,13 @@ def _statistics(signal: float, layout: Layout, unit: str, config: Config, public
     if calibrating:
         shares["rules"] = share(450, 0.06 if cohort else 0.02)
         shares["calibration"] = share(80 * min(width_of(layout), MOST_TERMS), 0.3 if cohort else 0.08)
-    if config.warm_start and width_of(layout) <= WIDEST_WORLD:
-        if 2 <= (real := sum(c.kind == "number" for c in layout.observations)) <= MOST_COLUMNS:
-            shares["laws"] = share(28 * real**0.5, 0.12)
+    warm = config.warm_start and width_of(layout) <= WIDEST_WORLD
+    if warm and 2 <= (real := sum(c.kind == "number" for c in layout.observations)) <= MOST_COLUMNS:
+        shares["laws"] = share(28 * real**0.5, 0.12)
+    _make_room(shares)
+    if warm:
         # Regression needs far less signal than DP-SGD, and has no use for much more.
-        wanted = max((800 / signal) ** 2 * len(layout.columns), 0.03)
+        wanted = max((800 / signal) ** 2 * len(layout.columns), LEAST_WORLD)
         if public < AMPLE_PUBLIC:
             shares["world-model"] = min(wanted, 1 - LEAST_TRAINING - sum(shares.values()))
     judged = signal * ((1 - sum(shares.values())) * config.critic_share) ** 0.5 >= JUDGING_SIGNAL
@@ -98,10 +109,19 @@ def _statistics(signal: float, layout: Layout, unit: str, config: Config, public
     return shares
 
 
+def _make_room(shares: dict[str, float]) -> None:
+    """Where the statistics would leave too little for the models, all but the ranges give way."""
+    others = [name for name in shares if name != "ranges"]
+    room = 1 - LEAST_WORLD - LEAST_TRAINING - shares["ranges"]
+    factor = min(1, room / sum(shares[name] for name in others))
+    for name in others:
+        shares[name] *= factor
+
+
 def sized(count: int, layout: Layout, budget: Budget, config: Config, public: int = 0) -> Config:
     """Fills in the sizes that the owner left open, from the data's width and the signal left for DP-SGD."""
     signal = _signal(count, budget)
-    shares = _statistics(signal, layout, budget.unit, config, public)
+    shares = _statistics(count, layout, budget, config, public)
     signal *= (1 - sum(shares.values())) ** 0.5
     usable = signal * usable_share(layout, budget.unit)
     growth = float(np.clip(min(len(layout.columns) / 8, (usable / 12_000) ** 0.5), 1, 3))
@@ -128,11 +148,11 @@ def sized(count: int, layout: Layout, budget: Budget, config: Config, public: in
 
 def settle_sizes(curator: Curator, config: Config, public: int) -> Config:
     """Stored, so that a resumed run builds the model that it began."""
-    if has_first_method(curator.plan):
-        return config.model_copy(update={"warm_start": 0.0, "calibration": False})
     sizes = partial(sized, curator.count, curator.layout, curator.budget, config, public)
     stored = curator.checkpoints.record("settings", Config, sizes)
-    return stored.model_copy(update={"micro_rows": config.micro_rows})
+    # The plan was made before the categories were chosen, and it decides the steps.
+    steps = curator.plan.gaussian("model").steps
+    return stored.model_copy(update={"micro_rows": config.micro_rows, "steps": min(stored.steps, steps)})
 
 
 def divide_budget(
@@ -144,7 +164,7 @@ def divide_budget(
 
 def allocate(count: int, layout: Layout, budget: Budget, config: Config, public: int = 0) -> list[Allocation]:
     signal = _signal(count, budget)
-    shares = _statistics(signal, layout, budget.unit, config, public)
+    shares = _statistics(count, layout, budget, config, public)
     config, rest = sized(count, layout, budget, config, public), 1 - sum(shares.values())
 
     def training(name: str, share: float, steps: int, rows: int, batch: int | None = None) -> Allocation:
@@ -168,33 +188,25 @@ def check_selection(curator: Curator) -> None:
     """Warns of data that is too small, and stops a run that could release nothing."""
     for warning in selection_warnings(curator):
         say(headed(warning))
-    if not curator.layout.table and _emptied(curator.layout):
+    if not curator.layout.table and emptied(curator.layout):
         raise InputError(
-            "No discrete value is common enough to release at this budget. Use more data, a larger --eps, "
-            "or a format that declares its spaces, such as Minari's. This run stays charged."
+            "No discrete value is common enough to release at this budget. Declare the values with --env, "
+            "and add --resume to finish this run at no new charge."
         )
 
 
 def selection_warnings(curator: Curator) -> tuple[str, ...]:
     return size_warnings(curator.count, curator.budget) + tuple(
         f'No value of "{name}" is common enough to release. Listing them in the schema would keep them.'
-        for name in _emptied(curator.layout)
+        for name in emptied(curator.layout)
     )
-
-
-def _emptied(layout: Layout) -> list[str]:
-    return [column.name for column in layout.columns if column.kind == "category" and not column.values]
 
 
 def size_warnings(count: int, budget: Budget) -> tuple[str, ...]:
     needed = ENOUGH_SIGNAL / _signal(1, budget)
-    units = {"transition": "transitions", "trajectory": "episodes", "person": "people"}[budget.unit]
-    loose = (
-        f"δ = {budget.delta:g} is too large for about {count:,} {units}: a mechanism that published one of "
-        "them outright could meet it. Choose a --delta far below one over their number.",
-    ) * (math.isfinite(budget.epsilon) and budget.delta * count >= 1)
+    units = UNITS[budget.unit]
     if count >= needed:
-        return loose
+        return ()
     remedies = "a larger --eps, similar --public data, fewer columns, declared bounds and categories"
     if budget.unit == "trajectory":
         remedies += ", or --level transition if single steps are all that needs protecting"
@@ -202,5 +214,4 @@ def size_warnings(count: int, budget: Budget) -> tuple[str, ...]:
         f"The data is too small for this budget: about {count:,} {units} at ε = {budget.epsilon:g}. "
         "So the synthetic data is noisy, though no less private. What would help: at least "
         f"{math.ceil(needed / 100) * 100:,} {units}, {remedies}.",
-        *loose,
     )

@@ -32,8 +32,9 @@ def estimate_lengths(pool: Pool, people: bool, max_steps: int | None) -> dict[st
             each.append(np.bincount(of)[of])
         return [np.repeat(x, chunk.lengths) for x in each]
 
-    search = pool.part(0.4)
-    earned, *reaches = estimate_ranges(search, sizes, [False, True, True][: 2 + people])
+    search, whole = pool.part(0.7), [False, True, True][: 2 + people]
+    earned, *reaches = estimate_ranges(search, sizes, whole, needed=whole, search_share=0.57)
+    pool.give_back(search)
     pool.give_back(search)
     edges = [_edges(reach or BLIND, longest if n == 0 else np.inf) for n, reach in enumerate(reaches)]
     exact = int(min(edges[0][-1], EXACT))

@@ -1,7 +1,7 @@
 """How often each class occurs and repeats. Clipping skews these marginals, so the model is corrected."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes, concatenate
+from privorl.data.layout import Column
+from privorl.data.rules import declared_rules
 from privorl.estimation.significance import beyond_noise, threshold
 from privorl.models.conditional import CONTINUES, TERMINATES, TRUNCATES, ConditionalModel
-from privorl.models.encoding import UNKNOWN
+from privorl.models.encoding import UNKNOWN, Codec
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Random
 from privorl.models.rollout import unfiltered
@@ -156,11 +158,25 @@ def _under_feedback(featurizer: Featurizer) -> range:
     return range(1, 1 + len(sizes) * controlled)
 
 
+def _constrained(featurizer: Featurizer) -> tuple[list[bool], list[bool]]:
+    """For the variables of a start and of a step, whether a rule or the time grid may overrule a draw."""
+    layout = featurizer.encoding.layout
+    ruled = {name for rule in declared_rules(layout) for name in rule.columns}
+    if layout.table and layout.table.reward and layout.table.reward.column in ruled:
+        ruled.add(layout.reward.name)
+
+    def of(codec: Codec, columns: Sequence[Column]) -> list[bool]:
+        return [bool(columns[v.index].clock) or columns[v.index].name in ruled for v in codec.variables]
+
+    parts = zip(featurizer.step_codecs, (layout.actions, (layout.reward,), layout.observations), strict=True)
+    return of(featurizer.state, layout.observations), [False, *(x for part in parts for x in of(*part))]
+
+
 def correct(model: Generator, pilot: Episodes, targets: Noisy, rate: float) -> float:
     """Moves the model's offsets toward the noisy marginals, and returns the largest move."""
     featurizer, noise, largest = model.featurizer, targets.deviation, 0.0
     found = _query(model).exact(Units(pilot, featurizer.config.level))
-    left_alone = _under_feedback(featurizer)
+    left_alone, constrained = _under_feedback(featurizer), _constrained(featurizer)
     for (end, variable, repeats), target, seen in zip(
         _marginals(featurizer), targets.sums, found, strict=True
     ):
@@ -168,6 +184,9 @@ def correct(model: Generator, pilot: Episodes, targets: Noisy, rate: float) -> f
             continue
         part = model.start if end is None else model.step
         offsets = part.offsets[end or 0]
+        if constrained[end is not None][variable]:
+            # What the output never has may be forbidden there, and an offset that chased it would run away.
+            target = target * (seen > 0)
         if target.sum() < threshold(noise * len(target) ** 0.5) or not seen.any():
             continue
         one_draw = target.sum() / seen.sum() * seen[seen > 0].min().clip(max=0.5) / 2

@@ -84,8 +84,7 @@ def _fit(
     def fit() -> Tensors:
         # Drawing a class more often only adds a constant to its logit (Prentice and Pyke 1979).
         model.step.head_last.bias.data[TERMINATES] += math.log(boost)
-        # A checkpoint of format 1 is Adam's.
-        optimiser = Optimiser(model, config.learning_rate, soap=not saved.is_format_1(names[0]))
+        optimiser = Optimiser(model, config.learning_rate, soap=True)
         state = optimiser.state | {"spent": torch.tensor(0)}
         saved.restore(names[0], state, saved.load(names[0]) or state)
         for stride in strides(int(state["spent"]), steps, f"Pre-training on {title}"):

@@ -1,15 +1,16 @@
 """How far each column reaches, by noisy bisection on each unit's own extremes.
 
 A unit votes with its largest and its smallest value, so a state that it only passes through counts in full. A
-range ends where the units that go further can no longer be told from noise.
+range ends where the units that go further can no longer be told from noise. What this search cannot settle is
+left to `locating`.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from privorl.data.episodes import Episodes
+from privorl.estimation.locating import Values, first_rows, locate
 from privorl.estimation.pool import Pool
 from privorl.estimation.significance import threshold
 from privorl.privacy.sums import Histogram, Histograms, Products
@@ -20,8 +21,12 @@ PRECISION = 1 / 8
 VOTES, SPARE_VOTES, MOST_ROUNDS = 10, 30, 40
 LARGEST_OCTAVE = 62
 COUNT_SHARE = 0.05
-# From a chunk and each row's unit, the values of each column. NaN never goes further than anything.
-Values = Callable[[Episodes, np.ndarray], list[np.ndarray]]
+# With fewer units than this many deviations of a vote's noise, the ends would close in on the median.
+FEWEST_UNITS = 14
+# A column is narrow once both its ends are known to lie this close together, beside their distance from 0.
+NARROW = 2.0**-12
+# Bins for rare rewards that lie this many times further out than the others need more evidence.
+FAR = 1024
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,37 @@ class Range:
     inner_high: float
 
 
-def estimate_ranges(pool: Pool, values: Values, whole: list[bool]) -> list[Range | None]:
-    """None for a column with too few values to stand out from the noise."""
+def estimate_ranges(
+    pool: Pool, values: Values, whole: list[bool], needed: list[bool], search_share: float
+) -> list[Range | None]:
+    """None for a column with too few values to stand out from the noise.
+
+    With few units, only the `needed` columns are sought. The search takes at most `search_share` of the pool.
+    """
+    share = search_share * pool.left * (1 - COUNT_SHARE) / _allowed(len(whole))
+    searched = 2 * pool.signal_at(share) >= FEWEST_UNITS
+    ranges: list[Range | None] = [None] * len(whole)
+    if searched:
+        search = pool.part(search_share)
+        ranges = _search(search, values, whole)
+        pool.give_back(search)
+    open_columns = [n for n, reach in enumerate(ranges) if reach is None and (searched or needed[n])]
+    rough = pool.part(0.5 if searched else 0.9)
+    for n, (low, high) in locate(rough, values, open_columns).items():
+        ranges[n] = Range(low, high, low, high)
+    pool.give_back(rough)
+    return ranges
+
+
+def _allowed(columns: int) -> int:
+    return VOTES * 2 * columns + SPARE_VOTES
+
+
+def _search(pool: Pool, values: Values, whole: list[bool]) -> list[Range | None]:
     counted = pool.sum(Products(lambda _, owners: _ones(owners), 1.0), COUNT_SHARE * pool.left)
     count, width = counted.sums[0].item(), len(whole)
     finest = np.tile(np.where(whole, 0.9, 1e-9), 2)
-    allowed = VOTES * 2 * width + SPARE_VOTES
+    allowed = _allowed(width)
     share = pool.left / allowed
     # Each end is the largest value of the column or its negative, sought on positions from -1 to 1.
     below, above = np.full(2 * width, -1.0), np.full(2 * width, 1.0)
@@ -48,7 +78,7 @@ def estimate_ranges(pool: Pool, values: Values, whole: list[bool]) -> list[Range
         doubt = (outer - inner) / np.minimum(size, np.tile(np.abs(outer.reshape(2, -1).sum(0)), 2)).clip(
             1e-30
         )
-        doubt[outer - inner < finest] = 0
+        doubt[(outer - inner < finest) | np.tile(_is_narrow(*outer.reshape(2, -1)), 2)] = 0
         ends = np.argsort(-doubt, kind="stable")[: min(allowed, int((doubt > PRECISION).sum()))]
         if not len(ends):
             break
@@ -60,10 +90,18 @@ def estimate_ranges(pool: Pool, values: Values, whole: list[bool]) -> list[Range
         below[ends[further]], above[ends[~further]] = middle[further], middle[~further]
 
     (inner_high, inner_low), (high, low) = (_value(x).reshape(2, -1) * [[1], [-1]] for x in (below, above))
-    # With few units the ends cross, and with too few the search runs off its scale.
     points = np.sort([low, inner_low, inner_high, high], 0)
     found = (below > -1).reshape(2, -1).all(0) & (np.abs(points) < 2.0**LARGEST_OCTAVE).all(0)
+    # Where few units have a value, noise sends the ends past each other, perhaps by orders of magnitude.
+    found &= ~_is_narrow(high, -low)
+    # The votes ran out before any of them fell between the two ends.
+    found &= (inner_low <= inner_high) | (high - inner_high < finest[:width])
     return [Range(*map(float, points[[0, 3, 1, 2], n])) if found[n] else None for n in range(width)]
+
+
+def _is_narrow(high: np.ndarray, negated_low: np.ndarray) -> np.ndarray:
+    """Also true of ends that have crossed, and of those that both lie next to 0."""
+    return high + negated_low <= np.maximum(NARROW * np.abs(high), 2e-9)
 
 
 def with_rare_rewards(pool: Pool, reach: Range | None) -> Range | None:
@@ -74,11 +112,13 @@ def with_rare_rewards(pool: Pool, reach: Range | None) -> Range | None:
     def tabulate(chunk: Episodes, owners: np.ndarray) -> list[Histogram]:
         rewards = np.nan_to_num(chunk.rewards)
         order = np.lexsort((-np.abs(rewards), owners))
-        rows = order[np.flatnonzero(np.diff(owners, prepend=-1))]
+        rows = order[first_rows(owners)]
         return [Histogram(len(edges) + 1, np.searchsorted(edges, rewards[rows]), rows)]
 
     noisy = pool.sum(Histograms(1, tabulate))
-    sure = np.flatnonzero(noisy.sums[0][1:-1] > threshold(noisy.deviation, len(edges)))
+    known = max(-reach.low, reach.high, 1.0) if reach else 1.0
+    usual, strict = (threshold(noisy.deviation, len(edges) * odds) for odds in (1, FAR))
+    sure = np.flatnonzero(noisy.sums[0][1:-1] > np.where(np.abs(edges[1:]) > FAR * known, strict, usual))
     if reach and len(sure) and edges[sure[0] + 1] < min(reach.low, -sizes[0]):
         reach = replace(reach, low=edges[sure[0]], inner_low=edges[sure[0] + 1])
     if reach and len(sure) and edges[sure[-1]] > max(reach.high, sizes[0]):
@@ -93,7 +133,7 @@ def _value(position: np.ndarray) -> np.ndarray:
 
 
 def _ones(owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    firsts = np.flatnonzero(np.diff(owners, prepend=-1))
+    firsts = first_rows(owners)
     return firsts, np.ones((len(firsts), 1)), np.ones((len(firsts), 1))
 
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes
-from privorl.estimation.budget import DISCRIMINATOR_ROWS, has_first_method
+from privorl.estimation.budget import DISCRIMINATOR_ROWS
 from privorl.estimation.significance import threshold
 from privorl.estimation.training import draws_per_unit, unit_weights
 from privorl.models.discriminator import BINS, Discriminator
@@ -27,7 +27,7 @@ LEAST_LACK = 0.02
 
 def spare_steps(curator: Curator) -> int:
     """The steps that are left after the trial. They go to the model if the discriminator fails it."""
-    return 0 if has_first_method(curator.plan) else int((1 - TRIAL) * curator.plan.gaussian("critic").steps)
+    return int((1 - TRIAL) * curator.plan.gaussian("critic").steps)
 
 
 def train_discriminator(curator: Curator, featurizer: Featurizer, synthetic: Tensor) -> Discriminator | None:

@@ -32,19 +32,47 @@ def raw_columns(chunk: Episodes) -> list[np.ndarray]:
     return [*chunk.observations.T, *chunk.actions.T, chunk.rewards]
 
 
-def estimate_scales(pool: Pool, layout: Layout) -> tuple[Layout, tuple[Scale, ...]]:
-    """Also marks a table's times and dates as whole numbers where they are."""
-    numbers = [i for i, column in enumerate(layout.columns) if column.kind != "category"]
+def bounds(layout: Layout, column: Column) -> tuple[float | None, float | None]:
+    """The declared ones. Those of a table's time also bound its start and its gaps."""
+    grid = layout.table and layout.table.time_grid
+    if not column.clock or not grid or not math.isfinite(grid.last - grid.first):
+        return column.low, column.high
+    return (grid.first, grid.last) if column.clock == "start" else (0.0, grid.last - grid.first)
+
+
+def needs_range(layout: Layout, column: Column) -> bool:
+    """Whether only the data can tell where the column's values lie."""
+    return column.kind != "category" and None in bounds(layout, column)
+
+
+def find_ranges(pool: Pool, layout: Layout) -> dict[int, Range]:
+    """By the column's place, for the number columns whose range was found."""
+    columns = layout.columns
+    numbers = [
+        i for i, c in enumerate(columns) if c.kind != "category" and (c.low is None or c.low != c.high)
+    ]
+    if not numbers:
+        return {}
 
     def values(chunk: Episodes, _: np.ndarray) -> list[np.ndarray]:
-        columns = raw_columns(chunk)
-        return [columns[i] for i in numbers]
+        raw = raw_columns(chunk)
+        return [raw[i] for i in numbers]
 
-    rewards, search = pool.part(0.1), pool.part(0.65)
-    ranges = estimate_ranges(search, values, [layout.columns[i].kind == "integer" for i in numbers])
-    pool.give_back(search)
-    ranges[-1] = with_rare_rewards(rewards, ranges[-1])
-    found = [_Estimate.of(layout, i, reach) for i, reach in zip(numbers, ranges, strict=True) if reach]
+    rewards = pool.part(0.1) if numbers[-1] == len(columns) - 1 else None
+    whole, needed = (
+        [columns[i].kind == "integer" for i in numbers],
+        [needs_range(layout, columns[i]) for i in numbers],
+    )
+    ranges = estimate_ranges(pool, values, whole, needed, search_share=0.65)
+    if rewards:
+        ranges[-1] = with_rare_rewards(rewards, ranges[-1])
+    return {i: reach for i, reach in zip(numbers, ranges, strict=True) if reach}
+
+
+def estimate_scales(pool: Pool, layout: Layout) -> tuple[Layout, tuple[Scale, ...]]:
+    """Also marks a table's times and dates as whole numbers where they are."""
+    estimates = [_Estimate.of(layout, i, reach) for i, reach in find_ranges(pool, layout).items()]
+    found = [estimate for estimate in estimates if not estimate.constant]
     if found:
         query = Histograms(len(found), lambda chunk, _: (e.histogram(chunk) for e in found))
         noisy = pool.sum(query, pool.left * 0.4)
@@ -57,21 +85,21 @@ def estimate_scales(pool: Pool, layout: Layout) -> tuple[Layout, tuple[Scale, ..
             estimate.read_points(next(answers), noisy.deviation)
             if estimate.moves:
                 estimate.read_changes(next(answers), noisy.deviation)
-    scales = {estimate.index: estimate.scale() for estimate in found}
-    whole, split = {estimate.index for estimate in found if estimate.whole}, len(layout.observations)
+    scales = {estimate.index: estimate.scale() for estimate in estimates}
+    whole, split = {estimate.index for estimate in estimates if estimate.whole}, len(layout.observations)
     columns = tuple(
         column.model_copy(update={"kind": "integer"}) if i in whole else column
         for i, column in enumerate(layout.columns)
     )
     layout = layout.model_copy(update={"observations": columns[:split], "actions": columns[split:-1]})
-    return layout, tuple(scales.get(i) or blind(column) for i, column in enumerate(columns))
+    return layout, tuple(scales.get(i) or blind(layout, column) for i, column in enumerate(columns))
 
 
-def blind(column: Column) -> Scale:
+def blind(layout: Layout, column: Column) -> Scale:
     """From the declared bounds alone."""
     if len(column.values) > MANY_VALUES:
         return Scale(deviation=0.5, radix=math.isqrt(len(column.values)) + 1)
-    low, high = column.low, column.high
+    low, high = bounds(layout, column)
     if low is None:
         low = -1.0 if high is None else high - max(2.0, abs(high))
     if high is None:
@@ -111,21 +139,26 @@ class _Estimate:
         floor = -math.inf if column.low is None else column.low
         ceiling = math.inf if column.high is None else column.high
         ends = np.clip([reach.low, reach.high, reach.inner_low, reach.inner_high], floor, ceiling).tolist()
-        reach = Range(*ends)
+        reach, is_time = Range(*ends), bool(column.clock or (entry and entry.type == "date"))
         return cls(
             index,
             column,
             reach,
             moves=index < len(layout.observations) and not column.static,
             is_reward=index == len(layout.columns) - 1,
-            is_time=bool(column.clock or (entry and entry.type == "date")),
+            is_time=is_time,
             floor=max(floor, 0.0) if reach.low >= 0 else floor,
             ceiling=min(ceiling, 0.0) if reach.high <= 0 and reach.low < 0 else ceiling,
+            whole=is_time and reach.low == reach.high and reach.low % 1 == 0,
         )
 
     @property
+    def constant(self) -> bool:
+        return self.reach.low == self.reach.high
+
+    @property
     def width(self) -> float:
-        return max(self.reach.high - self.reach.low, 1e-6 * abs(self.reach.high), 1e-9)
+        return max(self.reach.high - self.reach.low, 1e-13 * abs(self.reach.high), 1e-30)
 
     def widened(self, share: float) -> tuple[float, float]:
         room = share * self.width
@@ -251,6 +284,11 @@ class _Estimate:
         self.sticky = bool(sure[0] > sure[1:].sum())
 
     def scale(self) -> Scale:
+        if self.constant:
+            value = round(self.reach.low) if self.column.kind == "integer" else self.reach.low
+            return Scale(
+                low=value, high=value, span=(value, value), mean=value, atoms=(value,), continuous=False
+            )
         low, high = self.widened(1)
         # Values pile up at a true limit, such as a top speed.
         if self.atoms and self.continuous:

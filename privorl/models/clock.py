@@ -20,8 +20,8 @@ class Clock:
         self.grid = (found and _within(found, bounds, self.declared)) or self.declared
         self.ends = math.isfinite(self.grid.last)
         # Where episodes use most of the grid, as in a balanced panel, a skipped point costs them a row.
-        self.dense = False
-        if self.ends and math.isfinite(self.grid.first):
+        self.dense, self.ties = False, encoding.ties
+        if self.ends and not self.ties and math.isfinite(self.grid.first):
             first, self._last = self.grid.index(np.array([self.grid.first, self.grid.last]))
             self.dense = self._last - first < 2 * len(encoding.lengths)
 
@@ -48,6 +48,8 @@ class Clock:
         later = self.grid.advance(times, gaps)
         # A given history may lie before the grid.
         later = np.maximum(later, self.grid.first)
+        if self.ties:
+            return np.where((gaps == 0) & self.grid.allows(times), times, later)
         if not self.dense:
             return later
         latest = np.maximum(self._latest(rows_after), self.grid.advance(times, 0 * gaps))

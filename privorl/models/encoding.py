@@ -67,6 +67,10 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     # Rules and a grid that were found in the data. Sampling keeps them where it can.
     rules: tuple[str, ...] = Field((), max_length=MOST_RULES)
     times: TimeGrid | None = None
+    # Whether a gap of 0 gives two rows the same time.
+    ties: bool = False
+    # At transition level, whether a row's time is its own, and not the first of its episode.
+    own_times: bool = False
 
     @model_validator(mode="after")
     def _laws_fit(self) -> Self:

@@ -7,11 +7,12 @@ import torch
 from pydantic import BaseModel
 from torch import nn
 
+from privorl.data.declarations import emptied, with_chosen_values
 from privorl.data.episodes import Episodes
 from privorl.errors import InputError
 from privorl.privacy.dpsgd import CLIP_LIMITS, DpSgd, Objective, Optimiser
 from privorl.privacy.plan import Budget
-from privorl.privacy.selection import Count, Divide, Selection, select
+from privorl.privacy.selection import Count, Divide, Selection, public_layout, select
 from privorl.privacy.sums import Noisy, Query, noisy_sums
 from privorl.privacy.units import Units
 from privorl.runtime.checkpoints import Checkpoints, Tensors, strides
@@ -37,7 +38,11 @@ class Curator:
         self.budget, self.checkpoints, self.device = budget, checkpoints, checkpoints.cluster.device
         self._units = Units(data, budget.unit)
         self._asked: set[str] = set()
-        self._spent = checkpoints.cluster.on_rank_zero(lambda: _recall(checkpoints))
+        self._spent = checkpoints.cluster.on_rank_zero(
+            lambda: checkpoints.load_record("spent", Spent) or Spent()
+        )
+        # What the owner declares now. A resumed run may have added to what it began with.
+        self.declared = public_layout(data.layout)
 
     @classmethod
     def following(cls, selection: Selection, data: Episodes, checkpoints: Checkpoints) -> "Curator":
@@ -58,7 +63,13 @@ class Curator:
             return select(self._units, self.budget, divide, self.checkpoints)
 
         self._claim("census")
-        self._follow(self.checkpoints.record("census", Selection, draw))
+        selection = self.checkpoints.record("census", Selection, draw)
+        if selection.layout.table is None and emptied(selection.layout):
+            # Such a run stops before its first sum, so it can go on with values that were declared since.
+            layout = with_chosen_values(self.declared, selection.layout)
+            selection = selection.model_copy(update={"layout": layout})
+            self.checkpoints.save_record("census", selection)
+        self._follow(selection)
         self._spent.shares["census"] = "categories", 1.0
 
     def sum(self, name: str, query: Query, share: float = 1.0, key: str | None = None) -> Noisy:
@@ -76,9 +87,6 @@ class Curator:
 
         key = key or name
         _, found = self._spend(name, key, share, draw)
-        if self.checkpoints.cluster.on_rank_zero(lambda: self.checkpoints.is_format_1(key)):
-            shapes = {str(n): array.shape for n, array in enumerate(query.exact(self._units))}
-            self.checkpoints.check_shapes(key, found, shapes | {"deviation": ()})
         own = [found[str(n)] for n in range(len(found) - 1)]
         sums, deviation = self.checkpoints.sites.total(key, own, float(found["deviation"]))
         return Noisy([tensor.numpy() for tensor in sums], deviation)
@@ -122,6 +130,10 @@ class Curator:
         optimiser.finish()
         saved.sites.copy_from_leader(key, {"weights": optimiser.weights})
 
+    def digest(self) -> str:
+        """Of every noised result so far. Two attempts that drew anything apart differ in it."""
+        return self.checkpoints.digest(self._spent.shares)
+
     def _follow(self, selection: Selection) -> None:
         self.count, self.layout, self.plan = selection.count, selection.layout, selection.plan
         self._units = Units(self._units.data.recode(selection.layout), selection.plan.unit)
@@ -140,8 +152,7 @@ class Curator:
             found = saved.load(key)
             if key in shares and (found is None or shares[key][0] != name):
                 raise self._lost(key)
-            # Format 1 stored no share, since it always took the whole.
-            taken = share if found is None else float(found.get("share", 1.0))
+            taken = share if found is None else float(found["share"])
             others = math.fsum(part for k, (of, part) in shares.items() if of == name and k != key)
             if not 0 < taken <= 1 + ROUNDING - others:
                 raise ValueError(f'"{key}" asks for {taken:g} of "{name}", of which {1 - others:g} is left.')
@@ -160,13 +171,3 @@ class Curator:
             f'{self.checkpoints.folder} no longer holds this run\'s "{key}", and repeating that would spend '
             "the budget twice. Restore it from a copy, or start a new run."
         )
-
-
-def _recall(saved: Checkpoints) -> Spent:
-    if (spent := saved.load_record("spent", Spent)) is None:
-        # Format 1 kept no such list, and stored the encoding in place of the answers behind it.
-        names = [name for name in ("model", "shares", "critic", "critic-calibration") if saved.has(name)]
-        names += ["ranges", "histograms", "moments", "points", "lengths"] * saved.has("encoding")
-        spent = Spent(shares={name: (name, 1.0) for name in names})
-        saved.save_record("spent", spent)
-    return spent

@@ -27,7 +27,7 @@ from privorl.models.sampler import chunk_size
 from privorl.privacy.noise import SecureStream
 from privorl.release.label import CARD, CONTINUATION, MINARI, Label, write_json
 from privorl.release.wording import NOUNS
-from privorl.run.folder import Run
+from privorl.run.folder import Run, keep_out_of_git
 from privorl.runtime.files import expanded, new_folder
 from privorl.runtime.notebook import Shown
 from privorl.runtime.progress import progress
@@ -92,6 +92,7 @@ def continue_given(
     each = chunk_size(trained.model)
     with new_folder(out) as folder:
         folder.chmod(0o700)
+        keep_out_of_git(folder)
         with contextlib.ExitStack() as stack:
             arrays = stack.enter_context(
                 MinariWriter(folder / MINARI, data.layout, "privorl/not-a-release-v0")
@@ -146,11 +147,7 @@ def _guarantee(label: Label) -> str:
 def _read(given: Any, options: Options, layout: Layout) -> tuple[Episodes, pd.DataFrame]:
     """With each episode's ids, where it is a table."""
     source = expanded(given) if isinstance(given, str | os.PathLike) else given
-    tabular = (
-        source.is_file() and is_table(source)
-        if isinstance(source, Path)
-        else isinstance(source, pd.DataFrame)
-    )
+    tabular = is_table(source) if isinstance(source, Path) else isinstance(source, pd.DataFrame)
     if tabular and layout.table is None:
         raise InputError("The run was made from arrays, and --given is a table. Give data like the run's.")
     if tabular:
@@ -158,7 +155,10 @@ def _read(given: Any, options: Options, layout: Layout) -> tuple[Episodes, pd.Da
             source, layout.table if options.schema is None else read_schema(options.schema)
         )
     else:
-        data, ids = sources.read(given, options.schema, replace(options, level="trajectory")), pd.DataFrame()
+        data, ids = (
+            sources.read(given, options.schema, replace(options, level="trajectory", sensitive=False)),
+            pd.DataFrame(),
+        )
         if layout.table and layout.table.person is not None and data.people is not None:
             ids[layout.table.person] = data.people
     if data.ambiguity:

@@ -32,6 +32,7 @@ from privorl.privacy.selection import make_plan, public_layout
 from privorl.privacy.units import Units
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, attack_curve
 from privorl.release.wording import NOUNS
+from privorl.run.folder import CHANGED_CELLS
 from privorl.run.job import Job
 from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.cluster import Cluster
@@ -109,7 +110,7 @@ def rehearse(job: Job, size: int | None, device: torch.device) -> DryRun:
     lengths = ((0.0, 0.0),) * (2 * config.horizon - 1) + ((0.0, 1.0),)
     # Without the schema, whose rules a blank model might not meet.
     layout = data.layout.model_copy(update={"table": None})
-    scales = tuple(map(blind, layout.columns))
+    scales = tuple(blind(layout, column) for column in layout.columns)
     encoding = Encoding(layout=layout, scales=scales, lengths=lengths, steps_per_unit=data.steps / count)
     model = Generator(Featurizer(encoding, config, device))
     seconds = START_SECONDS + episodes * EPISODE_SECONDS + data.steps * len(layout.columns) * CELL_SECONDS
@@ -122,9 +123,8 @@ def rehearse(job: Job, size: int | None, device: torch.device) -> DryRun:
     width = len(data.layout.columns) + (0 if autoregressive else len(data.layout.observations))
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())
     megabytes = (steps * width * (16 if data.layout.table else 4) + episodes * EPISODE_BYTES + weights) / 1e6
-    return DryRun(
-        plan, count, size, steps, round(megabytes, 1), round(seconds), size_warnings(count, job.budget)
-    )
+    warnings = size_warnings(count, job.budget) + (CHANGED_CELLS,) * job.changed_cells
+    return DryRun(plan, count, size, steps, round(megabytes, 1), round(seconds), warnings)
 
 
 def _training_seconds(model: Generator, data: Episodes, plan: Plan, public: bool) -> float:

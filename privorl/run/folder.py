@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from privorl.data.episodes import Episodes
 from privorl.data.expressions import quote
 from privorl.data.options import READING, Options
+from privorl.data.schema import Schema
 from privorl.formats.environment import Declared
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.random import Seeded
@@ -22,6 +23,12 @@ from privorl.runtime.checkpoints import load_record, load_tensors
 from privorl.runtime.files import expanded
 from privorl.runtime.notebook import Shown
 from privorl.sources import load
+
+CHANGED_CELLS = "Not private: reading changed or left out some cells. `privorl inspect` shows which."
+
+
+def keep_out_of_git(folder: Path) -> None:
+    (folder / ".gitignore").write_text("# NOT PRIVATE. Nothing in this folder may be committed.\n*\n")
 
 
 class Source(BaseModel, frozen=True):
@@ -41,7 +48,13 @@ class Source(BaseModel, frozen=True):
     # The paths of data that came in several files, and what an environment declared for it.
     parts: tuple[str, ...] = ()
     env: Declared | None = None
+    # The schema and the --bounds that the run last ran with.
+    table: Schema | None = None
+    bounds: str | None = None
     fingerprint: str
+    # Whether reading changed or left out any of a table's cells.
+    changed_cells: bool = False
+    public: tuple[str, ...] = ()
     public_fingerprint: str | None = None
 
     @property
@@ -71,6 +84,19 @@ class Run(Shown, os.PathLike):
     def owner(self) -> Path:
         return self.path / "owner"
 
+    @property
+    def request_file(self) -> Path:
+        return self.owner / "request.json"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.owner / "checkpoints"
+
+    def make_owner(self) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        self.owner.mkdir(mode=0o700, exist_ok=True)
+        keep_out_of_git(self.owner)
+
     @cached_property
     def label(self) -> Label:
         return read_label(self.release)
@@ -85,7 +111,7 @@ class Run(Shown, os.PathLike):
 
     @property
     def _pretrained(self) -> Path:
-        return self.owner / "checkpoints" / "pretrained.safetensors"
+        return self.checkpoints / "pretrained.safetensors"
 
     def synthetic(self) -> Episodes:
         return load(self.release)
@@ -135,4 +161,6 @@ class Run(Shown, os.PathLike):
         guarantee = (
             f"{label.terms} for one {NOUNS[label.unit]}" if label.private else "NONE. Do not share this."
         )
-        return f"Wrote {size} to {self.release}\nGuarantee: {guarantee}"
+        lines = [f"Wrote {size} to {self.release}", f"Guarantee: {guarantee}"]
+        source = self.source()
+        return "\n".join([*lines, CHANGED_CELLS] if source and source.changed_cells else lines)

@@ -10,17 +10,19 @@ from typing import Any
 
 from privorl.config import Config, make_config, named_data, read_about
 from privorl.data.about import About
+from privorl.data.declarations import with_bounds
 from privorl.data.episodes import Episodes, concatenate, with_values_of
 from privorl.data.layout import Column, Layout
 from privorl.data.limits import MAX_STEPS, check_categories
 from privorl.data.options import Options
+from privorl.data.rules import with_own_times
 from privorl.errors import InputError
 from privorl.privacy.plan import Budget
 from privorl.privacy.selection import public_layout
 from privorl.privacy.units import unit_of
 from privorl.release.label import CONTINUATION, LABEL, WEIGHTS, EarlierRelease
 from privorl.release.verify import verify
-from privorl.run.overlap import refuse_overlap
+from privorl.run.overlap import refuse_overlap, refuse_shared_people
 from privorl.runtime.files import expanded, resolved
 from privorl.runtime.progress import say
 from privorl.sources import is_several, read
@@ -32,6 +34,8 @@ SMALLEST_EPSILON, SMALLEST_DELTA = 0.01, 1e-300
 @dataclass(frozen=True)
 class Job:
     data: Episodes
+    # The same as it was read, before --bounds and the level's view of time. Its fingerprint is the run's.
+    read: Episodes
     # A path, an id or a task's name. None for data in memory.
     name: str | None
     public: Episodes | None
@@ -42,6 +46,10 @@ class Job:
     earlier_releases: tuple[EarlierRelease, ...] = ()
     # The names of the files, where the data came in several.
     parts: tuple[str, ...] = ()
+
+    @property
+    def changed_cells(self) -> bool:
+        return any(check.rows and check.kind in ("clamped", "changed") for check in self.data.checks)
 
 
 def prepare(
@@ -55,6 +63,7 @@ def prepare(
     config: Any,
     steps: int | None,
     among_sites: bool = False,
+    bounds: str | None = None,
 ) -> Job:
     if not isinstance(eps, numbers.Real) or not float(eps) >= SMALLEST_EPSILON:
         raise InputError(f"--eps is {eps}. Give a number of at least {SMALLEST_EPSILON}, such as 1 or 10.")
@@ -65,12 +74,7 @@ def prepare(
     check_whole("steps", steps, 1)
     settings, about = make_config(level, config, steps), read_about(config)
 
-    # A list of dicts is one of data sets here, since each may hold many episodes.
-    listed = is_several(public) or (
-        isinstance(public, list | tuple)
-        and all(isinstance(x, Mapping | Episodes | str | os.PathLike) for x in public)
-    )
-    sources = list(public) if listed else [] if public is None else [public]
+    sources = _data_sets(public)
     named, named_public = named_data(config)
     sources = sources or named_public
     if data is None and (data := named) is None:
@@ -82,12 +86,12 @@ def prepare(
 
     options = replace(options, level=settings.level)
     episodes, about = _take_about(read(data, schema, options), about)
+    # Notes quote the data, and a log must not even show whether there are any (rule 7).
     if episodes.layout.table and sys.stderr.isatty():
-        for note in (*episodes.notes, *(check for check in episodes.checks if check.rows)):
+        for note in dict.fromkeys(
+            [*episodes.notes, *(str(check) for check in episodes.checks if check.rows)]
+        ):
             say(f"Note on the source (not private): {note}")
-    elif episodes.layout.table:
-        # Notes quote the data, and a log must not even show whether there are any.
-        say("`privorl inspect` shows whether reading the table changed or left out any cell.")
     for warning in episodes.warnings:
         say(f"Warning: {warning}")
     unit = unit_of(episodes, settings.level)
@@ -101,9 +105,11 @@ def prepare(
         raise InputError(episodes.ambiguity)
     delta = delta or (1e-8 if unit == "transition" else 1e-6)
     names = tuple(name_of(source) or "data in memory" for source in sources)
-    earlier = tuple(dict.fromkeys(filter(None, map(earlier_release, sources))))
+    releases = [earlier_release(source) for source in sources]
+    earlier = tuple(dict.fromkeys(filter(None, releases)))
     parts = [
-        _public(source, name, episodes, schema, options) for source, name in zip(sources, names, strict=True)
+        _public(source, name, episodes, schema, options, synthetic=release is not None)
+        for source, name, release in zip(sources, names, releases, strict=True)
     ]
     # Pre-training uses the chosen categories, so the sensitive data's lists never show. But other sites
     # choose values that this one may lack, and then its lists must not decide which public rows keep theirs.
@@ -115,6 +121,9 @@ def prepare(
             settings.model_fields_set, **dict(settings) | {"public_rewards": True}
         )
     check_categories(episodes.layout)
+    as_read, episodes = episodes, replace(episodes, layout=with_bounds(episodes.layout, bounds))
+    if settings.level == "transition":
+        episodes, parts = with_own_times(episodes), [with_own_times(part) for part in parts]
     budget = Budget(unit=unit, epsilon=float(eps), delta=float(delta))
     if math.isinf(eps):
         say("--eps inf trains without privacy. The result is for comparisons only, and cannot be published.")
@@ -123,7 +132,24 @@ def prepare(
         concatenate(parts) if parts else None,
         tuple(filter(None, files)) if all(files) else (),
     )
-    return Job(episodes, name_of(data), joined, names, budget, settings, about, earlier, named_parts)
+    return Job(episodes, as_read, name_of(data), joined, names, budget, settings, about, earlier, named_parts)
+
+
+def _data_sets(public: Any) -> list[Any]:
+    """A list that `data` would take for one data set is one here too. Other dicts are a data set each."""
+    if not isinstance(public, list | tuple):
+        return [] if public is None else [public]
+    if is_several(public) or any(isinstance(x, Episodes | str | os.PathLike) for x in public) or not public:
+        return list(public)
+    flat = all(isinstance(x, Mapping) and _holds_many(x) for x in public)
+    return list(public) if flat else [public]
+
+
+def _holds_many(arrays: Mapping[str, Any]) -> bool:
+    try:
+        return len(read(arrays, None, Options())) > 1
+    except InputError:
+        return False
 
 
 def earlier_release(source: Any) -> EarlierRelease | None:
@@ -168,9 +194,13 @@ def name_of(source: Any) -> str | None:
     return str(resolved(source)) if expanded(source).exists() else os.fspath(source)
 
 
-def _public(source: Any, name: str, sensitive: Episodes, schema: Any, options: Options) -> Episodes:
+def _public(
+    source: Any, name: str, sensitive: Episodes, schema: Any, options: Options, synthetic: bool
+) -> Episodes:
     public = read(
-        source, None if isinstance(source, Episodes) or not sensitive.layout.table else schema, options
+        source,
+        None if isinstance(source, Episodes) or not sensitive.layout.table else schema,
+        replace(options, sensitive=False),
     )
     ours, theirs = sensitive.layout, public.layout
     for part in ("observations", "actions"):
@@ -181,7 +211,10 @@ def _public(source: Any, name: str, sensitive: Episodes, schema: Any, options: O
                 f"categories, but the sensitive data has {len(wanted)}, {sum(wanted)} of them categories. "
                 "Give public data with the same columns in the same order, or leave out --public."
             )
-    public = replace(public, people=None)
+    # A release numbers its people afresh, so its ids are nobody's.
+    if not synthetic:
+        refuse_shared_people(sensitive, public, name)
+    public = replace(public, people=None, person_ids=None)
     refuse_overlap(sensitive, public.recode(ours), name)
     return public
 

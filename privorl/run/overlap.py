@@ -27,6 +27,18 @@ def refuse_overlap(sensitive: Episodes, public: Episodes, name: str) -> None:
         )
 
 
+def refuse_shared_people(sensitive: Episodes, public: Episodes, name: str) -> None:
+    """Other records of the same people would be learned with no protection too."""
+    if sensitive.person_ids is None or public.person_ids is None:
+        return
+    if shared := len(set(sensitive.person_ids) & set(public.person_ids)):
+        raise InputError(
+            f"The public data ({name}) shares {shared:,} person id(s) with the sensitive data, and "
+            "pre-training has no protection. Remove those people from the public data. If they are other "
+            "people who happen to have the same ids, give them new ones."
+        )
+
+
 class _Runs(NamedTuple):
     """Each run of steps: hashes of its two halves, and its first row. A step is halved by columns."""
 

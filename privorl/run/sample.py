@@ -26,7 +26,7 @@ from privorl.release.write import refuse_inside_release, write_release
 from privorl.run.continuation import Continuation, continue_given
 from privorl.run.folder import Run
 from privorl.run.job import check_whole
-from privorl.runtime.checkpoints import Checkpoints, Tensors, save_record
+from privorl.runtime.checkpoints import FORMAT, Checkpoints, Tensors, save_record
 from privorl.runtime.cluster import process_group
 from privorl.runtime.files import expanded, refuse_existing
 from privorl.runtime.notices import headed
@@ -92,9 +92,8 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
     )
     earlier = provenance.warnings
     if forced:
-        # Samples stored in format 1 could count a step twice.
         warning = (
-            f"{min(forced, steps):,} of {steps:,} steps may be less realistic than the rest. They would have "
+            f"{forced:,} of {steps:,} steps may be less realistic than the rest. They would have "
             'been drawn again with more time, which the setting "effort" allows.'
         )
         say(headed(warning))
@@ -134,6 +133,7 @@ def sample(
     shifted: str | None = None,
     seed: int | None = None,
     device: str = "auto",
+    trusted_cluster: bool = False,
 ) -> Run | Continuation:
     """More data from a run's model, as `privorl sample` does. It needs only the release.
 
@@ -151,19 +151,21 @@ def sample(
             raise InputError(f"--{unused[0]} says how --given is read. Leave it out, or pass --given.")
         if size is None:
             raise InputError("Pass --size, the number of episodes or transitions to write.")
-        return _new_release(old, Run(Path(out)), size, where, seed, device)
+        return _new_release(old, Run(Path(out)), size, where, seed, device, trusted_cluster)
     if where is not None:
         raise InputError("--where chooses first steps, and --given brings its own. Pass only one of them.")
     refuse_existing(target := expanded(out))
     refuse_inside_release(target)
     require_verified(old.path)
-    with process_group(device) as cluster, sleeping_threads():
+    with process_group(device, trusted_cluster) as cluster, sleeping_threads():
         return cluster.on_rank_zero(
             lambda: continue_given(old, given, options, size or 1, target, seed, cluster.device)
         )
 
 
-def _new_release(old: Run, new: Run, size: int, where: str | None, seed: int | None, device: str) -> Run:
+def _new_release(
+    old: Run, new: Run, size: int, where: str | None, seed: int | None, device: str, trusted: bool
+) -> Run:
     refuse_existing(new.release)
     refuse_existing(new.owner)
     refuse_inside_release(new.owner)
@@ -190,7 +192,7 @@ def _new_release(old: Run, new: Run, size: int, where: str | None, seed: int | N
         ),
     )
     _subgroup(provenance)
-    with process_group(device) as cluster, sleeping_threads():
+    with process_group(device, trusted) as cluster, sleeping_threads():
         chosen = cluster.on_rank_zero(lambda: secrets.randbelow(MOST_SEED) if seed is None else seed)
         new.path.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".samples-", dir=new.path) as scratch:
@@ -204,8 +206,8 @@ def _new_release(old: Run, new: Run, size: int, where: str | None, seed: int | N
             )
         if cluster.leads and (source := old.source()):
             # With these, `evaluate` works on the new run as it does on the old.
-            new.owner.mkdir(mode=0o700)
-            save_record(new.owner / "source.json", source)
+            new.make_owner()
+            save_record(new.owner / "source.json", source, FORMAT)
             if old._pretrained.exists():
                 new._pretrained.parent.mkdir()
                 shutil.copyfile(old._pretrained, new._pretrained)

@@ -8,23 +8,19 @@ import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from filelock import FileLock, Timeout
-from pydantic import BaseModel
 
 from privorl import pipeline
-from privorl.config import as_begun
-from privorl.data.fingerprint import WORDS, fingerprint, matches
+from privorl.data.fingerprint import fingerprint
 from privorl.data.options import Options
-from privorl.data.schema import Schema
 from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import selection_warnings
-from privorl.estimation.encoding import range_warnings
 from privorl.formats.environment import Declared
-from privorl.models.encoding import Encoding
 from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget
@@ -36,32 +32,28 @@ from privorl.run import sites as joint
 from privorl.run.dry_run import DryRun, rehearse
 from privorl.run.folder import Run, Source
 from privorl.run.job import Job, check_whole, name_of, prepare
-from privorl.run.resume import check_checkpoints, true_plan
+from privorl.run.refusals import refuse_contradictions, refuse_hopeless, refuse_unsafe
+from privorl.run.resume import (
+    Request,
+    charge_of,
+    check_checkpoints,
+    check_terms,
+    identity,
+    record,
+    start_afresh,
+    stored_request,
+    take_amendments,
+)
 from privorl.run.sample import MOST_SEED, default_size, release_samples
 from privorl.runtime.allocator import keep_freed_memory
-from privorl.runtime.checkpoints import FORMAT, Checkpoints, load_record, save_record
+from privorl.runtime.checkpoints import FORMAT, Checkpoints
 from privorl.runtime.cluster import Cluster, process_group
-from privorl.runtime.files import as_text, resolved, sha256
+from privorl.runtime.files import as_text, resolved
 from privorl.runtime.progress import on_every_rank, say
 from privorl.runtime.sites import ALONE
 from privorl.runtime.threads import sleeping_threads
+from privorl.sources import read
 from privorl.tasks import uncached
-
-
-class Request(BaseModel, frozen=True):
-    """owner/request.json: what was asked for, which `--resume` has to repeat."""
-
-    run_id: str
-    seed: int
-    terms: dict[str, Any]
-    # Of the checkpoints, when the run began.
-    checkpoint_format: int = 1
-
-    @property
-    def entry(self) -> str:
-        """Its name in the ledger. Sites on one machine share the default one, so there each has its own."""
-        site = self.terms.get("sites")
-        return f"{self.run_id}, site {site}" if site and not self.terms["ledger"] else self.run_id
 
 
 def synthesize(
@@ -89,6 +81,7 @@ def synthesize(
     resume: bool = False,
     dry_run: bool = False,
     env: Any = None,
+    bounds: str | None = None,
     sites: bool = False,
     trusted_cluster: bool = False,
 ) -> Run | DryRun:
@@ -96,30 +89,23 @@ def synthesize(
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
     book = None if ledger is None else resolved(ledger)
+    options = Options(ends, finals, actions, precision, person, names, shifted, env=env)
     joined = process_group(device, trusted=trusted_cluster or sites)
     with joined as group, on_every_rank(sites), sleeping_threads(), ExitStack() as held:
         peers = joint.join(group, dry_run) if sites else ALONE
         cluster = Cluster(device=group.device) if sites else group
         run = cluster.on_rank_zero(lambda: _place(out, name_of(data), level, resume))
-        begun = cluster.on_rank_zero(lambda: _begun(run)) if resume else None
-        options = Options(ends, finals, actions, precision, person, names, shifted, env=env)
+        begun = cluster.on_rank_zero(lambda: stored_request(run))
         with uncached() if dry_run else contextlib.nullcontext():
-            job = prepare(data, level, eps, delta, public, schema, options, config, steps, peers.size > 1)
+            job = prepare(
+                data, level, eps, delta, public, schema, options, config, steps, peers.size > 1, bounds
+            )
         job = replace(job, budget=cluster.on_rank_zero(lambda: _admitted(job, book, begun)))
-        if begun:
-            job = replace(job, config=as_begun(job.config, cluster.on_rank_zero(lambda: _request(run).terms)))
+        cluster.on_rank_zero(lambda: _refuse(run, job, begun, peers.size > 1))
         if dry_run:
             return cluster.on_rank_zero(lambda: rehearse(job, size, cluster.device))
 
-        source = Source(
-            data=job.name,
-            schema_file=name_of(schema),
-            parts=job.parts,
-            env=None if env is None else Declared.model_validate(job.data.layout, from_attributes=True),
-            **options.declared,
-            fingerprint=fingerprint(job.data),
-            public_fingerprint=None if job.public is None else fingerprint(job.public),
-        )
+        source = _source(job, schema, options, bounds)
         terms = {
             **job.config.model_dump(exclude={"micro_rows"}),
             "eps": repr(job.budget.epsilon),
@@ -127,31 +113,42 @@ def synthesize(
             "size": size and int(size),
             "seed": seed and int(seed),
         }
-        if len(set(cluster.gather((source.fingerprint, source.public_fingerprint, repr(terms))))) > 1:
+        if len(set(cluster.gather((source.fingerprint, source.public_fingerprint, bounds, repr(terms))))) > 1:
             raise InputError(
                 "The processes read different data or settings. Give every machine the same, or pass --sites "
                 "if each has data of its own."
             )
         run_id = uuid.uuid4().hex
         if peers.size > 1:
-            job, run_id = joint.agree(peers, job, terms | {"public data": source.public_fingerprint}, begun)
+            shared = terms | {"public data": source.public_fingerprint}
+            job, run_id = joint.agree(peers, job, shared, begun.run_id if begun else None)
         terms |= {
             "ledger": book and str(book),
             "sites": f"{peers.rank} of {peers.size}" if peers.size > 1 else None,
         }
+
+        def open_run() -> Request:
+            _lock(run, held)
+            if (request := stored_request(run)) is None:
+                return _begin(run, source, terms, job, book, run_id)
+            if not resume:
+                raise InputError(f"Another run has started in {run.path}. Choose another --out.")
+            if request.outdated and run.release.exists():
+                return request
+            if request.outdated:
+                request = start_afresh(run, request, terms, source, job, book)
+            check_terms(run, request, terms)
+            take_amendments(run, source, job, partial(read, job.name if data is None else data))
+            if charge_of(book, request) is None:
+                _charge(run, request, source, job, book)
+            return request
+
         with _resumable(run):
-            request = cluster.on_rank_zero(lambda: _open(run, source, terms, job, book, resume, run_id, held))
-            sealed = cluster.on_rank_zero(lambda: _finished(book, request))
-            saved = Checkpoints(
-                run.owner / "checkpoints",
-                cluster,
-                sealed,
-                request.run_id,
-                request.checkpoint_format == 1,
-                peers,
-            )
+            request = cluster.on_rank_zero(open_run)
+            saved = cluster.on_rank_zero(lambda: _folder(run, request, book))
+            saved = replace(saved, cluster=cluster, sites=peers)
             if (giver := cluster.on_rank_zero(lambda: joint.holder(peers, run.release))) is None:
-                _produce(run, job, request, size, saved)
+                _produce(run, job, request, size, saved, book)
             if peers.size > 1:
                 if (selection := saved.load_record("census", Selection)) is None:
                     raise saved.unfit("census")
@@ -160,12 +157,32 @@ def synthesize(
         return run
 
 
-def _begun(run: Run) -> str | None:
-    return _request(run).run_id if (run.owner / "request.json").exists() else None
+def _source(job: Job, schema: Any, options: Options, bounds: str | None) -> Source:
+    layout = job.read.layout
+    return Source(
+        data=job.name,
+        schema_file=name_of(schema),
+        parts=job.parts,
+        env=None if options.env is None else Declared.model_validate(layout, from_attributes=True),
+        **options.declared,
+        table=layout.table,
+        bounds=bounds,
+        fingerprint=fingerprint(job.read),
+        changed_cells=job.changed_cells,
+        public=job.public_names,
+        public_fingerprint=None if job.public is None else fingerprint(job.public),
+    )
 
 
-def _request(run: Run) -> Request:
-    return load_record(run.owner / "request.json", Request)
+def _refuse(run: Run, job: Job, begun: Request | None, among_sites: bool) -> None:
+    if run.release.exists():
+        return
+    refuse_unsafe(job)
+    refuse_contradictions(job.data)
+    # A run that has drawn its count goes on, since its noise may have been kind.
+    drawn = begun and not begun.outdated and (run.checkpoints / "census.json").exists()
+    if not drawn and not among_sites:
+        refuse_hopeless(job)
 
 
 def _cost(job: Job) -> dict[str, Any]:
@@ -173,21 +190,24 @@ def _cost(job: Job) -> dict[str, Any]:
     return {"epsilon": budget.epsilon, "delta": budget.delta, "fixed": fixed_steps(job.data.layout, budget)}
 
 
-def _admitted(job: Job, ledger: Path | None, begun: str | None) -> Budget:
+def _admitted(job: Job, ledger: Path | None, begun: Request | None) -> Budget:
     """With whatever more the ledger asks of the plan."""
     if not begun:
         ledgers.check(ledger, unit=job.budget.unit, **_cost(job))
-    return job.budget.model_copy(
-        update={"divergences": ledgers.divergences(ledger, run_id=begun, **_cost(job))}
-    )
+    divergences = ledgers.divergences(ledger, run_id=begun.run_id if begun else None, **_cost(job))
+    return job.budget.model_copy(update={"divergences": divergences})
 
 
-def _finished(ledger: Path | None, request: Request) -> bool:
-    """True for a run whose release was moved away, and for a copy of its folder."""
-    return any(c.finished for c in ledgers.budget(ledger).charges if c.run_id == request.entry)
+def _folder(run: Run, request: Request, ledger: Path | None) -> Checkpoints:
+    """It is sealed for a run whose release was moved away, and for a copy of such a run's folder."""
+    run.checkpoints.mkdir(exist_ok=True)
+    charge = charge_of(ledger, request)
+    return Checkpoints(run.checkpoints, Cluster(), bool(charge and charge.finished), request.run_id)
 
 
-def _produce(run: Run, job: Job, request: Request, size: int | None, saved: Checkpoints) -> None:
+def _produce(
+    run: Run, job: Job, request: Request, size: int | None, saved: Checkpoints, ledger: Path | None
+) -> None:
     saved.cluster.on_rank_zero(lambda: check_checkpoints(saved, job))
     curator = Curator(job.data, job.budget, saved)
     keep_freed_memory()
@@ -196,15 +216,17 @@ def _produce(run: Run, job: Job, request: Request, size: int | None, saved: Chec
         trained = pipeline.train(
             curator, job.config, job.public, Seeded(request.seed, 0, device=curator.device)
         )
+    # Two copies of one stopped run draw different noise. Only one of them may become a release.
+    saved.cluster.on_rank_zero(lambda: ledgers.seal(ledger, request.entry, curator.digest()))
     if not saved.sites.leads:
         say("Waiting for site 0 to draw the release")
         return
 
     featurizer = trained.model.featurizer
-    encoding = featurizer.encoding = _described(featurizer.encoding, job.data.layout.table)
+    encoding = featurizer.encoding
     measured = job.budget.unit != "transition"
     provenance = Provenance(
-        plan=true_plan(curator.plan),
+        plan=curator.plan,
         level=job.config.level,
         layout=encoding.layout,
         run_id=request.run_id,
@@ -214,21 +236,12 @@ def _produce(run: Run, job: Job, request: Request, size: int | None, saved: Chec
         earlier_releases=job.earlier_releases if job.config.pretraining else (),
         sites=job.budget.sites,
         settings=featurizer.config.model_dump(),
-        warnings=selection_warnings(curator) + range_warnings(encoding, curator.plan),
+        warnings=selection_warnings(curator),
         steps_per_episode=encoding.mean_length if measured else None,
         episodes_per_unit=encoding.episodes_per_unit if measured else None,
     )
     size = size or default_size(curator.count, encoding, job.config.level)
     release_samples(run, trained, provenance, size, request.seed, replace(saved, sites=ALONE))
-
-
-def _described(encoding: Encoding, schema: Schema | None) -> Encoding:
-    """With the descriptions as they stand now, which may have been corrected since the checkpoint."""
-    stored = encoding.layout.table
-    if schema is None or stored is None or schema.descriptions == stored.descriptions:
-        return encoding
-    table = stored.model_copy(update={key: getattr(schema, key) for key in WORDS})
-    return encoding.model_copy(update={"layout": encoding.layout.model_copy(update={"table": table})})
 
 
 def _place(out: str | Path | None, name: str | None, level: str, resume: bool) -> Run:
@@ -241,7 +254,7 @@ def _place(out: str | Path | None, name: str | None, level: str, resume: bool) -
     if run.path.exists() and not run.path.is_dir():
         raise InputError(f"{run.path} is a file. Give --out a new folder.")
     refuse_inside_release(run.owner)
-    begun = (run.owner / "request.json").exists()
+    begun = run.request_file.exists()
     if (run.release.exists() or run.release.is_symlink()) and not (resume and begun):
         raise InputError(f"{run.release} already exists, and privorl never overwrites. Choose another --out.")
     if begun and not resume:
@@ -251,19 +264,8 @@ def _place(out: str | Path | None, name: str | None, level: str, resume: bool) -
     return run
 
 
-def _open(
-    run: Run,
-    source: Source,
-    terms: dict[str, Any],
-    job: Job,
-    ledger: Path | None,
-    resume: bool,
-    run_id: str,
-    held: ExitStack,
-) -> Request:
-    """Locks the folder, and charges the run unless this very run was charged before."""
-    run.path.mkdir(parents=True, exist_ok=True)
-    run.owner.mkdir(mode=0o700, exist_ok=True)
+def _lock(run: Run, held: ExitStack) -> None:
+    run.make_owner()
     try:
         held.enter_context(FileLock(run.owner / "lock", timeout=0))
     except Timeout:
@@ -271,69 +273,40 @@ def _open(
             f"Another process is working in {run.path}. Wait for it, or choose another --out."
         ) from None
 
-    path = run.owner / "request.json"
-    fresh = not path.exists()
-    if fresh:
-        if any((run.owner / "checkpoints").glob("*")):
-            raise InputError(f"{run.owner} holds checkpoints of an unknown run. Choose another --out.")
-        seed = secrets.randbelow(MOST_SEED) if terms["seed"] is None else terms["seed"]
-        save_record(run.owner / "source.json", source)
-        save_record(path, Request(run_id=run_id, seed=seed, terms=terms, checkpoint_format=FORMAT))
-    elif not resume:
-        raise InputError(f"Another run has started in {run.path}. Choose another --out.")
-    request, earlier = load_record(path, Request), run.source()
-    if earlier is None or (
-        earlier.fingerprint != source.fingerprint
-        and not matches(job.data, earlier.fingerprint, _schema_of(run))
-    ):
-        if earlier and earlier.options.declared != source.options.declared:
-            given = " ".join(f"--{name} {value}" for name, value in earlier.options.declared.items())
-            raise InputError(f"{run.path} began with {given or 'no reading option'}. Read the data as then.")
-        raise InputError(
-            f"The data or its schema has changed since {run.path} began. Restore it, or start a new run."
-        )
-    if earlier.public_fingerprint != source.public_fingerprint and not (
-        job.public and matches(job.public, earlier.public_fingerprint or "", _schema_of(run))
-    ):
-        raise InputError(
-            f"The public data has changed since {run.path} began. Restore it, or start a new run."
-        )
-    if changed := [
-        name for name, value in ({"sites": None} | request.terms).items() if terms.get(name) != value
-    ]:
-        raise InputError(
-            f"{run.path} began with other settings ({', '.join(changed)}). Repeat them, or start a new run."
-        )
 
-    # A file counts as one source whichever schema reads it.
-    identity = sha256(Path(job.name)) if job.name and Path(job.name).is_file() else earlier.fingerprint
+def _begin(
+    run: Run, source: Source, terms: dict[str, Any], job: Job, ledger: Path | None, run_id: str
+) -> Request:
+    if any(run.checkpoints.glob("*")):
+        raise InputError(f"{run.owner} holds checkpoints of an unknown run. Choose another --out.")
+    seed = secrets.randbelow(MOST_SEED) if terms["seed"] is None else terms["seed"]
+    request = Request(run_id=run_id, seed=seed, terms=terms, checkpoint_format=FORMAT)
+    record(run, source, request)
     try:
-        spent = ledgers.charge(
-            ledger,
-            run_id=request.entry,
-            source=identity,
-            description=as_text(resolved(run.path)),
-            unit=job.budget.unit,
-            new=fresh,
-            **_cost(job),
-        )
+        _charge(run, request, source, job, ledger)
     except PrivorlError:
-        if fresh:
-            path.unlink()
+        run.request_file.unlink()
         raise
+    return request
+
+
+def _charge(run: Run, request: Request, source: Source, job: Job, ledger: Path | None) -> None:
+    spent = ledgers.charge(
+        ledger,
+        run_id=request.entry,
+        source=identity(source),
+        description=as_text(resolved(run.path)),
+        unit=job.budget.unit,
+        aliases=[source.fingerprint, *filter(None, [source.data, *source.parts])],
+        new=True,
+        **_cost(job),
+    )
     if spent.runs > 1 or ledger:
         where = "in this ledger" if ledger else "on this data"
         say(
             f"Spent {where} so far, this run included: ε = {spent.epsilon:g}, δ = {spent.delta:g} "
             f"in {spent.runs} run(s)."
         )
-    (run.owner / "checkpoints").mkdir(exist_ok=True)
-    return request
-
-
-def _schema_of(run: Run) -> Schema | None:
-    path = run.owner / "checkpoints" / "census.json"
-    return load_record(path, Selection).layout.table if path.exists() else None
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeVar
@@ -19,12 +19,12 @@ from privorl.runtime.files import write_whole
 from privorl.runtime.progress import progress
 from privorl.runtime.sites import ALONE, Sites
 
-# Checkpoints of format 2 list what was spent, and each has a stamp: its run, its name and a checksum.
-FORMAT = 2
+# Each checkpoint has a stamp: its run, its name and a checksum. Raise the format whenever the method asks
+# other questions, since stored answers are known only by their position. Stopped runs then start afresh.
+FORMAT = 3
 SECONDS_BETWEEN = 15
 M = TypeVar("M", bound=BaseModel)
 Tensors = dict[str, Tensor]
-Shapes = dict[str, tuple[int, ...]]
 
 
 def save_tensors(path: Path, tensors: Tensors, version: int = 1, origin: str | None = None) -> None:
@@ -98,14 +98,12 @@ class Checkpoints:
     """Only the leader touches the folder. With no folder, nothing is kept.
 
     A `sealed` folder belongs to a run that has spent its budget, so what it lacks is never computed again.
-    Only an `earlier` run, which began with format 1, may hold files without a stamp.
     """
 
     folder: Path | None
     cluster: Cluster
     sealed: bool = False
     run_id: str = ""
-    earlier: bool = True
     # Each site has a folder of its own. One may have stopped a stage short of the others, so on resuming all
     # go through every stage again, with the answers that they stored.
     sites: Sites = ALONE
@@ -160,9 +158,10 @@ class Checkpoints:
         """Of the files of tensors."""
         return sorted(path.stem for path in self.folder.glob("*.safetensors")) if self.folder else []
 
-    def is_format_1(self, name: str) -> bool:
-        path = self._existing(f"{name}.safetensors")
-        return path is not None and "origin" not in metadata(path)
+    def digest(self, names: Iterable[str]) -> str:
+        """Of what is stored under those of these names that hold tensors."""
+        paths = (self._existing(f"{name}.safetensors") for name in sorted(names))
+        return _digest([metadata(path)["sha256"] for path in paths if path])
 
     def load(self, name: str) -> Tensors | None:
         if not (path := self._existing(f"{name}.safetensors")):
@@ -188,15 +187,12 @@ class Checkpoints:
 
     def restore(self, name: str, state: Tensors, found: Tensors) -> None:
         """Copies what was found under `name` into a training's `state`."""
-        self.check_shapes(name, found, {key: tensor.shape for key, tensor in state.items()})
+        if {key: x.shape for key, x in found.items()} != {key: x.shape for key, x in state.items()}:
+            raise self.unfit(name)
         if not (0 <= found["updates"] <= found["spent"] and all(x.isfinite().all() for x in found.values())):
             raise self.unfit(name)
         for key, tensor in state.items():
             tensor.copy_(found[key])
-
-    def check_shapes(self, name: str, found: Tensors, shapes: Shapes) -> None:
-        if {key: tensor.shape for key, tensor in found.items()} != shapes:
-            raise self.unfit(name)
 
     def unfit(self, name: str) -> InputError:
         return InputError(
@@ -205,7 +201,7 @@ class Checkpoints:
         )
 
     def _check_origin(self, name: str, version: int, origin: str | None) -> None:
-        if origin != f"{self.run_id}/{name}" and not (self.earlier and (version, origin) == (1, None)):
+        if (version, origin) != (FORMAT, f"{self.run_id}/{name}"):
             raise self.unfit(name)
 
     def discard(self, name: str) -> None:
