@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,10 +17,12 @@ from privorl.data.schema import read_schema
 from privorl.errors import InputError
 from privorl.formats.archives import reading
 from privorl.formats.environment import with_environment
+from privorl.formats.episodic import is_episode
 from privorl.formats.joining import join
+from privorl.formats.keys import NONE
 from privorl.formats.minari import local_store
-from privorl.formats.objects import is_episode
 from privorl.formats.saving import check_target, save
+from privorl.formats.unread import person_doubt, possible_people
 from privorl.runtime.files import expanded, resolved
 
 __all__ = ["check_target", "inspect", "is_several", "load", "read", "save"]
@@ -42,13 +45,15 @@ def load(
     shifted: str | None = None,
     env: Any = None,
 ) -> Episodes:
-    """Reads a path, a Minari id, a task's name, a MinariDataset, a d3rlpy buffer, a DataFrame, a dict of D4RL
-    arrays, a list of episodes, or a list of any of the others as one data set.
+    """Reads a path, a Minari id, a task's name, a MinariDataset, a d3rlpy buffer, a DataFrame, a dict of
+    arrays, a TensorDict, a list of episodes, or a list of any of the others as one data set.
 
     `schema` describes a table. `env`, a Gymnasium environment, its factory or its id, gives spaces and a
     simulator to data that has none. The others settle what arrays leave open: where episodes end, whether
     their final observations are "stored" or "unknown", whether actions are "discrete" or "continuous", and
-    whether floats have 32 or 64 bits.
+    whether floats have 32 or 64 bits. `person` is the array of people's ids, or "none". `names` gives arrays
+    their roles, as in "rewards=next/reward,terminals=done". `shifted` lists the roles whose rows hold what
+    led to that row's observation, as in "actions,rewards".
     """
     return read(data, schema, Options(ends, finals, actions, precision, person, names, shifted, env=env))
 
@@ -68,6 +73,21 @@ def is_several(data: Any) -> bool:
 
 
 def read(data: Any, schema: Any, options: Options) -> Episodes:
+    """Sensitive data that is read for a run is refused while an unread array could name people."""
+    episodes = _read(data, schema, options)
+    if options.sensitive and options.person not in (None, NONE) and episodes.people is None:
+        raise InputError(
+            f'--person cannot name "{options.person}" in this data. Pass it to privorl.load for Episodes, or '
+            "write it in the schema for a table."
+        )
+    if options.person == NONE:
+        episodes = replace(episodes, unread_ids={})
+    if options.sensitive and options.level and (doubted := possible_people(episodes)):
+        raise InputError(person_doubt(doubted))
+    return episodes
+
+
+def _read(data: Any, schema: Any, options: Options) -> Episodes:
     if is_several(data):
         return _read_several(data, schema, options)
     source = _find(data) if isinstance(data, str | os.PathLike) else data
@@ -85,14 +105,14 @@ def read(data: Any, schema: Any, options: Options) -> Episodes:
         )
     if options.level:
         _check_values(episodes)
-    said = " ".join(episodes.reading.values())
-    unused = [
-        name for name in ("ends", "finals", "precision") if getattr(options, name) and f"--{name}" not in said
-    ]
-    if unused and not isinstance(data, Episodes):
-        notes = (f"--{name} was not used, because the data settles that itself." for name in unused)
-        return replace(episodes, notes=(*episodes.notes, *notes))
-    return episodes
+    if isinstance(data, Episodes):
+        return episodes
+    unused = options.declared.keys() - episodes.used_options
+    if options.sensitive and (fixed := sorted(unused & {"names", "shifted"})):
+        raise InputError(f"This data's format says what each array means. Leave out --{fixed[0]}.")
+    settled = (name for name in ("ends", "finals", "precision") if name in unused)
+    notes = (f"--{name} was not used, because the data settles that itself." for name in settled)
+    return replace(episodes, notes=(*episodes.notes, *notes))
 
 
 def _read_several(data: Sequence[Any], schema: Any, options: Options) -> Episodes:
@@ -101,7 +121,8 @@ def _read_several(data: Sequence[Any], schema: Any, options: Options) -> Episode
         os.fspath(x) if path else f"Part {n}" for n, (x, path) in enumerate(zip(data, named, strict=True), 1)
     ]
     places = [resolved(x) if path else id(x) for x, path in zip(data, named, strict=True)]
-    if twice := [name for n, name in enumerate(names) if places[n] in places[:n]]:
+    counts = Counter(places)
+    if twice := [name for name, place in zip(names, places, strict=True) if counts[place] > 1]:
         raise InputError(f"{twice[0]} is given twice, so its episodes would count twice. Give it once.")
     if schema is not None:
         from privorl.formats import table
@@ -110,7 +131,7 @@ def _read_several(data: Sequence[Any], schema: Any, options: Options) -> Episode
         if all(table.is_table(x) if isinstance(x, Path) else hasattr(x, "columns") for x in found):
             episodes = table.read_table(found, read_schema(schema))
             return episodes if options.env is None else with_environment(episodes, options.env)
-    return join([read(part, schema, options) for part in data], names)
+    return join([_read(part, schema, options) for part in data], names)
 
 
 def _check_values(episodes: Episodes) -> None:
@@ -128,7 +149,7 @@ def _check_values(episodes: Episodes) -> None:
 def inspect(data: Any, schema: Any = None, **options: Any) -> dict[str, Any]:
     """How `load` reads the data. It quotes the data, so it is for the owner only."""
     episodes = load(data, schema, **options)
-    lengths = episodes.lengths
+    lengths, doubted = episodes.lengths, possible_people(episodes)
     return {
         "format": episodes.format,
         "people": None if episodes.people is None else int(episodes.people[-1]) + 1,
@@ -140,7 +161,8 @@ def inspect(data: Any, schema: Any = None, **options: Any) -> dict[str, Any]:
         "actions": [_describe(column) for column in episodes.layout.actions],
         "reading": dict(episodes.reading),
         "checks": [asdict(check) for check in episodes.checks],
-        "notes": list(episodes.notes),
+        "notes": [*episodes.notes, person_doubt(doubted)] if doubted else list(episodes.notes),
+        "possible_people": doubted,
         "ambiguity": episodes.ambiguity,
     }
 

@@ -149,7 +149,7 @@ def test_a_robomimic_file(tmp_path):
         [True, False],
     )
     assert data.next_observations.tolist() == [[3], [4], [5], [11], [12]]
-    assert "Not read: observation.camera." in data.notes
+    assert "Not read: states, obs/camera, next_obs/camera." in data.notes
 
 
 def with_features(folder, *added, **renamed):
@@ -165,9 +165,9 @@ def with_features(folder, *added, **renamed):
 
 @pytest.mark.parametrize(("name", "value"), [("next.truncated", True), ("next.terminated", False)])
 def test_a_lerobot_time_limit_is_no_termination(tmp_path, name, value):
-    write_lerobot(tmp_path, [[(0, 0), (0, 1)]], **{name: [False, value]})
-    assert sources.load(tmp_path).terminated.all()
-    assert not sources.load(with_features(tmp_path, name)).terminated.any()
+    assert sources.load(write_lerobot(tmp_path / "plain", [[(0, 0), (0, 1)]])).terminated.all()
+    folder = write_lerobot(tmp_path / "flagged", [[(0, 0), (0, 1)]], **{name: [False, value]})
+    assert not sources.load(with_features(folder, name)).terminated.any()
 
 
 def test_lerobot_features_may_be_called_state_and_actions(tmp_path):

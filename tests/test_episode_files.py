@@ -290,7 +290,7 @@ def test_a_lerobot_folder(tmp_path, files):
     [
         ({"version": "v4.0"}, "format v4.0"),
         ({"observation.state": [[0.0], [0.0, 1.0, 2.0]]}, "differ in length"),
-        ({"action": [None, 1.0]}, "empty cells"),
+        ({"action": [None, 1.0]}, 'step 0: "action" is NaN'),
         ({"action": ["up", "down"]}, '"action" holds text'),
     ],
 )
@@ -317,4 +317,4 @@ def test_real_files(samples, name, format, episodes, steps, widths, terminated):
         *widths,
         terminated,
     )
-    assert bool(report["ambiguity"]) == ("maze" in name)
+    assert bool(report["ambiguity"]) == ("maze" in name) and not report["possible_people"]

@@ -65,6 +65,11 @@ class Episodes:
     warnings: tuple[str, ...] = ()
     # For `inspect`. Like the notes, they never reach a release or a log.
     checks: tuple[Check, ...] = ()
+    # Unread arrays that may name people, with some of their values. Unless it has people, such data is not
+    # synthesized until the owner says who the person is.
+    unread_ids: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
+    # The reading options that had a say.
+    used_options: frozenset[str] = frozenset()
 
     def __len__(self) -> int:
         return len(self.lengths)

@@ -10,7 +10,7 @@ from privorl.errors import InputError
 
 # A format's `load(source, options)` gets a Path or an object in memory, and returns None for what is not
 # its own. It is imported only once the formats before it have declined.
-FORMATS = ("objects", "minari", "d3rlpy", "robomimic", "flat", "lerobot", "table")
+FORMATS = ("minari", "episodic", "flat", "lerobot", "table")
 _PICKLES = (".pkl", ".pickle", ".p", ".pt", ".pth", ".d3", ".joblib")
 
 
@@ -30,12 +30,13 @@ def read(source: Any, options: Options) -> Episodes:
     if not isinstance(source, Path):
         raise InputError(
             f"A {type(source).__name__} cannot be read. Pass a path, a Minari id, a task's name, Episodes, "
-            "a MinariDataset, a d3rlpy buffer, a DataFrame, a dict of arrays, or a list of episodes or "
-            "of files."
+            "a MinariDataset, a d3rlpy buffer, a DataFrame, a dict of arrays, a TensorDict, or a list of "
+            "episodes or of files."
         )
     if source.is_dir():
         raise InputError(
-            f"{source} is not a Minari data set (data/main_data.hdf5), a LeRobot one (meta/info.json) or a "
-            "finished run. Name the data set's own folder, or a file."
+            f"{source} is not a Minari data set (data/main_data.hdf5), a LeRobot one (meta/info.json with a "
+            "codebase_version), a folder of NPZ files or a finished run. Name the data set's own folder, "
+            "or a file."
         )
     raise InputError(f"{source} is in no known format. Use HDF5, NPZ, CSV, TSV, Parquet or xlsx.")

@@ -1,23 +1,26 @@
-"""Named arrays in HDF5 and NPZ files. A header is checked before its array is read."""
+"""Named arrays in HDF5 and NPZ files, or in memory. A header is checked before its array is read."""
 
 import contextlib
 import math
 import zipfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import h5py
 import numpy as np
-from h5py import h5d, h5l, h5s
+from h5py import h5a, h5d, h5g, h5l, h5s
 
-from privorl.data.limits import check_size
+from privorl.data.limits import check_size, check_unpacked
 from privorl.errors import InputError, PrivorlError
 from privorl.formats.spaces import refuse_image
 
 # Deflate cannot shrink anything by more than 1,032 times.
 MAX_COMPRESSION = 1100
+# Stands for an array that cannot be opened.
+UNREADABLE = np.zeros(1, "V1")
 Shape = tuple[int, ...]
 # Each type and row shape in which the pieces of one array are stored, with the first piece that has it.
 Variants = dict[tuple[np.dtype, Shape], str]
@@ -25,6 +28,10 @@ Variants = dict[tuple[np.dtype, Shape], str]
 
 def _bytes(name: str) -> bytes:
     return name.encode(errors="surrogateescape")
+
+
+def _text(name: bytes) -> str:
+    return name.decode(errors="surrogateescape")
 
 
 def printable(name: str) -> str:
@@ -48,132 +55,160 @@ def reading(place: str | Path) -> Iterator[None]:
         ) from error
 
 
+class Room:
+    """Adds up the bytes that a file's arrays claim, so that a small file cannot exhaust the memory."""
+
+    def __init__(self, place: str, paths: Sequence[Path]) -> None:
+        self.place, self.packed, self.unpacked = place, sum(path.stat().st_size for path in paths), 0
+
+    def add(self, size: int) -> None:
+        check_unpacked(self.place, self.unpacked + size, self.packed)
+        self.unpacked += size
+
+
 class Archive(ABC):
-    """Arrays of numbers under names such as "observations/position"."""
+    """Arrays under names such as "observations/position"."""
 
-    place: str
-    file_size: float = math.inf
+    names: list[str]
 
-    @abstractmethod
-    def names(self) -> list[str]:
-        """The names at the top."""
-
-    def leaves(self, name: str) -> list[str]:
-        """The array of this name, or the arrays in the group of this name."""
-        return [name]
-
-    def members(self, name: str) -> list[str]:
-        """What lies in a group, with no look at it."""
-        return self.leaves(name)
-
-    def parts(self, name: str, root: str) -> dict[str, np.ndarray]:
-        """The leaves, called "root.position" and so on, of data that declares no space."""
-        arrays = {}
-        for leaf in self.leaves(name):
-            shape, dtype = self.header(leaf)
-            refuse_image(f'{self.place}, "{leaf}"', shape[1:], dtype, declared=False)
-            arrays[root + printable(leaf[len(name) :]).replace("/", ".")] = self.read(leaf)
-        return arrays
-
-    def variants(self, name: str) -> Variants:
-        """The types of the rows, where each can have its own."""
-        return {}
+    def __init__(self, place: str, room: Room | None = None) -> None:
+        self.place, self.room, self._counted = place, room, set[str]()
 
     @abstractmethod
     def header(self, name: str) -> tuple[Shape, np.dtype]:
         """What the file claims, unchecked."""
 
     @abstractmethod
-    def read(self, name: str, text: bool = False) -> np.ndarray:
-        """With `text`, it may also hold words, as ids do."""
+    def _read(self, name: str) -> np.ndarray: ...
 
     @abstractmethod
     def attribute(self, name: str) -> Any:
         """A text, a number or a list about the whole file, or None."""
 
-    def shape(self, name: str, text: bool = False) -> Shape:
-        return self._checked(name, *self.header(name), text)
+    def variants(self, name: str) -> Variants:
+        """The types of the rows, where each can have its own."""
+        return {}
 
-    def _checked(self, name: str, shape: Shape, dtype: np.dtype, text: bool) -> Shape:
-        place = f'{self.place}, "{name}"'
+    def is_list(self, name: str) -> bool:
+        """Whether the array has rows, with a single value in each."""
+        shape = self.header(name)[0]
+        return bool(shape) and math.prod(shape[1:]) == 1
+
+    def parts(self, leaves: Mapping[str, str], declared: bool = False) -> dict[str, np.ndarray]:
+        """The arrays of an observation or an action, by label. `declared` is for data with spaces."""
+        for leaf in leaves.values():
+            shape, dtype = self.header(leaf)
+            if not shape:
+                raise InputError(
+                    f'{self.place}: "{leaf}" is not an array of numbers, or its rows differ in length.'
+                )
+            refuse_image(f'{self.place}, "{leaf}"', shape[1:], dtype, declared)
+        return {label: self.read(leaf) for label, leaf in leaves.items()}
+
+    def read(self, name: str, text: bool = False, stacked: bool = False) -> np.ndarray:
+        """With `text`, it may also hold words, as ids do. With `stacked`, its first axis counts episodes."""
+        self.shape(name, text, stacked)
+        return self._read(name)
+
+    def shape(self, name: str, text: bool = False, stacked: bool = False) -> Shape:
+        (shape, dtype), place, rows = self.header(name), f'{self.place}, "{name}"', 1 + stacked
         if dtype.kind not in ("biufSUO" if text else "biuf"):
             raise InputError(
-                f"{place} holds text or Python objects, and privorl reads only numbers. "
-                "Save it as one array of numbers, or leave it out."
+                f"{place} holds text, objects or rows that differ in length, and is not an array of numbers. "
+                "Save it as one, or leave it out."
             )
-        refuse_image(place, shape[1:], dtype)
-        check_size(place, math.prod(shape[:1]), math.prod(shape[1:]))
-        if math.prod(shape) * dtype.itemsize > MAX_COMPRESSION * self.file_size:
-            raise InputError(
-                f"{place} claims the shape {shape}, more than the file can hold. Export it again."
-            )
+        refuse_image(place, shape[rows:], dtype)
+        check_size(place, math.prod(shape[:rows]), math.prod(shape[rows:]))
+        if self.room and name not in self._counted:
+            if (size := math.prod(shape) * dtype.itemsize) > MAX_COMPRESSION * self.room.packed:
+                raise InputError(
+                    f"{place} claims the shape {shape}, more than the file can hold. Export it again."
+                )
+            self.room.add(size)
+            self._counted.add(name)
         return shape
 
 
 class Hdf5Archive(Archive):
-    """Uses h5py's low level, which is several times faster for a file of many short episodes."""
+    """A file or one of its groups. h5py's low level is several times faster for many short episodes.
 
-    def __init__(self, file: h5py.File, path: Path) -> None:
-        self.file, self.place, self.file_size = file, str(path), path.stat().st_size
+    Links are refused, since they could bring another of the owner's files into a release.
+    """
 
-    def names(self) -> list[str]:
-        return self.children("/")
+    def __init__(self, root: h5g.GroupID, place: str, room: Room | None) -> None:
+        super().__init__(place, room)
+        self.root = root
+        self._last: tuple[str | None, Any] = None, None
 
-    def children(self, group: str) -> list[str]:
-        names = (name if isinstance(name, bytes) else name.encode() for name in self.file[_bytes(group)])
-        return [name.decode(errors="surrogateescape") for name in names]
+    @cached_property
+    def names(self) -> list[str]:  # type: ignore[override]
+        """The arrays, and then the attributes, whose names start with "@"."""
+        links: list[tuple[bytes, int]] = []
+        attributes: list[bytes] = []
+        self.root.links.visit(lambda name, info: links.append((name, info.type)), info=True)
+        h5a.iterate(self.root, lambda name: attributes.append(b"@" + name))
+        arrays = [name for name, kind in links if kind != h5l.TYPE_HARD or not self._is_group(name)]
+        return [_text(name) for name in (*sorted(arrays, key=lambda name: name.split(b"/")), *attributes)]
 
     def has(self, name: str) -> bool:
-        """Also refuses links, which could bring another of the owner's files into a release."""
-        parts, links = _bytes(name).split(b"/"), self.file.id.links
+        parts = _bytes(name).split(b"/")
         for depth in range(1, len(parts) + 1):
             path = b"/".join(parts[:depth])
-            if not links.exists(path):
+            if not self.root.links.exists(path):
                 return False
-            if links.get_info(path).type != h5l.TYPE_HARD:
+            if self.root.links.get_info(path).type != h5l.TYPE_HARD:
                 raise self._elsewhere(name)
         return True
 
-    def members(self, name: str) -> list[str]:
-        inside = isinstance(self.file.get(name, getlink=True), h5py.HardLink) and self.is_group(name)
-        return [f"{name}/{key}" for key in self.children(name)] if inside else []
+    def _is_group(self, name: bytes) -> bool:
+        return h5g.get_objinfo(self.root, name).type == h5g.GROUP
 
-    def is_group(self, name: str) -> bool:
-        return self.has(name) and isinstance(self.file[_bytes(name)], h5py.Group)
+    def groups(self, parent: str = "") -> list[str]:
+        """The groups and the links that lie directly in `parent`."""
+        if parent and not (self.has(parent) and self._is_group(_bytes(parent))):
+            return []
+        prefix, links = _bytes(parent and f"{parent}/"), self.root.links
+        names = (prefix + name for name in h5g.open(self.root, prefix or b"."))
+        return [_text(n) for n in names if links.get_info(n).type != h5l.TYPE_HARD or self._is_group(n)]
 
-    def leaves(self, name: str) -> list[str]:
-        if self.is_group(name):
-            return [leaf for key in sorted(self.children(name)) for leaf in self.leaves(f"{name}/{key}")]
-        return [name]
+    def group(self, name: str, called: str = "") -> "Hdf5Archive":
+        root = h5g.open(self.root, self._existing(name))
+        return Hdf5Archive(root, f"{self.place}, {called or printable(name)}", self.room)
 
     def header(self, name: str) -> tuple[Shape, np.dtype]:
-        dataset = self._dataset(name)
-        return dataset.shape, dataset.dtype
+        stored = self._open(name)
+        return stored.shape, stored.dtype
 
-    def read(self, name: str, text: bool = False) -> np.ndarray:
-        dataset = self._dataset(name)
-        array = np.empty(self._checked(name, dataset.shape, dtype := dataset.dtype, text), dtype)
-        dataset.read(h5s.ALL, h5s.ALL, array)
+    def _read(self, name: str) -> np.ndarray:
+        stored = self._open(name)
+        array = np.empty(stored.shape, stored.dtype)
+        if name.startswith("@"):
+            stored.read(array)
+        else:
+            stored.read(h5s.ALL, h5s.ALL, array)
         return array
 
     def attribute(self, name: str) -> Any:
-        return self.file.attrs.get(name)
+        return h5py.Group(self.root).attrs.get(name)
 
-    def text(self, name: str) -> str:
-        """A data set that holds one short text."""
-        dataset = self._dataset(name)
-        if dataset.shape != () or dataset.dtype.itemsize > 1000:
-            raise ValueError(f'"{name}" is not a short text')
-        return h5py.Dataset(dataset).asstr()[()]
+    def _open(self, name: str) -> h5d.DatasetID | h5a.AttrID:
+        """The last array stays open, since its header is read several times."""
+        if name != self._last[0]:
+            is_attribute = name.startswith("@")
+            self._last = name, h5a.open(self.root, _bytes(name[1:])) if is_attribute else self._dataset(name)
+        return self._last[1]
 
     def _dataset(self, name: str) -> h5d.DatasetID:
-        if not self.has(name):
-            raise InputError(f'{self.place} has no "{name}". Copy or export it again.')
-        dataset = h5d.open(self.file.id, _bytes(name))
+        dataset = h5d.open(self.root, self._existing(name))
         properties = dataset.get_create_plist()
         if properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
             raise self._elsewhere(name)
         return dataset
+
+    def _existing(self, name: str) -> bytes:
+        if not self.has(name):
+            raise InputError(f'{self.place} has no "{name}". Copy or export it again.')
+        return _bytes(name)
 
     def _elsewhere(self, name: str) -> InputError:
         return InputError(
@@ -184,22 +219,13 @@ class Hdf5Archive(Archive):
 
 class NpzArchive(Archive):
     def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
-        self.file, self.place, self.file_size = file, str(path), path.stat().st_size
+        super().__init__(str(path), Room(str(path), [path]))
+        self.file = file
         self.files = {m.filename[:-4]: m for m in file.infolist() if m.filename.endswith(".npy")}
-
-    def names(self) -> list[str]:
-        return list(dict.fromkeys(name.split("/")[0] for name in self.files))
-
-    def leaves(self, name: str) -> list[str]:
-        return sorted(key for key in self.files if f"{key}/".startswith(f"{name}/"))
-
-    def read(self, name: str, text: bool = False) -> np.ndarray:
-        # Its Python objects are pickles.
-        self.shape(name, text and self.header(name)[1].kind != "O")
-        return self._read(name)
+        self.names = sorted(self.files)
 
     def attribute(self, name: str) -> Any:
-        return self._read(name).tolist() if name in self.files else None
+        return self.read(name, text=True).tolist() if name in self.files else None
 
     def header(self, name: str) -> tuple[Shape, np.dtype]:
         with self.file.open(self.files[name]) as stream:
@@ -209,41 +235,71 @@ class NpzArchive(Archive):
 
     def _read(self, name: str) -> np.ndarray:
         shape, dtype = self.header(name)
-        room = min(self.files[name].file_size, MAX_COMPRESSION * self.file_size)
-        if math.prod(shape) * dtype.itemsize > room:
+        if dtype.hasobject:
+            raise InputError(
+                f'{self.place}, "{name}" holds Python objects, which privorl does not unpickle. Save it as '
+                "numbers, or as text with astype(str)."
+            )
+        if math.prod(shape) * dtype.itemsize > self.files[name].file_size:
             raise ValueError(f'"{name}" is shorter than its shape {shape} says')
         with self.file.open(self.files[name]) as stream:
             return np.lib.format.read_array(stream, allow_pickle=False)
 
 
 class MemoryArchive(Archive):
-    """A dict of arrays, such as D4RL's `get_dataset` returns."""
+    """A dict of arrays, lists or tensors, perhaps nested. With `tuples`, a tuple of arrays is a group."""
 
-    place = "The dict of arrays"
+    def __init__(self, arrays: Mapping[str, Any], place: str = "The dict of arrays", tuples: bool = False):
+        super().__init__(place)
+        self.values = dict(_flattened(arrays, "", tuples))
+        self.names = list(self.values)
+        self._arrays: dict[str, np.ndarray] = {}
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
-        self.arrays = arrays
-
-    def names(self) -> list[str]:
-        return list(self.arrays)
+    def _array(self, name: str) -> np.ndarray:
+        if name not in self._arrays:
+            try:
+                self._arrays[name] = np.asarray(self.values[name])
+            except (ValueError, TypeError, RuntimeError):
+                self._arrays[name] = np.asarray(None)
+        return self._arrays[name]
 
     def header(self, name: str) -> tuple[Shape, np.dtype]:
-        array = np.asarray(self.arrays[name])
-        return array.shape, array.dtype
+        return self._array(name).shape, self._array(name).dtype
 
-    def read(self, name: str, text: bool = False) -> np.ndarray:
-        self.shape(name, text)
-        return np.array(self.arrays[name])  # A copy, because readers work in place.
+    def _read(self, name: str) -> np.ndarray:
+        return self._array(name).copy()  # Readers work in place.
 
     def attribute(self, name: str) -> Any:
-        return self.arrays.get(name)
+        return self.values.get(name)
 
     def variants(self, name: str) -> Variants:
-        rows = () if hasattr(self.arrays[name], "__array__") else map(np.asarray, self.arrays[name])
+        rows = map(np.asarray, self.values[name]) if isinstance(self.values[name], list | tuple) else ()
         found: Variants = {}
         for i, row in enumerate(rows):
             found.setdefault((row.dtype, row.shape), f"{self.place}, row {i}")
         return found
+
+
+def _flattened(value: Any, name: str, tuples: bool) -> Iterator[tuple[str, Any]]:
+    """A dict's parts by sorted key, and a tuple's by position. A list of dicts is a dict of lists."""
+    listed = isinstance(value, list) or (
+        isinstance(value, np.ndarray) and value.dtype == object and value.ndim
+    )
+    if listed and len(value) and all(isinstance(step, Mapping) for step in value):
+        # Gymnasium gives some infos only on the steps where they apply.
+        absent = False if name.startswith("info") else None
+        value = {key: [step.get(key, absent) for step in value] for key in set().union(*value)}
+    parts: list[tuple[Any, Any]]
+    if isinstance(value, Mapping):
+        # Iterating over a TensorDict gives its rows.
+        parts = [(key, value[key]) for key in sorted(value.keys(), key=str)]
+    elif tuples and isinstance(value, tuple) and all(isinstance(x, np.ndarray | Mapping) for x in value):
+        parts = list(enumerate(value))
+    else:
+        yield name, value.detach().cpu() if hasattr(value, "detach") else value
+        return
+    for key, part in parts:
+        yield from _flattened(part, f"{name}/{key}" if name else str(key), tuples)
 
 
 def bound_cache(file: h5py.File) -> None:
@@ -258,7 +314,7 @@ def bound_cache(file: h5py.File) -> None:
 def open_hdf5(path: Path) -> Iterator[Hdf5Archive]:
     with reading(path), h5py.File(path, "r") as file:
         bound_cache(file)
-        yield Hdf5Archive(file, path)
+        yield Hdf5Archive(file["/"].id, str(path), Room(str(path), [path]))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
 """The last stage of every array reader: from the file's arrays to checked Episodes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,9 @@ from privorl.data.layout import Column, Layout
 from privorl.data.limits import check_episode, check_values
 from privorl.data.options import Options
 from privorl.errors import InputError
-from privorl.formats.archives import Variants
+from privorl.formats.archives import Archive, Variants
 from privorl.formats.coding import Coding, Locate
+from privorl.formats.grouping import with_people
 
 # The parts of an observation or an action by name, each with a row for every step.
 Arrays = dict[str, np.ndarray]
@@ -27,15 +28,22 @@ class Raw:
     place: str
     observations: Arrays
     actions: Arrays
-    rewards: np.ndarray
+    # None where the data has no rewards.
+    rewards: np.ndarray | None
     lengths: np.ndarray
     terminated: np.ndarray
     has_final: np.ndarray
     # A file gives every step's next observation, or each episode's final one, or neither.
     following: Arrays | None = None
     finals: Arrays | None = None
-    # The file's number for each episode. Messages name rows without it.
-    ids: Sequence[int] | None = None
+    # The file's number or name for each episode. Messages name rows without it.
+    ids: Sequence[int | str] | None = None
+    # Each episode's person. Episodes are sorted by them, unless they are `in_order` already.
+    people: np.ndarray | None = None
+    in_order: bool = False
+    # As in Episodes.
+    unread_ids: dict[str, frozenset[str]] = field(default_factory=dict)
+    used_options: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     ambiguity: str | None = None
     scores: tuple[float, float] | None = None
@@ -65,16 +73,42 @@ def one_each(array: np.ndarray, place: str, name: str) -> np.ndarray:
     return array.reshape(count_values(array.shape, place, name))
 
 
+def read_flags(archive: Archive, roles: Mapping[str, str], wanted: Sequence[str]) -> Arrays:
+    """The flags of those of the `wanted` roles that the data has. A mask's zeros count as terminal flags."""
+    found, place = {}, archive.place
+    for role in (role for role in wanted if role in roles):
+        name = roles[role]
+        array = one_each(np.atleast_1d(archive.read(name)), place, name)
+        found[role] = array == 0 if role == "masks" else flags(array, place, name)
+    if (masked := found.get("masks")) is not None and (masked != found.setdefault("terminals", masked)).any():
+        raise InputError(
+            f'{place}: "{roles["terminals"]}" and the zeros of "{roles["masks"]}" mark different ends. '
+            f"Pass --names dones={roles['terminals']} if that marks every kind of end, or --names "
+            f"unread={roles['masks']}."
+        )
+    return found
+
+
 def flags(array: np.ndarray, place: str, name: str) -> np.ndarray:
-    array = one_each(array, place, name)
     if array.dtype != bool and (wrong := np.flatnonzero((array != 0) & (array != 1))).size:
         raise InputError(f'{place}, row {wrong[0]}: "{name}" is {array[wrong[0]]}. A flag must be 0 or 1.')
     return array.astype(bool, copy=False)
 
 
-def assemble(raw: Raw, layout: Layout, format: str, options: Options, ours: bool = False) -> Episodes:
-    """`ours` is for a file that privorl wrote, which opens whatever its values."""
-    steps, last = len(raw.rewards), np.cumsum(raw.lengths) - 1
+def assemble(
+    raw: Raw,
+    layout: Layout,
+    format: str,
+    options: Options,
+    ours: Callable[[Episodes], Episodes] | None = None,
+) -> Episodes:
+    """`ours` applies the record of a file that privorl wrote. Such a file opens whatever its values."""
+    steps, last = int(raw.lengths.sum()), np.cumsum(raw.lengths) - 1
+    notes, reading = list(raw.notes), {"format": format, **raw.reading}
+    if raw.rewards is None:
+        layout = layout.model_copy(update={"reward": Column(name="reward", low=0, high=0)})
+        raw.rewards, reading["rewards"] = np.zeros(steps, np.float32), "none, so zero"
+        notes.append("There are no rewards, so they are zero.")
     if not layout.actions:
         raise InputError(f"{raw.place}: the actions have no values. Save at least one for each step.")
     if not raw.ambiguity:
@@ -106,14 +140,13 @@ def assemble(raw: Raw, layout: Layout, format: str, options: Options, ours: bool
     unknown = last[~raw.has_final]
     following[unknown] = observations[unknown]
 
-    notes, reading = list(raw.notes), {"format": format, **raw.reading}
     if len(unknown):
         notes.append(f"The observation after the last action is unknown in {len(unknown):,} episode(s).")
     notes += _outside(observations, layout.observations, "observation")
     notes += _outside(actions, layout.actions, "action")
     if options.precision:
         reading["precision"] = f"{options.precision} bits, by --precision"
-    return Episodes(
+    episodes = Episodes(
         layout,
         observations,
         actions,
@@ -127,7 +160,11 @@ def assemble(raw: Raw, layout: Layout, format: str, options: Options, ours: bool
         ambiguity=raw.ambiguity,
         reference_scores=raw.scores,
         reading=reading,
+        unread_ids=raw.unread_ids,
+        used_options=frozenset({"precision", *raw.used_options}),
     )
+    episodes = ours(episodes) if ours else episodes
+    return episodes if raw.people is None else with_people(episodes, raw.people, raw.in_order)
 
 
 def _floats(raw: Raw, role: str, columns: Sequence[Column], arrays: Arrays, options: Options) -> Any:

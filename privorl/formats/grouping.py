@@ -1,13 +1,16 @@
 """Brings together the rows that share an id."""
 
+from dataclasses import replace
+
 import numpy as np
 
+from privorl.data.episodes import Episodes, id_texts
 from privorl.errors import InputError
 
 
 def check_ids(ids: np.ndarray, place: str, name: str) -> np.ndarray:
     """Numbers or words."""
-    ids = ids.astype(bytes) if ids.dtype == object and isinstance(ids[0], bytes) else ids
+    ids = ids.astype(bytes) if ids.dtype == object and all(isinstance(id, bytes) for id in ids) else ids
     blank = ~np.isfinite(ids) if ids.dtype.kind in "biuf" else np.isin(ids, np.array([""], ids.dtype))
     if ids.dtype == object:
         blank |= [not isinstance(id, str) for id in ids]
@@ -31,6 +34,15 @@ def group(ids: list[np.ndarray], time: np.ndarray | None = None) -> np.ndarray |
         if time is None or (last[:-1] | (time[1:] >= time[:-1])).all():
             return None
     return np.lexsort([*([] if time is None else [time]), *map(_codes, reversed(ids))])
+
+
+def with_people(episodes: Episodes, ids: np.ndarray, in_order: bool = False) -> Episodes:
+    """`ids` has each episode's person. With `in_order`, a person's episodes lie together already."""
+    if not in_order and (ids[1:] < ids[:-1]).any():
+        order = np.argsort(ids, kind="stable")
+        episodes, ids = replace(episodes, people=None).select(order), ids[order]
+    first = np.roll(changes(ids), 1)
+    return replace(episodes, people=np.cumsum(first) - 1, person_ids=id_texts(ids[first]))
 
 
 def _codes(ids: np.ndarray) -> np.ndarray:

@@ -1,26 +1,36 @@
 """Several files or objects as one data set."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+
+import numpy as np
 
 from privorl.data.episodes import Episodes, concatenate, with_values_of
 from privorl.data.layout import Column
 from privorl.data.limits import check_size
 from privorl.errors import InputError
+from privorl.formats.grouping import with_people
+from privorl.formats.keys import listed
 
 
 def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
     """No episode runs on from one part into the next."""
+    if len(parts) == 1:
+        return parts[0]
     first = parts[0]
     layout = with_values_of(
         first.layout, [p for p in parts if len(p.layout.columns) == len(first.layout.columns)]
     )
+    named = any(part.people is not None for part in parts)
     for part, name in zip(parts, names, strict=True):
-        if part.people is not None and len(parts) > 1:
+        if part.person_ids is None and named:
             raise InputError(
-                f"{name} names people, and one who is in two parts would be protected as two. Join the parts "
-                "into one file or DataFrame."
+                f"{name} does not give people's ids, unlike another part or the data that it was made from. "
+                "One who is in two parts would be protected as two. Give parts that all have the ids."
             )
+        if part.layout.reward != layout.reward:
+            raise InputError(f"{name} cannot join {names[0]}: their rewards differ in kind, or one has none.")
         ours, theirs = (
             [*map(_described, x.observations), "|", *map(_described, x.actions)]
             for x in (layout, part.layout)
@@ -37,14 +47,19 @@ def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
             layout = layout.model_copy(update={"env_spec": None, "eval_env_spec": None})
     check_size("The parts together", sum(part.steps for part in parts), len(layout.columns) - 1)
     same = all(part.reading == first.reading for part in parts)
-    return replace(
+    unread_ids: dict[str, frozenset[str]] = defaultdict(frozenset)
+    notes = defaultdict(list)
+    for part, name in zip(parts, names, strict=True):
+        for array, ids in part.unread_ids.items():
+            unread_ids[array] |= ids
+        for note in part.notes:
+            notes[note].append(name)
+    joined = replace(
         concatenate([part.recode(layout) for part in parts]),
-        people=first.people,
-        person_ids=first.person_ids,
+        unread_ids=dict(unread_ids),
+        used_options=frozenset().union(*(part.used_options for part in parts)),
         format=" and ".join(dict.fromkeys(part.format for part in parts)),
-        notes=tuple(
-            f"{name}: {note}" for part, name in zip(parts, names, strict=True) for note in part.notes
-        ),
+        notes=tuple(f"{listed(where, 3)}: {note}" for note, where in notes.items()),
         ambiguity=next((part.ambiguity for part in parts if part.ambiguity), None),
         reference_scores=first.reference_scores if len({p.reference_scores for p in parts}) == 1 else None,
         reading=first.reading
@@ -53,6 +68,9 @@ def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
         warnings=tuple(dict.fromkeys(warning for part in parts for warning in part.warnings)),
         checks=tuple(check for part in parts for check in part.checks),
     )
+    if not named:
+        return joined
+    return with_people(joined, np.concatenate([part.person_ids[part.people] for part in parts]))  # type: ignore[index]
 
 
 def _described(column: Column) -> Column:

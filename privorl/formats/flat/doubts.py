@@ -10,12 +10,14 @@ from typing import NamedTuple
 import numpy as np
 
 from privorl.formats.assembly import Arrays
-from privorl.formats.flat.ends import Signals, apply_rule, meaning
+from privorl.formats.flat.ends import Signals, meaning
 
 # The rows and columns that are searched for leaps.
 SAMPLE = 20_000, 64
 # This many rows of zeros at a file's end are a buffer's unfilled part.
 BLANK_ROWS = 16
+# This many ends right after another are no accident.
+END_RUNS = 3
 # Where this share of episodes ends in the next one's first observation, that is no accident.
 SHIFTED = 0.9
 
@@ -29,79 +31,60 @@ class Doubt(NamedTuple):
         return f"{place}: {self.cause} Pass {choices}."
 
 
-def likeliest(signals: Signals) -> tuple[str, Doubt | None]:
-    """The rule that the flags point to, and why even that is unsure."""
+def doubt_flags(signals: Signals, last: np.ndarray, observations: Arrays) -> Doubt | None:
+    """Why `last`, which the file's names gave, may be wrong."""
     terminals, timeouts, follows = signals
     flagged = terminals | timeouts
     if flagged.all():
-        return "flags", None
+        return None
     if not flagged.any():
         rules = (*["jumps"] * (follows is not None), "N", "rows", "single")
-        return "single" if follows is None else "jumps", Doubt("no flag marks the end of an episode.", rules)
-    rule, doubt = _by_flags(signals)
+        return Doubt("no flag marks the end of an episode.", rules)
     if follows is not None and (jumps := np.count_nonzero(~follows[:-1] & ~flagged[:-1])):
         cause = (
             f"{jumps:,} row(s) have no end flag, yet the next row does not carry on from their next "
             "observation. Flags are missing, or the rows are shuffled and can only be protected as "
             "transitions."
         )
-        doubt = Doubt(cause, ("jumps", "flags"))
-    return rule, doubt
-
-
-def _by_flags(signals: Signals) -> tuple[str, Doubt | None]:
-    terminals, timeouts, follows = signals
-    repeated = signals.repeated
-    inner = (terminals & ~timeouts)[:-1]
-    runs_on = follows is not None and inner.any() and follows[:-1][inner].all()
-    cuts = np.flatnonzero(timeouts)
-    goals = "timeouts" if len(cuts) else "single"
-    # A time limit that comes at fixed intervals was not restarted by the terminal flags in between.
-    regular = len(cuts) > 1 and np.ptp(np.diff(cuts)) == 0 and abs(cuts[0] + 1 - (cuts[1] - cuts[0])) <= 1
-
-    if not repeated.any():
-        if runs_on and not len(cuts):
-            cause = (
-                "the next observations run on through every terminal flag, so the flags may only mark goals."
-            )
-            return "flags", Doubt(cause, ("flags", goals))
-        rows = np.flatnonzero(apply_rule("flags", signals, ""))
-        if regular and len(cuts) > 2 and np.ptp(np.diff(rows, prepend=-1)[timeouts[rows]]) > 1:
-            cause = (
-                "timeouts come at fixed intervals whatever the terminal flags, so those may only mark goals."
-            )
-            return "flags", Doubt(cause, ("flags", goals))
-        return "flags", None
-
-    if follows is not None and not runs_on and (follows | terminals | timeouts)[:-1].all():
-        return "restarts", None
-    # Where a timeout closes each run's episode, the terminal flags mark a state and end nothing.
-    stretches = np.searchsorted(cuts, np.flatnonzero(terminals & ~repeated))
-    one_run_each = stretches[-1] < len(cuts) and (np.diff(stretches) > 0).all()
-    if one_run_each or (regular and (len(cuts) > 2 or timeouts[-1])):
-        return "timeouts", None
-    return "runs", _repeats(signals, "flags", "runs", goals)
-
-
-def _repeats(signals: Signals, *rules: str) -> Doubt:
-    cause = (
-        f"{np.count_nonzero(signals.repeated):,} of {np.count_nonzero(signals.terminals):,} terminal flags "
-        "come right after another. They may be one-step episodes, repeat one ending, or only mark goals."
-    )
-    return Doubt(cause, rules)
-
-
-def doubt_flags(signals: Signals, last: np.ndarray, observations: Arrays) -> Doubt | None:
-    """Why `last`, which the file's names gave, may be wrong."""
-    rule, doubt = likeliest(signals)
-    if doubt:
+        return Doubt(cause, ("jumps", "flags"))
+    if doubt := _doubt_terminals(signals, last):
         return doubt
-    if not np.array_equal(last, apply_rule(rule, signals, "")):
-        return _repeats(signals, rule, "flags")
-    if signals.follows is None and (leaps := _leaps(observations, last)):
+    if follows is None and (leaps := _leaps(observations, last)):
         cause = f"the observations jump {leaps:,} times where no flag is, so the flags may be out of step."
         return Doubt(cause, ("N", "flags"))
     return None
+
+
+def _doubt_terminals(signals: Signals, last: np.ndarray) -> Doubt | None:
+    """Terminal flags can mark a state, such as a goal, and end nothing."""
+    terminals, timeouts, follows = signals
+    # For each terminal flag that cuts, whether the observations may run on through it.
+    runs_on = np.True_ if follows is None else follows[:-1][(terminals & ~timeouts)[:-1]]
+    cuts = np.flatnonzero(timeouts)
+    goals = "timeouts" if len(cuts) else "single"
+    if (repeats := np.count_nonzero(signals.repeated)) and runs_on.any():
+        cause = (
+            f"{repeats:,} of {np.count_nonzero(terminals):,} terminal flags come right after another. They "
+            "may be one-step episodes, repeat one ending, or only mark goals."
+        )
+        return Doubt(cause, ("flags", "runs", *["restarts"] * (follows is not None), goals))
+    if follows is not None and runs_on.any() and runs_on.all() and not len(cuts):
+        cause = "the next observations run on through every terminal flag, so the flags may only mark goals."
+        return Doubt(cause, ("flags", goals))
+    # A time limit that comes at fixed intervals was not restarted by the terminal flags in between.
+    regular = len(cuts) > 2 and np.ptp(np.diff(cuts)) == 0 and abs(cuts[0] + 1 - (cuts[1] - cuts[0])) <= 1
+    rows = np.flatnonzero(last)
+    if regular and not repeats and np.ptp(np.diff(rows, prepend=-1)[timeouts[rows]]) > 1:
+        cause = "timeouts come at fixed intervals whatever the terminal flags, so those may only mark goals."
+        return Doubt(cause, ("flags", goals))
+    return None
+
+
+def doubt_runs(ends: np.ndarray, follows: np.ndarray | None) -> Doubt | None:
+    """For flags that mark either kind of end. Some tools leave one set until they reset."""
+    count = np.count_nonzero(ends[:-1] & ends[1:] & (follows is None or follows[:-1]))
+    cause = f"{count:,} end flags come right after another, so a flag may stay set until a reset."
+    return Doubt(cause, ("N", "flags")) if count >= END_RUNS and not ends.all() else None
 
 
 def _leaps(observations: Arrays, last: np.ndarray) -> int:

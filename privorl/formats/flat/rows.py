@@ -1,56 +1,73 @@
 """A flat file's rows: in what order they go, and whose they are."""
 
+import math
+
 import numpy as np
 
 from privorl.data.options import Options
 from privorl.errors import InputError
+from privorl.formats import unread
 from privorl.formats.archives import Archive
-from privorl.formats.assembly import Arrays, Raw, one_each
+from privorl.formats.assembly import Arrays, Raw
+from privorl.formats.conventions import LEROBOT
 from privorl.formats.flat import cutting, doubts
 from privorl.formats.flat.ends import find_follows
-from privorl.formats.flat.marks import read_marks
-from privorl.formats.flat.names import check_shapes, disagree
-from privorl.formats.grouping import changes, check_ids, group, refuse_repeats
+from privorl.formats.flat.marks import read_ids, read_marks
+from privorl.formats.flat.shapes import check_shapes, disagree
+from privorl.formats.grouping import changes, group, refuse_repeats
+from privorl.formats.keys import Keys
+from privorl.formats.shifting import apply_keys
 
-_FLAGS = {"terminals", "timeouts", "dones", "discounts", "ends"}
+_FLAGS = {"terminals", "timeouts", "dones", "masks", "ends"}
 
 
 class Rows:
-    """`ours` is for a file that privorl wrote, in which every flag is an end."""
+    """Only the rows that are `kept` count. After every `stream` rows, another environment's begin."""
 
-    def __init__(self, archive: Archive, keys: dict[str, str], options: Options, ours: bool) -> None:
+    def __init__(
+        self,
+        archive: Archive,
+        keys: Keys,
+        options: Options,
+        kept: np.ndarray | None = None,
+        stream: int | None = None,
+    ) -> None:
         self.place = place = archive.place
-        self.keys, self.options, self.ours = keys, options, ours
+        # In a file that privorl wrote, every flag is an end.
+        self.keys, self.options, self.ours, roles = keys, options, keys.convention.fixed, keys.roles
         self.steps = steps = check_shapes(archive, keys)
-        self.observations = archive.parts(keys["observations"], "observation")
-        self.actions = archive.parts(keys["actions"], "action")
-        self.following = archive.parts(keys["next"], "observation") if "next" in keys else None
+        parts = {role: archive.parts(leaves) for role, leaves in keys.parts.items()}
+        self.observations, self.actions = parts["observations"], parts["actions"]
+        self.following = parts.get("next_observations")
         if self.following is not None and _sizes(self.following) != _sizes(self.observations):
-            raise InputError(f'{place}: "{keys["next"]}" and "{keys["observations"]}" must have one shape.')
+            raise InputError(
+                f'{place}: "{roles["next_observations"]}" and "{roles["observations"]}" must have one shape.'
+            )
         self.extra = any(len(array) != steps for array in self.observations.values())
         self.notes: list[str] = []
-        self.reading: dict[str, str] = {}
         self.variants = {
-            role: {name: archive.variants(keys[role])}
-            for role, name in (("observations", "observation"), ("actions", "action"), ("rewards", "rewards"))
-            if role in keys and archive.leaves(keys[role]) == [keys[role]]
+            role: {label: archive.variants(leaf) for label, leaf in keys.parts[role].items()}
+            for role in ("observations", "actions")
         }
         # These and the arrays above move together.
-        self.marks, self.marker = read_marks(archive, keys, steps)
-        if "rewards" in keys:
-            self.marks["rewards"] = archive.read(keys["rewards"]).reshape(steps)
-        else:
-            self.marks["rewards"], self.reading["rewards"] = np.zeros(steps, np.float32), "none, so zero"
-            self.notes.append("There are no rewards, so they are zero.")
-        self.person = None
-        if name := keys.get("person"):
-            self.person = check_ids(one_each(archive.read(name, text=True), place, name), place, name)
-            self.reading["people"] = f'named by "{name}"'
-            if len(self.person) == steps and not self.extra:
-                self.marks["person"] = self.person
+        self.marks, self.marker = read_marks(archive, roles, steps)
+        if name := roles.get("rewards"):
+            self.marks["rewards"] = archive.read(name).reshape(steps)
+            self.variants["rewards"] = {"rewards": archive.variants(name)}
+        self.person = read_ids(archive, roles["person"]) if "person" in roles else None
+        if self.person is not None and len(self.person) == steps and not self.extra:
+            self.marks["person"] = self.person
+        self.unread = unread.look(archive, keys, steps, options)
+        self.unread_rows = {
+            n: self.unread.pop(n) for n in list(self.unread) if len(self.unread[n]) == steps > 1
+        }
+        if stream:
+            self.marks["timeouts"][stream - 1 :: stream] = True
+        kept = self.marks.pop("valid", True) & (np.ones(steps, bool) if kept is None else kept)
+        if not kept.all():
+            self._move(np.flatnonzero(kept), "some rows are padding")
 
-    def cut(self) -> tuple[Raw, np.ndarray | None]:
-        """The episodes, and each one's person."""
+    def cut(self) -> Raw:
         options, place = self.options, self.place
         unfilled = self._unfilled()
         follows = in_file = self._follows()
@@ -58,6 +75,7 @@ class Rows:
         if moved is not None:
             follows, in_file = self._follows(), None if in_file is None else in_file[moved]
         cut = self._cut(follows)
+        unread_ids = self._unread_ids(cut, follows, moved is not None)
         if self.person is not None:
             # However a person's rows are cut, they stay one unit.
             cut = cut._replace(doubt=None)
@@ -66,21 +84,45 @@ class Rows:
         finals = _take_finals(self.observations, np.flatnonzero(cut.last), self.steps, place)
         known = self._has_finals(cut, in_file) if self.following is not None else finals is not None
         if options.level == "transition" and self.following and self.person is None:
-            cut = cutting.for_transitions(cut, self.marks["timeouts"])
+            cut = cutting.for_transitions(cut, self.marks)
 
         last = np.flatnonzero(cut.last)
-        lengths, rewards = np.diff(last, prepend=-1), self.marks["rewards"]
+        lengths, rewards = np.diff(last, prepend=-1), self.marks.get("rewards")
         terminated, has_final = cut.terminals[last], np.full(len(last), known)
         raw = Raw(place, self.observations, self.actions, rewards, lengths, terminated, has_final)
         raw.following, raw.finals, raw.variants = self.following, finals, self.variants
-        raw.notes, raw.ambiguity = self.notes, unfilled or cut.doubt
+        raw.notes, raw.ambiguity, raw.unread_ids = self.notes, unfilled or cut.doubt, unread_ids
+        raw.people, raw.in_order = self._people(cut.last, moved is not None), "person" in self.marks
+        if self.keys.convention is LEROBOT:
+            raw.ids = self.marks["ids"][last].tolist()
         told = ", by --finals" if options.finals and self.following else ""
+        raw.used_options = {*["finals"] * bool(told), *["ends"] * bool(cut.rule and not self.ours)}
         words = "as privorl recorded them" if self.ours else ("stored" if known else "unknown") + told
-        raw.reading = {"episodes": cut.words, "final observations": words, **self.reading}
-        return raw, self._people(cut.last, moved is not None)
+        raw.reading = {"episodes": cut.words, "final observations": words}
+        apply_keys(raw, self.keys, self.keys.unread, options)
+        return raw
 
     def _arrays(self) -> list[Arrays]:
         return [self.observations, self.actions, self.following or {}, self.marks]
+
+    def _move(self, rows: np.ndarray, cause: str) -> None:
+        if self.extra or not len(rows):
+            raise InputError(f"{self.place}: {cause}, so it needs steps with one observation each. Fix it.")
+        self.steps = len(rows)
+        for arrays in (*self._arrays(), self.unread_rows):
+            arrays.update((name, array[rows]) for name, array in arrays.items())
+
+    def _unread_ids(
+        self, cut: cutting.Cut, follows: np.ndarray | None, moved: bool
+    ) -> dict[str, frozenset[str]]:
+        """The unread arrays that could name people: by row, by episode, or for the whole file."""
+        few: float = 0 if cut.doubt or moved else unread.FEW_LEVELS
+        if follows is not None and follows[~cut.last].all():
+            few = math.inf
+        found = {n: a for n, a in self.unread_rows.items() if unread.could_be_ids(a, cut.last, few)}
+        sizes = (1, episodes := np.count_nonzero(cut.last), self.steps + episodes)
+        found |= {name: array for name, array in self.unread.items() if len(array) in sizes or cut.doubt}
+        return {name: unread.extremes(array) for name, array in found.items()}
 
     def _unfilled(self) -> str | None:
         """A doubt, since replay buffers are saved at their full size."""
@@ -106,15 +148,10 @@ class Rows:
         time = self.marks.get("time")
         order = group(ids, time) if ids else None
         if order is not None:
-            if self.extra:
-                raise InputError(
-                    f"{self.place}: episodes are interleaved, so each step needs one observation."
-                )
-            for arrays in self._arrays():
-                arrays.update((name, array[order]) for name, array in arrays.items())
+            self._move(order, "episodes are interleaved")
         if time is not None:
             last = changes(*(self.marks[role] for role in ("person", "ids") if role in self.marks))
-            refuse_repeats(self.marks["ids"], self.marks["time"], last, self.place, self.keys["time"])
+            refuse_repeats(self.marks["ids"], self.marks["time"], last, self.place, self.keys.roles["time"])
         return order
 
     def _cut(self, follows: np.ndarray | None) -> cutting.Cut:
@@ -122,9 +159,9 @@ class Rows:
         if self.ours:
             cut = cutting.by_rule(marks, None, None, {}, "flags", Options("flags"), self.place)
             return cut._replace(words="as privorl recorded them")
-        if self.marker and "ends" not in marks:
-            return cutting.by_marks(marks, self.marker)
-        default = "flags" if _FLAGS & self.keys.keys() else "single" if follows is None else "jumps"
+        if self.marker and ("ends" not in marks or marks.keys() & {"ids", "starts"}):
+            return cutting.by_marks(marks, self.marker, self.place)
+        default = "flags" if _FLAGS & self.keys.roles.keys() else "single" if follows is None else "jumps"
         if not (marks["terminals"][-1] or marks["timeouts"][-1] or self.marker):
             self.notes.append("The last row has no end flag, so its episode counts as truncated.")
         return cutting.by_rule(marks, self.marker, follows, self.observations, default, options, self.place)
@@ -136,8 +173,9 @@ class Rows:
             return self.ours or options.finals != "unknown"
         # Where the ends are in doubt, they come first.
         if doubts.is_shifted(follows, cut.last) and (not cut.doubt or options.level == "transition"):
+            name = self.keys.roles["next_observations"]
             raise InputError(
-                f'{self.place}: in "{self.keys["next"]}", each episode ends where the next one starts. '
+                f'{self.place}: in "{name}", each episode ends where the next one starts. '
                 "Pass --finals unknown if it was made by shifting the observations; --finals stored if "
                 "the episodes really carry on from one another."
             )
@@ -148,9 +186,9 @@ class Rows:
             return None
         if "person" in self.marks:
             return self.marks["person"][last]
-        place, name, episodes = self.place, self.keys["person"], np.count_nonzero(last)
-        if len(self.person) == episodes and not moved:
-            return self.person
+        place, name, episodes = self.place, self.keys.roles["person"], np.count_nonzero(last)
+        if len(self.person) == 1 or (len(self.person) == episodes and not moved):
+            return np.resize(self.person, int(episodes))
         if len(self.person) != self.steps:
             raise InputError(
                 f'{place}: "{name}" has {len(self.person):,} values for {self.steps:,} steps in {episodes:,} '

@@ -1,9 +1,10 @@
-"""Reads Minari data sets without Minari, which would build the file's environment and read its infos."""
+"""Reads Minari data sets without Minari, which would build the file's environment."""
 
 import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,11 @@ from privorl.data.layout import FOR_EVALUATION, Layout
 from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.formats import record
-from privorl.formats.archives import Hdf5Archive, open_hdf5, reading
-from privorl.formats.assembly import Arrays, assemble, flags
+from privorl.formats.archives import MemoryArchive, open_hdf5, reading
+from privorl.formats.assembly import assemble
 from privorl.formats.collector import Collector
 from privorl.formats.columns import plain_layout
+from privorl.formats.conventions import MINARI
 from privorl.formats.spaces import Leaf, declared_columns, leaves
 
 MAIN_FILE, METADATA_FILE = "main_data.hdf5", "metadata.json"
@@ -65,20 +67,22 @@ def _read(folder: Path, options: Options, indices: Sequence[int] | np.ndarray | 
         # An episode that was chosen twice would count twice.
         chosen = range(total) if indices is None else list(dict.fromkeys(map(int, indices)))
 
-        collector, storage = Collector(place), metadata.get("data_format", "hdf5")
+        collector, storage = Collector(place, options, MINARI), metadata.get("data_format", "hdf5")
+        stored_as = hdf5_name if storage == "hdf5" else lambda root, leaf: leaf.name(root)
+        for root, found in spaces.items():
+            collector.declared[f"{root}s"] = {leaf.name(root): stored_as(f"{root}s", leaf) for leaf in found}
         if storage == "hdf5":
             with open_hdf5(folder / MAIN_FILE) as archive:
-                _check_total(place, total, sum(name.startswith("episode_") for name in archive.names()))
-                _collect_hdf5(archive, spaces, chosen, collector)
+                _check_total(place, total, sum(name.startswith("episode_") for name in archive.groups()))
+                for id in chosen:
+                    collector.add(id, archive.group(f"episode_{id}", f"episode {id}"))
         elif storage in ("arrow", "parquet"):
-            from privorl.formats.minari.arrow import collect
-
             _check_total(place, total, sum(path.name.isdecimal() for path in folder.iterdir()))
             if len(spaces) < len(ROOTS):
                 raise InputError(f"{place} does not declare its spaces. Save it again with a current Minari.")
             for id in chosen:
                 with reading(folder / str(id)):
-                    collect(folder / str(id), id, storage, spaces, collector)
+                    collector.add(id, _arrow_episode(folder / str(id), f"{place}, episode {id}", storage))
         else:
             raise InputError(f'{place} uses the storage "{storage}". Save it as hdf5, arrow or parquet.')
 
@@ -98,8 +102,21 @@ def _read(folder: Path, options: Options, indices: Sequence[int] | np.ndarray | 
         # The reference returns belong to the environment for evaluation.
         if layout.eval_env_spec or not metadata.get("eval_env_spec"):
             raw.scores = record.read_scores(metadata.get)
-        episodes = assemble(raw, layout, "minari", options, ours=bool(stored))
-        return stored.apply(episodes, place, total, np.array(raw.ids)) if stored else episodes
+        ours = partial(stored.apply, place=place, total=total, indices=np.array(raw.ids)) if stored else None
+        return assemble(raw, layout, "minari", options, ours)
+
+
+def _arrow_episode(folder: Path, place: str, storage: str) -> MemoryArchive:
+    from privorl.formats.arrow import ArrowArchive
+
+    paths = sorted(folder.glob(f"part-*.{storage}"), key=lambda path: (len(path.name), path.name))
+    table = ArrowArchive(place, paths)
+    about = json.loads(path.read_bytes()) if (path := folder / METADATA_FILE).exists() else {}
+    # Beside the final observation, the other columns have a row of padding.
+    if table.rows - (steps := about.get("total_steps", table.rows - 1)) not in (0, 1) or not paths:
+        raise ValueError(f"it has {table.rows} rows for {steps} steps")
+    padded = [name for name in table.names if name.startswith(("actions", "rewards", "terminations"))]
+    return MemoryArchive(table.values | {name: table.read(name)[:steps] for name in padded} | about, place)
 
 
 def _floats(found: list[Leaf]) -> np.dtype:
@@ -131,23 +148,3 @@ def _check_total(place: str, claimed: int, found: int) -> None:
         raise InputError(
             f"{place} holds {found:,} episodes, but its metadata says {claimed:,}. Copy or export it again."
         )
-
-
-def _collect_hdf5(
-    archive: Hdf5Archive, spaces: dict[str, list[Leaf]], chosen: Sequence[int], collector: Collector
-) -> None:
-    def parts(root: str, episode: str) -> Arrays:
-        if root not in spaces:
-            return archive.parts(f"{episode}{root}s", root)
-        return {leaf.name(root): archive.read(episode + hdf5_name(f"{root}s", leaf)) for leaf in spaces[root]}
-
-    for id in chosen:
-        episode = f"episode_{id}/"
-        observations, actions = (parts(root, episode) for root in ROOTS)
-        rewards, place = archive.read(episode + "rewards"), f"{collector.place}, episode {id}"
-        ended = flags(archive.read(episode + "terminations"), place, "terminations")
-        if len(ended) != len(rewards):
-            raise InputError(
-                f"{place} has {len(ended)} terminations for {len(rewards)} rewards. They must agree."
-            )
-        collector.add(id, observations, actions, rewards, bool(ended[-1:].any()))
