@@ -1,5 +1,6 @@
 import copy
 import math
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -17,6 +18,7 @@ from privorl.models.optimiser import Optimiser
 from privorl.models.random import Seeded
 from privorl.privacy import clipping
 from privorl.privacy.clipping import add_clipped
+from privorl.privacy.sums import Products
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook")
 
@@ -78,24 +80,88 @@ def test_the_gram_and_direct_paths_both_match_opacus(rows, direct):
     check_against_opacus(layer, lambda module: module(inputs).square().mean((1, 2)))
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
+def moved_by(module, losses, clip):
+    """How far one unit moves the sum, measured in float64."""
+    optimiser = Optimiser(module, 1e-3)
+    add_clipped(module, losses, clip)
+    return float(optimiser.gradient.double().norm())
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(
-    rows=st.sampled_from([1, 2, 200]),
-    size=st.floats(-40, 38),
-    pull=st.floats(-40, 38),
+    rows=st.sampled_from([1, 2, 8, 16, 200]),
+    size=st.integers(-45, 38),
+    pull=st.integers(-45, 38),
     gap=st.sampled_from([None, 0.0, 1e-7, 1e-5, 1e-3]),
     clip=st.sampled_from([1e-3, 1.0, 1e3]),
+    alike=st.booleans(),
+    flushed=st.booleans(),
 )
-@example(rows=2, size=3, pull=3, gap=1e-5, clip=1e-3)
-def test_a_unit_stays_within_the_norm_when_its_rows_overflow_or_cancel(rows, size, pull, gap, clip):
+@example(rows=2, size=3, pull=3, gap=1e-5, clip=1e-3, alike=False, flushed=False)
+@example(rows=1, size=18, pull=-23, gap=None, clip=1e-3, alike=True, flushed=False)
+@example(rows=16, size=18, pull=-23, gap=None, clip=1e-3, alike=True, flushed=False)
+@example(rows=8, size=18, pull=-20, gap=None, clip=1e-3, alike=False, flushed=True)
+def test_a_unit_stays_within_the_norm_when_its_rows_overflow_underflow_or_cancel(
+    rows, size, pull, gap, clip, alike, flushed
+):
     torch.manual_seed(0)
-    layer = nn.Linear(64, 48)
-    inputs, pulls = torch.randn(1, rows, 64) * 10.0**size, torch.randn(1, rows, 48) * 10.0**pull
+    layer, draw = nn.Linear(64, 48), (lambda *shape: torch.full(shape, 2.0)) if alike else torch.randn
+    inputs, pulls = draw(1, rows, 64) * 10.0**size, draw(1, rows, 48) * 10.0**pull
     if gap is not None and rows > 1:
         inputs[:, 1::2], pulls[:, 1::2] = inputs[:, ::2] * (1 + gap), -pulls[:, ::2]
-    optimiser = Optimiser(layer, 1e-3)
-    add_clipped(layer, lambda: (layer(inputs) * pulls).sum((1, 2)), clip)
-    assert optimiser.gradient.double().norm() <= 1
+    torch.set_flush_denormal(flushed)
+    try:
+        assert moved_by(layer, lambda: (layer(inputs) * pulls).sum((1, 2)), clip) <= 1
+    finally:
+        torch.set_flush_denormal(False)
+
+
+@settings(max_examples=300, derandomize=True, deadline=None, database=None)
+@given(
+    rows=st.sampled_from([1, 4, 40]),
+    scales=st.lists(st.integers(-45, 37), min_size=6, max_size=6),
+    clip=st.sampled_from([1e-3, 1.0, 1e3]),
+)
+@example(rows=1, scales=[18, 0, -22, 0, -22, 0], clip=1e-3)
+@example(rows=4, scales=[18, 0, 0, 0, -23, 0], clip=1e-3)
+def test_a_unit_stays_within_the_norm_whatever_the_weights(rows, scales, clip):
+    torch.manual_seed(0)
+    module = nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32), nn.SiLU(), nn.Linear(32, 32))
+    for parameter, scale in zip(module.parameters(), scales, strict=True):
+        parameter.data = torch.randn(parameter.shape) * 10.0**scale
+    inputs = torch.randn(1, rows, 32)
+    assert moved_by(module, lambda: module(inputs).sum((1, 2)), clip) <= 1
+
+
+@pytest.mark.parametrize("rows", [1, 2, 400])
+def test_many_small_entries_beside_a_large_one_count_towards_the_norm(rows):
+    layer, inputs, pulls = nn.Linear(1024, 1024), torch.zeros(1, rows, 1024), torch.zeros(1, rows, 1024)
+    # Each small square is under half of the last bit of a sum that holds the large ones.
+    inputs[0, 0], pulls[0, 0, 0], inputs[0, 0, 64:] = 1e3, 1, 0
+    inputs[0, -1, 64:], pulls[0, -1, 1:] = 0.24, 1 if rows > 1 else 2.4e-4
+    assert 0.9 < moved_by(layer, lambda: (layer(inputs) * pulls).sum((1, 2)), 1.0) <= 1
+
+
+@settings(max_examples=400, derandomize=True, deadline=None, database=None)
+@given(
+    rows=st.sampled_from([1, 2, 6]),
+    left=st.integers(-323, 307),
+    right=st.integers(-323, 307),
+    gap=st.sampled_from([None, 0.0, 1e-15, 1e-8]),
+    clip=st.floats() | st.sampled_from([1e-200, 1e-20, 1.0]),
+)
+@example(rows=1, left=-165, right=152, gap=None, clip=1e-20)
+@example(rows=2, left=-90, right=-90, gap=None, clip=1e-200)
+@example(rows=1, left=-323, right=-323, gap=None, clip=0.0)
+def test_a_unit_moves_a_sum_of_products_by_at_most_its_sensitivity(rows, left, right, gap, clip):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(rows, 3)) * 10.0**left, rng.normal(size=(rows, 2)) * 10.0**right
+    if gap is not None and rows > 1:
+        a[1::2], b[1::2] = a[::2] * (1 + gap), -b[::2]
+    query = Products(lambda *_: (np.arange(rows), a, b), clip)
+    (total,) = query.clipped_sums(None, np.zeros(rows, int))
+    assert query.sensitivity > 0
+    assert sum(Fraction(x) ** 2 for x in total.flat) <= Fraction(query.sensitivity) ** 2
 
 
 @pytest.mark.parametrize("rows", [1, 2, 200])
@@ -176,3 +242,38 @@ def test_a_callers_autocast_does_not_reach_the_norms():
     with torch.autocast("cpu"):
         under_autocast = toy.fixed_sum(trainer)
     assert torch.equal(under_autocast, toy.fixed_sum(trainer))
+
+
+@pytest.mark.parametrize(
+    "lower",
+    [
+        lambda: torch.set_float32_matmul_precision("medium"),
+        lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", True),
+        lambda: setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32"),
+        lambda: setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"),
+        lambda: setattr(torch.backends, "fp32_precision", "tf32"),
+    ],
+)
+def test_products_have_full_precision_and_the_callers_setting_is_kept(lower):
+    backends, layer, during = (torch.backends.cuda.matmul, torch.backends.mkldnn.matmul), nn.Linear(4, 4), []
+
+    def losses():
+        during.extend(backend.fp32_precision for backend in backends)
+        return layer(torch.ones(1, 4)).sum(1)
+
+    def after(work):
+        """The settings, and what they become when the widest one changes."""
+        try:
+            lower()
+            work()
+            found = [backend.fp32_precision for backend in backends]
+            torch.backends.fp32_precision = "ieee"
+            return found, [backend.fp32_precision for backend in backends]
+        finally:
+            torch.set_float32_matmul_precision("highest")
+            for backend in (*backends, torch.backends):
+                backend.fp32_precision = "none"
+
+    after(lambda: None)  # an earlier test's imports may have set something
+    assert after(lambda: moved_by(layer, losses, 1.0)) == after(lambda: None)
+    assert during and set(during) <= {"ieee", "none"}

@@ -2,13 +2,19 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-# Float32 rounds a norm and a sum by far less than this.
+# The weights may come from another site, so norms are upper bounds even under the worst rounding.
+# A float32 sum of n products is off by at most half of n times this, as a share of their absolute sum.
+ROUNDING = 2.0**-23
+# For the roundings whose number does not grow with a layer's size.
 MARGIN = 1e-4
+# More than all that a sum of squares can lose to underflow. A huge input would magnify that loss.
+UNDERFLOW = 1e-28
 
 
 def check_covered(module: nn.Module) -> None:
@@ -43,7 +49,8 @@ def add_clipped(module: nn.Module, losses: Callable[[], Tensor], clip: Tensor | 
             norms = torch.stack([layer.squared_norms(grams) for layer in layers]).sum(0).sqrt()
             finite = norms.isfinite()
             norms = norms.where(finite, torch.inf)
-            factors = (1 - MARGIN) / norms.clamp(min=clip)
+            margin = MARGIN + ROUNDING / 2 * max(layer.terms for layer in layers)
+            factors = (1 - margin) / norms.clamp(min=clip)
             # Zero times NaN is NaN. On a GPU, asking whether there is one would stall it.
             clean = not finite.is_cuda and bool(finite.all())
             for layer in layers:
@@ -61,6 +68,8 @@ class _Layer:
         self.inputs = inputs.reshape(units, -1, layer.in_features)
         self.gradient = gradient.reshape(units, -1, layer.out_features)
         self.each: Tensor | None = None
+        # The most terms that add up, one after another, to a squared norm.
+        self.terms = layer.in_features + layer.out_features + 2 * self.inputs.shape[1]
 
     def squared_norms(self, gram: "_Grams") -> Tensor:
         inputs, gradient = self.inputs, self.gradient
@@ -71,10 +80,13 @@ class _Layer:
         # A unit's own gradient also replaces the weighted product, so it pays sooner than its size says.
         if 3 * rows * (fan_in + fan_out) > 2 * fan_in * fan_out:
             self.each, self.gradient = gradient.mT @ inputs, gradient.sum(1, keepdim=True)
-            return _square_sum(self.each).add_(_square_sum(self.gradient))
+            # In two stages, since one long sum would drop its small terms.
+            lines = _square_sum(self.each.view(len(inputs), -1, max(fan_in, fan_out)))
+            return lines.sum(1).add_(gram(self.gradient))
         products = torch.addcmul(gram(gradient), gram(gradient), gram(inputs))
         # Rows that cancel leave only rounding error, which must not pass for a small norm.
-        return products.sum((1, 2)).abs_().add_(products.diagonal(dim1=1, dim2=2).sum(1), alpha=1e-6 * rows)
+        uncancelled = products.diagonal(dim1=1, dim2=2).sqrt().sum(1).square_()
+        return products.sum(2).sum(1).abs_().add_(uncancelled, alpha=ROUNDING * self.terms)
 
     def accumulate(self, factors: Tensor, finite: Tensor | None) -> None:
         inputs, gradient = self.inputs if self.each is None else self.each, self.gradient
@@ -103,12 +115,17 @@ class _Grams:
     def __call__(self, x: Tensor) -> Tensor:
         key = x.data_ptr(), x.shape, x.stride()
         if key not in self._known:
-            self._known[key] = x, _square_sum(x) if x.shape[1] == 1 else x @ x.mT
+            if x.shape[1] == 1:
+                gram = _square_sum(x[:, 0]).add_(UNDERFLOW)
+            else:
+                gram = x @ x.mT
+                gram.diagonal(dim1=1, dim2=2).add_(UNDERFLOW)
+            self._known[key] = x, gram
         return self._known[key][1]
 
 
 def _square_sum(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=(1, 2)).square_()
+    return torch.linalg.vector_norm(x, dim=-1).square_()
 
 
 @contextlib.contextmanager
@@ -134,11 +151,18 @@ def _recording(module: nn.Module) -> Iterator[dict[nn.Linear, tuple[Tensor, Grad
 
 @contextlib.contextmanager
 def _full_precision() -> Iterator[None]:
-    # Importing d3rlpy turns on TF32 products, whose rounding would loosen the norms.
-    before = torch.get_float32_matmul_precision()
-    torch.set_float32_matmul_precision("highest")
+    # Importing d3rlpy turns on TF32 products, whose rounding would loosen the norms. These settings, unlike
+    # torch.get_float32_matmul_precision, can be read whichever way they were set.
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("ieee", "none")]
+    for backend, _ in reduced:
+        backend.fp32_precision = "ieee"
     try:
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False), torch.enable_grad():
             yield
     finally:
-        torch.set_float32_matmul_precision(before)
+        for backend, before in reduced:
+            # "none" inherits a wider setting, and one that was inherited has to go on following that.
+            backend.fp32_precision = "none"
+            if backend.fp32_precision != before:
+                backend.fp32_precision = before

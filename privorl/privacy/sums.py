@@ -12,6 +12,12 @@ from privorl.data.episodes import Episodes
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.units import Units
 
+# A clip norm follows from noisy sums, which other sites can falsify. Within these limits neither it nor its
+# noise underflows or overflows.
+CLIP_LIMITS = 1e-30, 1e30
+# More than all that a float64 sum of squares can lose to underflow. A huge factor would magnify that loss.
+UNDERFLOW = 1e-290
+
 
 @dataclass(frozen=True)
 class Noisy:
@@ -99,14 +105,14 @@ class Products(Query):
 
     @property
     def sensitivity(self) -> float:
-        return self.clip
+        return float(np.clip(np.nan_to_num(self.clip), *CLIP_LIMITS))
 
     def clipped_sums(self, chunk: Episodes, owners: np.ndarray) -> Iterable[np.ndarray]:
         rows, left, right = self.factors(chunk, owners)
-        total = np.zeros((left.shape[1], right.shape[1]))
+        total, clip = np.zeros((left.shape[1], right.shape[1])), self.sensitivity
         for _, norms, parts in _by_unit(rows, left, right, owners):
             kept = slice(None) if np.isfinite(norms).all() else np.isfinite(norms)
-            scale = (1 - 1e-9) * self.clip / np.maximum(norms[kept], self.clip)
+            scale = (1 - 1e-9) * clip / np.maximum(norms[kept], clip)
             # What is added is what was measured, so rows that cancel cannot swamp the other units.
             last = parts[-1][kept] * scale[:, None, None]
             total += parts[0][kept, 0].T @ last[:, 0] if len(parts) == 2 else last.sum(0)
@@ -137,5 +143,13 @@ def _by_unit(
             a, b = (x[part[:, None] + np.arange(count)] for x in (left, right))
             with np.errstate(all="ignore"):
                 matrices = (a, b) if count == 1 else (a.mT @ b,)
-                squares = math.prod(np.einsum("uij,uij->u", m, m) for m in matrices)
+                squares = math.prod(_squared_norms(m) for m in matrices)
             yield rows[part], np.sqrt(squares), matrices
+
+
+def _squared_norms(matrices: np.ndarray) -> np.ndarray:
+    """Upper bounds, which are 0 only for a matrix of zeros."""
+    squares = np.einsum("uij,uij->u", matrices, matrices)
+    tiny = squares < UNDERFLOW
+    squares[tiny] += UNDERFLOW * matrices[tiny].any((1, 2))
+    return squares
