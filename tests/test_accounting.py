@@ -1,4 +1,6 @@
 import math
+import subprocess
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -6,6 +8,9 @@ import pytest
 import toy
 from dp_accounting import GaussianDpEvent, PoissonSampledDpEvent
 from dp_accounting.pld import PLDAccountant
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from opacus.accountants import PRVAccountant
 from scipy import integrate, optimize, special, stats
 
 import privorl
@@ -13,9 +18,19 @@ from privorl.config import Config
 from privorl.data.layout import Column
 from privorl.estimation.budget import divide_budget, size_warnings
 from privorl.estimation.planning import Allocation, calibrate
-from privorl.privacy import selection
+from privorl.privacy import plan as plan_module
+from privorl.privacy import second_accountant, selection
 from privorl.privacy.accountant import composed_epsilon
-from privorl.privacy.plan import SMALLEST_NOISE, Budget, Fixed, Gaussian, total_divergence, total_epsilon
+from privorl.privacy.plan import (
+    SMALLEST_NOISE,
+    Budget,
+    Fixed,
+    Gaussian,
+    OverBudgetError,
+    freeze,
+    total_divergence,
+    total_epsilon,
+)
 from privorl.privacy.units import Units
 
 UNDECLARED = toy.LAYOUT.model_copy(
@@ -29,17 +44,15 @@ def make_plan(count, layout, budget, config):
 
 def oracle(mechanisms, delta, epsilon):
     """Google's accountant, on a grid that follows ε."""
-    accountant = PLDAccountant(
-        value_discretization_interval=max(epsilon / 3000, 1e-5) * min(1, epsilon + 0.2)
-    )
+    google = PLDAccountant(value_discretization_interval=max(epsilon / 3000, 1e-5) * min(1, epsilon + 0.2))
     fixed = [m for m in mechanisms if isinstance(m, Fixed)]
     for m in mechanisms:
         if isinstance(m, Gaussian):
             event = GaussianDpEvent(m.noise_multiplier)
-            accountant.compose(
+            google.compose(
                 event if m.sample_rate == 1 else PoissonSampledDpEvent(m.sample_rate, event), m.steps
             )
-    return sum(m.epsilon for m in fixed) + accountant.get_epsilon(delta - sum(m.delta for m in fixed))
+    return sum(m.epsilon for m in fixed) + google.get_epsilon(delta - sum(m.delta for m in fixed))
 
 
 @pytest.mark.parametrize(
@@ -77,6 +90,76 @@ def test_the_curator_does_not_trust_the_mechanisms_that_it_is_offered(proposed, 
     units = Units(replace(data, layout=UNDECLARED, actions=data.actions[:, 1:]), "trajectory")
     with pytest.raises(ValueError, match=message):
         selection.select(units, Budget(unit="trajectory", epsilon=1, delta=1e-6), lambda *_: proposed)
+
+
+def padded(noise, pad_noise, pad_rate, pad_steps):
+    pad = Gaussian(name="pad", noise_multiplier=pad_noise, sample_rate=pad_rate, steps=pad_steps)
+    return [Gaussian(name="ranges", noise_multiplier=noise), pad]
+
+
+@settings(max_examples=12, derandomize=True, deadline=None, database=None)
+@given(
+    noise=st.sampled_from([0.02, 1, 30]),
+    pad_noise=st.sampled_from([1e3, 1e8, 1e300]),
+    pad_rate=st.sampled_from([1e-300, 1e-9, 1e-3, 0.5]),
+    digits=st.integers(6, 22),
+)
+@example(noise=0.02, pad_noise=1e3, pad_rate=1e-9, digits=19)
+@example(noise=0.02, pad_noise=1e8, pad_rate=0.5, digits=12)
+@example(noise=1, pad_noise=1e8, pad_rate=1e-3, digits=400)
+def test_more_steps_never_cost_less(noise, pad_noise, pad_rate, digits):
+    plan = padded(noise, pad_noise, pad_rate, 10**digits)
+    assert total_epsilon(plan, 1e-6) >= total_epsilon(plan[:1], 1e-6) / (1 + 1e-7)
+
+
+@pytest.mark.parametrize("noise", [0.02, 100])
+def test_a_padded_plan_is_not_frozen(noise):
+    with pytest.raises(OverBudgetError, match="10,000,000 steps"):
+        freeze(Budget(unit="person", epsilon=1, delta=1e-6), padded(noise, 1e3, 1e-9, 10**19))
+
+
+@pytest.mark.parametrize(
+    ("noise", "rate", "steps", "delta"),
+    [(30, 0.02, 1200, 1e-6), (1.6, 0.05, 1200, 1e-8), (0.25, 0.5, 400, 1e-6), (0.5, 1, 1200, 1e-6)],
+)
+def test_opacus_stops_a_plan_that_our_accountant_understates(monkeypatch, noise, rate, steps, delta):
+    budget = Budget(unit="person", epsilon=1e6, delta=delta)
+    mechanisms = [
+        Fixed(name="count", epsilon=0.004),
+        Gaussian(name="ranges", noise_multiplier=100 * noise),
+        Gaussian(name="model", noise_multiplier=noise, sample_rate=rate, steps=steps),
+    ]
+    assert freeze(budget, mechanisms).epsilon == total_epsilon(mechanisms, delta)
+
+    # The planted fault: a tenth of the steps go uncounted.
+    def careless(gaussians):
+        return honest([m.model_copy(update={"steps": math.ceil(0.9 * m.steps)}) for m in gaussians])
+
+    honest = plan_module.as_steps
+    monkeypatch.setattr(plan_module, "as_steps", careless)
+    with pytest.raises(privorl.PrivorlError, match="below Opacus's lower bound"):
+        freeze(budget, mechanisms)
+
+
+def test_the_check_turns_at_opacuss_own_lower_bound():
+    opacus, mechanisms = PRVAccountant(), ((1.6, 0.05, 300), (9.0, 1.0, 1))
+    opacus.history = list(mechanisms)
+    error = second_accountant.EPSILON_ERROR * opacus.get_epsilon(1e-6)
+    lower = opacus._get_dprv(error, 1e-9).compute_epsilon(1e-6, 1e-9, error)[0]
+    assert second_accountant.refutes(mechanisms, 0.999 * lower, 1e-6)
+    assert not second_accountant.refutes(mechanisms, 1.001 * lower, 1e-6)
+
+
+def test_opacus_is_imported_late_and_leaves_the_callers_logging_alone():
+    script = """if True:
+        import logging, sys
+        from privorl.privacy import renyi, plan
+        renyi.allowance(1, 1e-6, [0.04], 8)
+        assert "opacus" not in sys.modules
+        renyi.of_gaussian(1, 0.1, 8)
+        assert "opacus" in sys.modules and not logging.root.handlers and logging.root.level == logging.WARNING
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)
 
 
 def test_fixed_steps_add_up_and_leave_less_delta():

@@ -15,6 +15,9 @@ from scipy import fft, optimize, special
 Steps = tuple[float, float, int]
 # The share of δ that each kind of tail may take, and the most points on a grid.
 TAIL, MOST_POINTS = 1e-6, 2**21
+# A step's chances add up to 1 but for rounding. Composing raises that sum to the power of the steps, so with
+# enough of them a sum just below 1 would erase every loss. Each step's chances are raised by this share.
+STEP_ROUNDING = 1e-12
 
 
 def gaussian_epsilon(mu: float, delta: float) -> float:
@@ -30,6 +33,8 @@ def gaussian_epsilon(mu: float, delta: float) -> float:
 
 def composed_epsilon(parts: Sequence[Steps], delta: float) -> float:
     total = sum(steps for _, _, steps in parts)
+    if total > 1 / STEP_ROUNDING:
+        return math.inf
     # A step's noise lies within this many deviations, but for a chance that is taken from δ.
     reach = -special.ndtri_exp(math.log(delta) + math.log(TAIL / 2 / total))
     span = max(np.ptp(_loss_range(mu, rate, reach)) for mu, rate, _ in parts)
@@ -39,7 +44,9 @@ def composed_epsilon(parts: Sequence[Steps], delta: float) -> float:
         # Each step's grid adds at most spacing² / 4 to the variance of the loss, and half that to its mean.
         wanted = min(rough / 100, math.sqrt(rough) / 30) / math.sqrt(total + 100)
         spacing = max(wanted, 8 * span / MOST_POINTS)
-    return max(_Composition(parts, reach, spacing, way).epsilon(delta * (1 - TAIL)) for way in (True, False))
+    both = [_Composition(parts, reach, spacing, way).epsilon(delta * (1 - TAIL)) for way in (True, False)]
+    # Unlike Python's max, NumPy's never drops a NaN.
+    return float(np.max(both))
 
 
 def loss_distribution(
@@ -132,7 +139,7 @@ def _discretise(
     if not present:
         at, own, other = -at[::-1], other[::-1], own[::-1]
     upper = ((own - np.exp(np.log(other) + spacing * at[:-1])) / -math.expm1(-spacing)).clip(0, own)
-    return at, np.log(np.append(own - upper, 0) + np.append(0, upper))
+    return at, np.log(np.append(own - upper, 0) + np.append(0, upper)) + STEP_ROUNDING
 
 
 def _least(function: Callable[[float], float]) -> tuple[float, float]:

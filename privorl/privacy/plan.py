@@ -6,15 +6,18 @@ from typing import Annotated, Literal, assert_never
 
 from pydantic import BaseModel, Field
 
-from privorl.privacy import renyi
+from privorl.errors import PrivorlError
+from privorl.privacy import renyi, second_accountant
 from privorl.privacy.accountant import Steps, composed_epsilon, gaussian_epsilon
 
 Unit = Literal["transition", "trajectory", "person"]
 # Below this multiplier a mechanism protects next to nothing, however large the budget is.
 SMALLEST_NOISE = 0.25
+# The accountants' time and rounding grow with these. No release has ever verified with more.
+MOST_MECHANISMS, MOST_STEPS = 64, 10**7
 
 
-class OverBudgetError(ValueError):
+class OverBudgetError(PrivorlError, ValueError):
     pass
 
 
@@ -91,6 +94,14 @@ def by_kind(mechanisms: Sequence[Mechanism]) -> tuple[list[Fixed], list[Gaussian
     return fixed, gaussians
 
 
+def check_size(mechanisms: Sequence[Mechanism]) -> None:
+    steps = sum(m.steps for m in by_kind(mechanisms)[1])
+    if len(mechanisms) > MOST_MECHANISMS or steps > MOST_STEPS:
+        raise OverBudgetError(
+            f"more than {MOST_MECHANISMS} mechanisms or {MOST_STEPS:,} steps cannot be checked"
+        )
+
+
 def total_epsilon(mechanisms: Sequence[Mechanism], delta: float) -> float:
     """An upper bound on ε. Fixed steps add up, and the Gaussian ones compose at the δ that is left."""
     fixed, gaussians = by_kind(mechanisms)
@@ -124,9 +135,26 @@ def freeze(budget: Budget, mechanisms: Sequence[Mechanism]) -> Plan:
     """Accounts for the mechanisms, whoever proposed them, and refuses more than the budget."""
     if len({m.name for m in mechanisms}) < len(mechanisms):
         raise ValueError("Each mechanism of a plan needs a name of its own.")
-    epsilon = None if math.isinf(budget.epsilon) else total_epsilon(mechanisms, budget.delta)
-    if epsilon is not None and not epsilon <= budget.epsilon:
-        raise OverBudgetError(f"These mechanisms cost ε = {epsilon:g}, and the budget is {budget.epsilon:g}.")
+    epsilon = None if math.isinf(budget.epsilon) else _checked_epsilon(budget, mechanisms)
     if not all(total_divergence(mechanisms, order) <= most for order, most in budget.divergences):
         raise OverBudgetError("These mechanisms have a larger Rényi divergence than the ledger was charged.")
     return Plan(unit=budget.unit, epsilon=epsilon, delta=budget.delta, mechanisms=tuple(mechanisms))
+
+
+def _checked_epsilon(budget: Budget, mechanisms: Sequence[Mechanism]) -> float:
+    """Our accountant's ε, if it is within the budget and Opacus does not refute it."""
+    check_size(mechanisms)
+    epsilon = total_epsilon(mechanisms, budget.delta)
+    if not epsilon <= budget.epsilon:
+        raise OverBudgetError(f"These mechanisms cost ε = {epsilon:g}, and the budget is {budget.epsilon:g}.")
+    fixed, gaussians = by_kind(mechanisms)
+    if gaussians and second_accountant.refutes(
+        tuple((m.noise_multiplier, m.sample_rate, m.steps) for m in gaussians),
+        epsilon - sum(m.epsilon for m in fixed),
+        budget.delta - sum(m.delta for m in fixed),
+    ):
+        raise OverBudgetError(
+            f"privorl's accountant gives ε = {epsilon:g} for this plan, which is below Opacus's lower bound, "
+            "so the plan does not run. One of the two has a fault. Please report it, with the settings."
+        )
+    return epsilon

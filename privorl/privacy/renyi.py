@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-import numpy as np
-from scipy import optimize, special
+from scipy import optimize
 
 from privorl.privacy.accountant import gaussian_epsilon
+from privorl.privacy.second_accountant import renyi_divergence
 
 
 def of_pure(epsilon: float, order: int) -> float:
@@ -15,17 +15,12 @@ def of_pure(epsilon: float, order: int) -> float:
 
 
 def of_gaussian(noise_multiplier: float, sample_rate: float, order: int) -> float:
-    """One step on a Poisson sample. It bounds both directions (Mironov, Talwar and Zhang 2019)."""
+    """One step on a Poisson sample. The closed form for all the data spares a ledger importing Opacus."""
     if not noise_multiplier:
         return math.inf
     if sample_rate == 1:
         return order / (2 * noise_multiplier**2)
-    # The binomial expansion less its sum of 1, which would swamp a small divergence.
-    k = np.arange(2, order + 1)
-    exponents = k * (k - 1) / (2 * noise_multiplier**2)
-    logs = np.log(special.comb(order, k)) + k * math.log(sample_rate) + (order - k) * math.log1p(-sample_rate)
-    excess = special.logsumexp(logs + exponents + np.log(-np.expm1(-exponents)))
-    return float(np.logaddexp(0, excess)) / (order - 1)
+    return renyi_divergence(noise_multiplier, sample_rate, order)
 
 
 def conversion(order: int, delta: float) -> float:
