@@ -1,5 +1,6 @@
 """Two real processes that talk through gloo on loopback."""
 
+import datetime
 import json
 import math
 import os
@@ -18,6 +19,7 @@ import toy
 from scipy import stats
 
 import privorl
+from privorl.runtime import link
 from privorl.runtime.checkpoints import load_tensors
 from privorl.runtime.cluster import process_group
 
@@ -117,24 +119,78 @@ def test_a_rank_whose_peer_dies_stops_with_advice(ranks):
     assert "--resume" in ranks[0]["loss"]
 
 
+def waiting(rank, port, folder):
+    os.environ.update(LOOPBACK, MASTER_PORT=port, RANK=str(rank), WORLD_SIZE="2")
+    link.HEARTBEAT_SECONDS = 0.2
+    # Starting may take long on a busy machine, so only the later silences are cut short.
+    torch.distributed.init_process_group("gloo")
+    torch.distributed.barrier()
+    link.TIMEOUT = datetime.timedelta(seconds=5)
+    with process_group("cpu") as cluster:
+        (folder / f"patient-{rank}").write_text(cluster.on_rank_zero(lambda: time.sleep(11) or "done"))
+        try:
+            # A stopped process keeps its sockets open and says nothing, as behind a dropped link.
+            cluster.on_rank_zero(lambda: signal.raise_signal(signal.SIGSTOP))
+        except privorl.PrivorlError as error:
+            (folder / "dropped").write_text(str(error))
+
+
+def test_a_rank_waits_for_a_busy_leader_but_not_for_a_silent_one(tmp_path):
+    port = free_port()
+    leader, other = (toy.start(waiting, rank, port, tmp_path) for rank in (0, 1))
+    other.join(120)
+    exitcode = other.exitcode
+    for process in leader, other:
+        process.kill()
+    assert exitcode == 0 and (tmp_path / "patient-1").read_text() == "done"
+    assert "Lost contact" in (tmp_path / "dropped").read_text()
+
+
+def wrong_interface(rank, port, folder):
+    os.environ.update(LOOPBACK, MASTER_PORT=port, RANK=str(rank), WORLD_SIZE="2")
+    os.environ["GLOO_SOCKET_IFNAME"] = "missing0" if rank else "lo"
+    link.TIMEOUT = datetime.timedelta(seconds=5)
+    try:
+        privorl.synthesize(toy.walks(5), level="trajectory", eps=1, out=folder / "run")
+    except privorl.PrivorlError as error:
+        (folder / f"error-{rank}").write_text(str(error))
+
+
+def test_a_wrong_interface_ends_every_rank_with_advice(tmp_path):
+    port = free_port()
+    for process in [toy.start(wrong_interface, rank, port, tmp_path) for rank in (0, 1)]:
+        process.join(120)
+        process.kill()
+    assert all("GLOO_SOCKET_IFNAME" in (tmp_path / f"error-{rank}").read_text() for rank in (0, 1))
+
+
+@pytest.mark.parametrize("launcher", [LOOPBACK | {"LOCAL_WORLD_SIZE": "1"}, {}])
+def test_a_group_across_machines_is_refused_before_it_connects(monkeypatch, tmp_path, launcher):
+    for name, value in (launcher | {"RANK": "1", "WORLD_SIZE": "2"}).items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(torch.distributed, "init_process_group", None)
+    with pytest.raises(privorl.InputError, match="--trusted-cluster"):
+        privorl.synthesize(toy.walks(5), level="trajectory", eps=1, out=tmp_path / "run")
+
+
 def test_the_process_group_and_so_its_threads_end_with_the_run():
     # In new interpreters, since it depends on what is imported after the group is made.
     script = textwrap.dedent("""
         import weakref, torch.distributed
         from privorl.runtime.cluster import process_group
-        with process_group("cpu") as cluster:
-            group = weakref.ref(torch.distributed.group.WORLD)
+        with process_group("cpu", trusted=True) as cluster:
+            groups = [weakref.ref(group) for group in (torch.distributed.group.WORLD, cluster.link.group)]
             import opacus
             cluster.gather(None)
-        print(group())
+        print(*(group() for group in groups))
     """)
-    shared = os.environ | LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": "2"}
+    shared = os.environ | LOOPBACK | {"MASTER_PORT": free_port(), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
     processes = [
         subprocess.Popen([sys.executable, "-c", script], env=shared | {"RANK": rank}, stdout=subprocess.PIPE)
         for rank in "01"
     ]
     try:
-        assert [process.communicate(timeout=120)[0] for process in processes] == [b"None\n"] * 2
+        assert [process.communicate(timeout=120)[0] for process in processes] == [b"None None\n"] * 2
     finally:
         for process in processes:
             process.kill()

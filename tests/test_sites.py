@@ -11,6 +11,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -28,12 +29,19 @@ from privorl.data.layout import Column
 from privorl.data.options import Options
 from privorl.estimation import budget as budgets
 from privorl.privacy import dpsgd, sums
+from privorl.privacy.plan import Budget, Gaussian
+from privorl.privacy.selection import select
+from privorl.privacy.units import Units
 from privorl.run.job import prepare
-from privorl.runtime.checkpoints import load_tensors
+from privorl.runtime.checkpoints import Checkpoints, load_tensors
+from privorl.runtime.cluster import Cluster
+from privorl.runtime.sealing import Seal
+from privorl.runtime.sites import Sites
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's name for loopback")
 SIZES, STEPS, CHANCE = (311, 457), 50, 1e-7
 SETTINGS = toy.TINY | {"critic": 0.2, "warm_start": 0.1}
+KEY = "a long secret that the sites share"
 
 
 def own_data(rank):
@@ -52,22 +60,29 @@ def own_data(rank):
 
 def site(rank, port, folder, phase):
     os.environ.update(LOOPBACK, MASTER_PORT=port, RANK=str(rank), WORLD_SIZE="2", PRIVORL_HOME=str(folder))
+    os.environ["PRIVORL_SITE_KEY"] = KEY + "\n" * rank
     dist.init_process_group("gloo")
-    found = {"sent": [], "exact": []}
-    broadcast, exact, clipped = dist.broadcast, sums.Query.exact, dpsgd.DpSgd.clipped_sum
+    found = {"sent": [], "exact": [], "wire": []}
+    share, broadcast, exact, clipped = Sites.share, dist.broadcast, sums.Query.exact, dpsgd.DpSgd.clipped_sum
 
     def save():
         (folder / f"{phase}-{rank}").write_bytes(pickle.dumps(found))
 
-    def recording(tensor, source):
+    def recording(sites, topic, content):
+        if (phase, rank, topic) == ("first", 1, "step 21"):
+            save()
+            signal.raise_signal(signal.SIGKILL)
+        found["sent"].append((topic, content, found["exact"]))
+        found["exact"] = None
+        return share(sites, topic, content)
+
+    def wire(tensor, source, group):
         if source == rank:
-            topic, content = tensor.numpy().tobytes().split(b"\n", 1)
-            if (phase, rank, topic) == ("first", 1, b"step 21"):
-                save()
-                signal.raise_signal(signal.SIGKILL)
-            found["sent"].append((topic.decode(), content, found["exact"]))
-            found["exact"] = None
-        return broadcast(tensor, source)
+            found["wire"].append(tensor.numpy().tobytes())
+            # Somebody on the network flips a bit of the terms, which are the only long message so far.
+            if phase == "first" and "altered" not in found and rank and len(tensor) > 100:
+                tensor[50] ^= 1
+        return broadcast(tensor, source, group=group)
 
     def recording_exact(query, units):
         result = exact(query, units)
@@ -78,7 +93,8 @@ def site(rank, port, folder, phase):
         found["exact"] = [(result := clipped(trainer, units)).numpy().copy()], trainer.mechanism.name
         return result
 
-    dist.broadcast, sums.Query.exact, dpsgd.DpSgd.clipped_sum = recording, recording_exact, recording_clipped
+    Sites.share, dist.broadcast = recording, wire
+    sums.Query.exact, dpsgd.DpSgd.clipped_sum = recording_exact, recording_clipped
     # Nothing else may reach the network, least of all the calls that pickle.
     dist.all_gather_object = dist.broadcast_object_list = dist.reduce = dist.all_reduce = None
 
@@ -91,6 +107,9 @@ def site(rank, port, folder, phase):
             found[name] = str(error)
 
     if phase == "first":
+        with mock.patch.dict(os.environ, PRIVORL_SITE_KEY=f"{KEY} {rank}"):
+            attempt("key")
+        attempt("altered")
         attempt("settings", eps=10 - rank, config=SETTINGS | {"depth": 1 + rank})
         data = own_data(rank)
         attempt(
@@ -133,6 +152,98 @@ def test_different_settings_or_schemas_are_refused_by_name_before_any_charge(sto
     for found in story[1]["first"]:
         assert "differ in depth, eps" in found["settings"] and "schema.reward.low" in found["schema"]
         assert found["charged"] == 0
+
+
+def test_a_wrong_key_or_an_altered_message_stops_the_sites_before_any_charge(story):
+    first = story[1]["first"]
+    assert all("differ in PRIVORL_SITE_KEY" in found["key"] and not found["charged"] for found in first)
+    assert 'from site 1 at "terms" was changed' in first[0]["altered"] and "Lost" in first[1]["altered"]
+
+
+def test_nothing_readable_crosses_the_network(story):
+    """It fails by chance once in ten million."""
+    for found in story[1]["second"]:
+        plain, wire = b"".join(content for _, content, _ in found["sent"]), b"".join(found["wire"])
+        for text in b"noise_multiplier", b"data_offsets", b"privorl's version":
+            assert text in plain and text not in wire
+        assert stats.chisquare(np.bincount(np.frombuffer(wire, np.uint8))).pvalue > CHANCE
+
+
+def test_a_message_opens_only_as_what_it_was_sealed_as():
+    def seal(secret=KEY, own_salt=b"a"):
+        return Seal(secret.encode(), [own_salt * 32, b"b" * 32, b"c" * 32])
+
+    sender, receiver = seal(), seal()
+    first, second = (sender.seal(1, "weights", text) for text in (b"first", b"second"))
+    assert receiver.open(1, "weights", first) == b"first"
+    assert receiver.open(1, "weights", first) is None  # replayed
+    assert seal().open(1, "weights", second) is None  # out of order
+    assert seal().open(2, "weights", first) is None
+    assert seal().open(1, "step 0", first) is None
+    assert seal(own_salt=b"d").open(1, "weights", first) is None  # from an earlier start
+    assert seal(KEY + "!").open(1, "weights", first) is None
+
+
+@pytest.mark.parametrize(
+    ("key", "eps", "message"),
+    [("", 1, "KEY, which is not set"), ("hunter2", 1, "fewer than 16"), (KEY, math.inf, "finite --eps")],
+)
+def test_a_site_needs_a_key_and_a_finite_budget(monkeypatch, tmp_path, key, eps, message):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("PRIVORL_SITE_KEY", key)
+    with pytest.raises(privorl.InputError, match=message):
+        privorl.synthesize(
+            toy.walks(5), level="trajectory", eps=eps, steps=1, sites=True, out=tmp_path / "run"
+        )
+    assert not privorl.budget(None).charges and not (tmp_path / "run").exists()
+
+
+def selected_with(leader, folder=None):
+    """Site 1's plan, where the leader's messages are its own after `leader[topic]` has changed them."""
+
+    class Led(Sites):
+        def share(self, topic, content):
+            return [json.dumps(leader.get(topic, dict)(json.loads(content))).encode(), content]
+
+    budget = Budget(unit="trajectory", epsilon=1, delta=1e-6, sites=2)
+    own = [Gaussian(name="ranges", noise_multiplier=20), Gaussian(name="lengths", noise_multiplier=20)]
+    saved = Checkpoints(folder, Cluster(), sites=Led(1, 2))
+    return select(Units(toy.walks(50), "trajectory"), budget, lambda *_: own, saved).plan
+
+
+def planning(*noises, more=()):
+    named = zip(("ranges", "lengths"), noises, strict=False)
+    gaussians = [{"name": name, "noise_multiplier": noise} for name, noise in named]
+    return {"own-plan": lambda own: own | {"gaussians": [*gaussians, *more]}}
+
+
+PAD = {"name": "pad", "noise_multiplier": 1e3, "sample_rate": 1e-9, "steps": 10**19}
+
+
+@pytest.mark.parametrize(
+    "leader",
+    [planning(0.02, 0.02, more=[PAD]), planning(20, 20, more=[PAD]), planning(10, 99), planning(20)],
+)
+def test_a_site_refuses_any_plan_but_its_own_even_within_its_budget(leader):
+    with pytest.raises(privorl.InputError, match="refuses the plan of site 0"):
+        selected_with(leader)
+
+
+def test_another_machines_rounding_can_only_add_noise():
+    plan = selected_with(planning(19.99, 20.01))
+    assert (plan.noise_on_all("ranges"), plan.noise_on_all("lengths")) == (20, 20.01)
+
+
+@pytest.mark.parametrize("change", [planning(20, 20.01), {"own-count": lambda _: {"value": 10**6}}])
+def test_the_others_cannot_change_the_plan_on_resuming(tmp_path, change):
+    assert selected_with({}, tmp_path) == selected_with({}, tmp_path)
+    with pytest.raises(privorl.InputError, match="plan has changed"):
+        selected_with(change, tmp_path)
+
+
+def test_an_absurd_count_from_another_site_is_refused():
+    with pytest.raises(privorl.PrivorlError, match='disagree at "own-count"'):
+        selected_with({"own-count": lambda _: {"value": 10**400}})
 
 
 def test_a_site_that_dies_stops_the_run_and_all_resume_at_no_new_charge(story):
@@ -206,18 +317,11 @@ def test_all_that_a_site_sends_has_the_planned_noise_or_is_public(story, rank):
         assert stats.kstest(noise[:20_000], "norm").pvalue > CHANCE
     if rank:
         counters = {"model", "critic", "critic-rest", "model-critic"}
-        assert public - counters == {"terms", "done", "own-count", "own-plan", "own-categories"}
+        assert public - counters == {"terms", "accepted", "done", "own-count", "own-plan", "own-categories"}
 
 
 def test_a_sites_count_leaves_it_with_laplace_noise():
     """It fails by chance once in ten million."""
-    from privorl.privacy.plan import Budget
-    from privorl.privacy.selection import select
-    from privorl.privacy.units import Units
-    from privorl.runtime.checkpoints import Checkpoints
-    from privorl.runtime.cluster import Cluster
-    from privorl.runtime.sites import Sites
-
     sent = []
 
     class Echo(Sites):
@@ -261,6 +365,7 @@ def test_the_guide_takes_three_sites_to_one_verified_release(tmp_path):
         rows.to_csv(folder / "visits.csv", index=False)
         (folder / "clinic.toml").write_text(blocks("guide-sites.md", "toml")[0])
         env = os.environ | LOOPBACK | {"SITE": folder.name, "LEADER": "127.0.0.1", "PORT": port}
+        env["PRIVORL_SITE_KEY"] = KEY
         command = ["bash", "-ec", f"PATH={path}\n{script}"]
         processes.append(
             subprocess.Popen(

@@ -7,13 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 from scipy.special import ndtri
 
 from privorl.data.layout import Column, Layout, Value
 from privorl.errors import InputError
 from privorl.privacy.noise import GRID, SecureStream
-from privorl.privacy.plan import Budget, Fixed, Gaussian, OverBudgetError, Plan, freeze
+from privorl.privacy.plan import Budget, Fixed, Gaussian, Plan, freeze
 from privorl.privacy.units import Units
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.sites import ALONE
@@ -23,6 +23,8 @@ M = TypeVar("M", bound=BaseModel)
 Divide = Callable[[int, Layout, Budget], Sequence[Gaussian]]
 # The share of δ for the chance that a value which one unit alone holds is chosen.
 THRESHOLD_SHARE = 0.1
+# The search for the least noise can end this much apart on two machines, as a share of a multiplier.
+SEARCH_TOLERANCE = 0.005
 
 
 class Selection(BaseModel, frozen=True):
@@ -33,7 +35,8 @@ class Selection(BaseModel, frozen=True):
 
 
 class Count(BaseModel, frozen=True):
-    value: int
+    # Another site may send any number, and a larger one would overflow.
+    value: int = Field(ge=-(2**48), le=2**48)
 
 
 class _Proposal(BaseModel, frozen=True):
@@ -49,6 +52,8 @@ class _Chosen(BaseModel, frozen=True):
 def select(units: Units, budget: Budget, divide: Divide, saved: Checkpoints | None = None) -> Selection:
     layout, private = units.data.layout, math.isfinite(budget.epsilon)
     sites = saved.sites if saved else ALONE
+    if sites.size > 1 and not private:
+        raise InputError("A site sends nothing without noise. Give a finite --eps.")
 
     def pooled(key: str, kind: type[M], draw: Callable[[], M]) -> list[M]:
         """Every site's result. Its own is stored before it is sent, and is never drawn twice."""
@@ -66,20 +71,16 @@ def select(units: Units, budget: Budget, divide: Divide, saved: Checkpoints | No
     count = max(1, sum(each.value for each in pooled("own-count", Count, own_count)))
 
     def agreed(*asked: Any) -> Sequence[Gaussian]:
-        # The leader's, since the search for the least noise can end elsewhere on another machine.
-        own = pooled("own-plan", _Proposal, lambda: _Proposal(count=count, gaussians=divide(*asked)))
-        if (
-            saved
-            and sites.size > 1
-            and replace(saved, sites=ALONE).record("plan", _Proposal, lambda: own[0]) != own[0]
-        ):
+        proposals = pooled("own-plan", _Proposal, lambda: _Proposal(count=count, gaussians=divide(*asked)))
+        if saved is None or sites.size == 1:
+            return proposals[0].gaussians
+        own = _with_most_noise(proposals[sites.rank], proposals)
+        # Once anything has run, the others must not choose again in the light of its results.
+        if own.count != count or replace(saved, sites=ALONE).record("plan", _Proposal, lambda: own) != own:
             raise InputError("The sites' plan has changed since this run began, so this site refuses it.")
-        return own[0].gaussians
+        return own.gaussians
 
-    try:
-        plan = make_plan(count, layout, budget, agreed)
-    except OverBudgetError as error:
-        raise InputError(f"This site refuses the plan. {error}") if sites.size > 1 else error from None
+    plan = make_plan(count, layout, budget, agreed)
     chosen = pooled("own-categories", _Chosen, lambda: _vote(units, plan))
 
     def listed(index: int, _: Column) -> dict:
@@ -89,6 +90,28 @@ def select(units: Units, budget: Budget, divide: Divide, saved: Checkpoints | No
         }
 
     return Selection(count=count, layout=_updated(layout, listed), plan=plan)
+
+
+def _with_most_noise(own: _Proposal, proposals: Sequence[_Proposal]) -> _Proposal:
+    """This site's own plan, with each multiplier rounded up to the sites' largest, so one label fits all."""
+
+    def shape(proposal: _Proposal) -> tuple:
+        return proposal.count, [(m.name, m.sample_rate, m.steps) for m in proposal.gaussians]
+
+    noise = np.array([m.noise_multiplier for m in own.gaussians])
+    most = noise
+    for rank, proposal in enumerate(proposals):
+        theirs = np.array([m.noise_multiplier for m in proposal.gaussians])
+        if shape(proposal) != shape(own) or not np.allclose(theirs, noise, rtol=SEARCH_TOLERANCE, atol=0):
+            raise InputError(
+                f"This site refuses the plan of site {rank}, which is not the one that it worked out itself. "
+                "Check that all run the same unmodified privorl."
+            )
+        most = np.maximum(most, theirs)
+    raised = zip(own.gaussians, most.tolist(), strict=True)
+    return _Proposal(
+        count=own.count, gaussians=[m.model_copy(update={"noise_multiplier": n}) for m, n in raised]
+    )
 
 
 def _vote(units: Units, plan: Plan) -> _Chosen:

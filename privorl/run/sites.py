@@ -1,5 +1,6 @@
 """What sites settle before a run, and how all of them come to hold the one release."""
 
+import math
 import os
 import uuid
 from collections.abc import Iterator
@@ -22,7 +23,8 @@ from privorl.run.account import LARGEST_ORDER
 from privorl.run.job import Job
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.files import new_folder
-from privorl.runtime.sites import Sites, out_of_step
+from privorl.runtime.sealing import site_secret
+from privorl.runtime.sites import ALONE, Sites, out_of_step
 
 FILES = (LABEL, CARD, MODEL, WEIGHTS, TABLE, TRANSITIONS, METADATA, EPISODES)
 BLOCK = 1 << 24
@@ -39,14 +41,27 @@ class _Offer(BaseModel, frozen=True):
     begun: bool
 
 
-def join(cluster: Cluster, dry_run: bool) -> Sites:
+def check(eps: float, dry_run: bool) -> None:
+    """What a site refuses by itself, before it waits for the others."""
     if dry_run:
         raise InputError("A dry run sends nothing, so it cannot count the other sites. Leave out --sites.")
-    if "RANK" not in os.environ and cluster.size == 1:
+    if eps == math.inf:
+        raise InputError(
+            "With --sites, --eps inf would send the other sites this one's exact sums and every value of its "
+            "categories. Give a finite --eps."
+        )
+    if "RANK" not in os.environ:
         raise InputError(
             "With --sites, torchrun starts each site's process: torchrun ... -m privorl synthesize"
         )
-    return Sites(cluster.rank, cluster.size)
+    site_secret()
+
+
+def join(cluster: Cluster, dry_run: bool) -> Sites:
+    check(1.0, dry_run)
+    if cluster.link is None:
+        return ALONE
+    return Sites.meet(cluster.rank, cluster.size, cluster.link, site_secret())
 
 
 def agree(sites: Sites, job: Job, terms: dict[str, Any], begun: str | None) -> tuple[Job, str]:
@@ -90,6 +105,8 @@ def agree(sites: Sites, job: Job, terms: dict[str, Any], begun: str | None) -> t
     divergences = sorted({pair for offer in offers for pair in offer.divergences})
     if not all(2 <= order <= LARGEST_ORDER for order, _ in divergences):
         raise out_of_step("terms")
+    # Nobody is charged until all have accepted the terms.
+    sites.exchange("accepted", True)
     budget = job.budget.model_copy(update={"sites": sites.size, "divergences": tuple(divergences)})
     data = replace(job.data, reading=_readings([offer.reading for offer in offers]))
     return replace(job, data=data, budget=budget), resumed.pop() if resumed else offers[0].run_id

@@ -1,8 +1,6 @@
 """The processes that torchrun started, or just this one."""
 
 import contextlib
-import datetime
-import importlib
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -14,10 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from privorl.errors import InputError, PrivorlError
+from privorl.runtime.link import Link, connect
 
 T = TypeVar("T")
-# The others wait this long while the leader works alone. A process that dies is noticed at once.
-PATIENCE = datetime.timedelta(hours=6)
 _alone = ContextVar("alone", default=False)
 
 
@@ -26,6 +23,7 @@ class Cluster:
     rank: int = 0
     processes: int = 1
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    link: Link | None = None
 
     @property
     def size(self) -> int:
@@ -38,22 +36,22 @@ class Cluster:
 
     def sum_at_leader(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            with _talking():
-                dist.reduce(tensor, 0)
+            with self._turn() as group:
+                dist.reduce(tensor, 0, group=group)
         return tensor
 
     def copy_from_leader(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            with _talking():
-                dist.broadcast(tensor, 0)
+            with self._turn() as group:
+                dist.broadcast(tensor, 0, group=group)
         return tensor
 
     def gather(self, value: T) -> list[T]:
         """Every process's value, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
-            with _talking():
-                dist.all_gather_object(values, value)
+            with self._turn() as group:
+                dist.all_gather_object(values, value, group=group)
         return values
 
     def on_rank_zero(self, compute: Callable[[], T]) -> T:
@@ -69,21 +67,17 @@ class Cluster:
                 box[0] = error
             finally:
                 _alone.reset(token)
-        with _talking():
-            dist.broadcast_object_list(box, 0, device=torch.device("cpu"))
+        with self._turn() as group:
+            dist.broadcast_object_list(box, 0, group=group, device=torch.device("cpu"))
         if isinstance(box[0], PrivorlError):
             raise box[0]
         return box[0]
 
-
-@contextlib.contextmanager
-def _talking() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise PrivorlError(
-            "Lost contact with another process. Run the command again with --resume."
-        ) from error
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[dist.ProcessGroup | None]:
+        assert self.link is not None
+        with self.link.turn():
+            yield self.link.group
 
 
 @contextlib.contextmanager
@@ -99,19 +93,10 @@ def process_group(device: str, trusted: bool = False) -> Iterator[Cluster]:
             "come from the data. If the machines and their network are all as trusted as this one, add "
             "--trusted-cluster. If each has data of its own, use synthesize --sites. Nothing was sent."
         )
-    ours = not dist.is_initialized()
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-    if ours:
-        # Imported later, as torch.optim does, its default arguments would keep the group's threads alive, and
-        # those can abort the process as Python exits.
-        importlib.import_module("torch.distributed.nn")
-        dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo", timeout=PATIENCE)
-    try:
-        yield Cluster(dist.get_rank(), dist.get_world_size(), chosen)
-    finally:
-        if ours:
-            dist.destroy_process_group()
+    with connect("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo") as link:
+        yield Cluster(dist.get_rank(), dist.get_world_size(), chosen, link)
 
 
 def _spans_machines() -> bool:

@@ -1,9 +1,10 @@
-"""Sites that share no data and trust nobody. All that they send goes through here, as JSON or tensors."""
+"""Sites that share no data and trust nobody. All that they send goes through here, sealed."""
 
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +15,9 @@ from pydantic import BaseModel
 from safetensors import SafetensorError
 from torch import Tensor
 
-from privorl.errors import PrivorlError
+from privorl.errors import InputError, PrivorlError
+from privorl.runtime.link import Link
+from privorl.runtime.sealing import SALT_BYTES, VARIABLE, Seal
 
 M = TypeVar("M", bound=BaseModel)
 Tensors = dict[str, Tensor]
@@ -27,6 +30,25 @@ class Sites:
 
     rank: int = 0
     size: int = 1
+    _: KW_ONLY
+    link: Link | None = None
+    seal: Seal | None = None
+
+    @classmethod
+    def meet(cls, rank: int, size: int, link: Link, secret: bytes) -> "Sites":
+        """Agrees on this session's key, and has every site prove that it knows the secret."""
+        salts = _broadcast_each(link, rank, os.urandom(SALT_BYTES))
+        # Otherwise different lists could join to the same bytes, and so give the same key.
+        if any(len(salt) != SALT_BYTES for salt in salts):
+            raise out_of_step("key")
+        seal = Seal(secret, salts)
+        for sender, proof in enumerate(_broadcast_each(link, rank, seal.seal(rank, "key", b""))):
+            if seal.open(sender, "key", proof) is None:
+                raise InputError(
+                    f"This site and site {sender} differ in {VARIABLE}. Give every site the same secret. "
+                    "Nothing was sent or charged."
+                )
+        return cls(rank, size, link=link, seal=seal)
 
     @property
     def leads(self) -> bool:
@@ -78,29 +100,35 @@ class Sites:
             raise out_of_step(topic) from None
 
     def share(self, topic: str, content: bytes) -> list[bytes]:
-        """Every site's bytes. torch's own calls for objects would send pickles, which can run code."""
-        head = topic.encode() + b"\n"
-        own = torch.from_numpy(np.frombuffer(head + content, np.uint8).copy())
-        sizes, messages = [torch.zeros(1, dtype=torch.long) for _ in range(self.size)], []
-        try:
-            dist.all_gather(sizes, torch.tensor([len(own)]))
-            if not all(len(head) <= size <= LARGEST_MESSAGE for size in sizes):
-                raise out_of_step(topic)
-            for rank, size in enumerate(sizes):
-                message = own if rank == self.rank else torch.empty(int(size), dtype=torch.uint8)
-                dist.broadcast(message, rank)
-                messages.append(message.numpy().tobytes())
-        except RuntimeError:
-            raise PrivorlError(
-                "Another site has stopped, and only its own output says why. Once that is mended, every site "
-                "runs its command again with --resume, at no new charge."
-            ) from None
-        if not all(message.startswith(head) for message in messages):
-            raise out_of_step(topic)
-        return [message[len(head) :] for message in messages]
+        """Every site's bytes, in order of rank."""
+        assert self.link is not None and self.seal is not None
+        messages = _broadcast_each(self.link, self.rank, self.seal.seal(self.rank, topic, content))
+        contents = []
+        for sender, message in enumerate(messages):
+            if (opened := self.seal.open(sender, topic, message)) is None:
+                raise PrivorlError(
+                    f'The message from site {sender} at "{topic}" was changed on the way, or is not the one '
+                    "that is due, so the run stops. Check the network, and that each site runs in the folder "
+                    "that it began with, and then add --resume."
+                )
+            contents.append(opened)
+        return contents
 
 
 ALONE = Sites()
+
+
+def _broadcast_each(link: Link, rank: int, own: bytes) -> list[bytes]:
+    """Every process's bytes. torch's own calls for objects would send pickles, which can run code."""
+    messages = []
+    with link.turn(len(own)) as sizes:
+        if not all(0 < size <= LARGEST_MESSAGE for size in sizes):
+            raise out_of_step("a message's size")
+        for sender, size in enumerate(sizes):
+            buffer = np.frombuffer(own, np.uint8).copy() if sender == rank else np.empty(size, np.uint8)
+            dist.broadcast(torch.from_numpy(buffer), sender, group=link.group)
+            messages.append(own if sender == rank else buffer.tobytes())
+    return messages
 
 
 def out_of_step(topic: str) -> PrivorlError:
