@@ -32,17 +32,18 @@ def read_table(source: Any, schema: Schema | None) -> Episodes:
 
 
 def read_with_ids(source: Source, schema: Schema | None) -> tuple[Episodes, pd.DataFrame]:
-    """With each episode's own ids, as cells for a CSV file. These rows are copied out, so none is mended."""
-    episodes, grid, order = _read(source, schema and schema.model_copy(update={"max_exceptions": 0}))
+    """With each episode's own ids, as cells for a CSV file."""
+    episodes, grid, firsts = _read(source, schema)
     assert schema is not None
-    firsts, names = order.rows[order.starts], filter(None, (schema.person, schema.episode))
+    names = filter(None, (schema.person, schema.episode))
     ids = {
         name: grid.cells(name, firsts).map(lambda c: escape(unescape(as_text(c))), object) for name in names
     }
     return episodes, pd.DataFrame(ids)
 
 
-def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangement]:
+def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, np.ndarray]:
+    """With the cells, and each episode's first row among them."""
     if schema is None:
         if isinstance(source, pd.DataFrame):
             raise InputError("A DataFrame needs a schema that gives its columns' roles. Pass one as schema=.")
@@ -110,7 +111,8 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, Arrangeme
         reading=grid.reading,
         checks=(*check_declared(grid, layout, given, order), *grid.changes),
     )
-    return episodes if whole.all() else episodes.select(np.flatnonzero(whole)), grid, order
+    episodes = episodes if whole.all() else episodes.select(np.flatnonzero(whole))
+    return episodes, grid, order.rows[order.starts[whole]]
 
 
 def _side_by_side(columns: list[np.ndarray], rows: int) -> np.ndarray:
