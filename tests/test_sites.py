@@ -17,6 +17,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import safetensors.torch
+import torch
 import torch.distributed as dist
 import toy
 from scipy import stats
@@ -114,7 +115,7 @@ def site(rank, port, folder, phase):
         data = own_data(rank)
         attempt(
             "schema",
-            replace(data, layout=data.layout.model_copy(update={"reward": Column(name="reward", low=rank)})),
+            replace(data, layout=data.layout.model_copy(update={"reward": Column(name="reward", low=-rank)})),
         )
         found["charged"] = privorl.budget(folder / f"ledger-{rank}").spent.runs
         attempt("death")
@@ -239,6 +240,37 @@ def test_the_others_cannot_change_the_plan_on_resuming(tmp_path, change):
     assert selected_with({}, tmp_path) == selected_with({}, tmp_path)
     with pytest.raises(privorl.InputError, match="plan has changed"):
         selected_with(change, tmp_path)
+
+
+def test_the_leader_can_neither_rewind_a_sites_steps_nor_zero_its_clip_norm(tmp_path):
+    steps, led = [], []
+
+    class Rewinding(Sites):
+        def share(self, topic, content):
+            if topic.startswith("step"):
+                steps.append(topic)
+                return [content, content]
+            if content:
+                return [b'{"value": 0}', content]
+            zeros = {"spent": torch.tensor(0), "updates": torch.tensor(0), "clip": torch.tensor(0.0)}
+            # The whole state comes first, and after that only weights.
+            state = {"weights": optimiser.weights} if led else optimiser.state | zeros
+            led.append(topic)
+            return [safetensors.torch.save(state), content]
+
+    def train():
+        curator = toy.curator(toy.walks(12), "trajectory", noise=1.0, folder=tmp_path)
+        curator.checkpoints = replace(curator.checkpoints, sites=Rewinding(1, 2))
+        curator.train("model", trainer.module, trainer.objective, optimiser, steps=3)
+        led.clear()
+
+    trainer = toy.trainer(toy.walks(12), "trajectory", "trajectory")
+    optimiser = trainer.optimiser
+    train()
+    assert len(steps) == 3
+    steps.clear()
+    train()
+    assert not steps and load_tensors(tmp_path / "model.safetensors")["clip"] > 0
 
 
 def test_an_absurd_count_from_another_site_is_refused():
