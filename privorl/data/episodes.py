@@ -50,8 +50,6 @@ class Episodes:
     has_final: np.ndarray = field(repr=False)  # (episodes,) bool
     # (episodes,) int64 from 0, never falling, so that one person's steps lie together.
     people: np.ndarray | None = field(default=None, repr=False)
-    # (people,) each person's id in the source, from `id_texts`. No release, copy or fingerprint holds them.
-    person_ids: np.ndarray | None = field(default=None, repr=False)
     format: str = "memory"
     # What the reader decided, for `inspect`. They may quote the data, so they never reach a release.
     notes: tuple[str, ...] = ()
@@ -65,6 +63,8 @@ class Episodes:
     warnings: tuple[str, ...] = ()
     # For `inspect`. Like the notes, they never reach a release or a log.
     checks: tuple[Check, ...] = ()
+    # (people,) each person's id in the source, from `id_texts`. No release, copy or fingerprint holds them.
+    person_ids: np.ndarray | None = field(default=None, repr=False)
     # Unread arrays that may name people, with some of their values. Unless it has people, such data is not
     # synthesized until the owner says who the person is.
     unread_ids: Mapping[str, frozenset[str]] = field(default_factory=dict, repr=False)
