@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from privorl.data.episodes import Episodes
     from privorl.evaluation.evaluate import evaluate
     from privorl.evaluation.forecast import forecast
-    from privorl.release.publish import publish
     from privorl.release.verify import verify
     from privorl.run.ledger import budget
+    from privorl.run.publish import publish
     from privorl.run.sample import sample
     from privorl.run.synthesize import synthesize
     from privorl.sources import load
@@ -44,7 +44,7 @@ _HOMES = {
     "evaluate": "evaluation.evaluate",
     "forecast": "evaluation.forecast",
     "load": "sources",
-    "publish": "release.publish",
+    "publish": "run.publish",
     "sample": "run.sample",
     "synthesize": "run.synthesize",
     "verify": "release.verify",

@@ -4,15 +4,22 @@ import json
 import re
 from dataclasses import replace
 
+import gymnasium
+import h5py
+import minari
 import numpy as np
+import pandas as pd
 import pytest
+import toy_cohort
 from gymnasium.spaces import Box, Dict
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from minari.serialization import serialize_space
 from release_parts import LAYOUT, chunk, make_release, provenance, saver, small_plan
+from released_files import unpack
 
+import privorl
 from privorl.data.layout import Column, Layout
 from privorl.estimation.budget import size_warnings
 from privorl.evaluation.features import usable_steps
@@ -122,6 +129,69 @@ def test_the_cards_example_trains_an_agent_on_every_step(tmp_path, monkeypatch, 
     expected = [chunk(level, seed, layout) for seed in range(2)]
     np.testing.assert_array_equal(names["s"], np.vstack([part.observations for part in expected]))
     np.testing.assert_array_equal(names["s2"], np.vstack([part.next_observations for part in expected]))
+
+
+@pytest.mark.parametrize("name", ["trajectory", "transition", "table", "table_transition"])
+def test_each_way_of_loading_that_the_card_gives_has_every_step(tmp_path, monkeypatch, name):
+    unpack(2, tmp_path)
+    run = privorl.sample(tmp_path / "finished" / name, size=9, seed=0, out=tmp_path / "run")
+    data = run.synthetic()
+    monkeypatch.chdir(run.release)
+    section = (run.release / "README.md").read_text().split("## Loading it")[1].split("## ")[0]
+    modules = {"h5py": h5py, "minari": minari, "pandas": pd, "privorl": privorl}
+    loaded = {what: eval(how, modules) for what, how in re.findall(r"\| \w+ (\w+).* \| `(.*)` \|", section)}
+    assert len(loaded) == 2 + name.startswith("table")
+    rewards = {
+        "table": lambda table: table["cost"],
+        "episodes": lambda episodes: np.concatenate([episode.rewards for episode in episodes]),
+        "arrays": lambda file: file["rewards"][()],
+        "d3rlpy": lambda buffer: [
+            buffer.transition_picker(*buffer.buffer[i]).reward[0] for i in range(buffer.transition_count)
+        ],
+    }
+    for what, result in loaded.items():
+        np.testing.assert_allclose(rewards[what](result), data.rewards, rtol=1e-4, err_msg=what)
+
+
+def test_the_loaders_that_the_card_warns_of_are_still_wrong(tmp_path):
+    """Once d3rlpy mends one, the warning should go."""
+    d3rlpy = import_d3rlpy()
+    with h5py.File(make_release(tmp_path / "steps", "transition") / "transitions.hdf5") as file:
+        arrays = {
+            name: file[name][()] for name in ("observations", "actions", "rewards", "terminals", "timeouts")
+        }
+    assert d3rlpy.dataset.MDPDataset(**arrays).transition_count == arrays["terminals"].sum() < 16
+
+    layout = LAYOUT.model_copy(update={"env_spec": gymnasium.spec("Pendulum-v1").to_json()})
+    privorl.publish(make_release(tmp_path, layout=layout), "minari:toy/walk-v0", yes=True)
+    theirs = d3rlpy.datasets.get_minari("toy/walk-v0")[0].episodes[-1]
+    right = minari.load_dataset("toy/walk-v0")[5]
+    assert np.array_equal(theirs.actions, right.actions)
+    assert not np.allclose(theirs.observations, right.observations[:-1])
+
+
+def test_the_card_says_whose_time_a_transition_has_in_old_and_new_models(tmp_path):
+    unpack(2, tmp_path)
+    old = privorl.sample(tmp_path / "finished/table_transition", size=3, out=tmp_path / "more")
+    assert "`year` is when a step's episode began" in (old.release / "README.md").read_text()
+    new = toy_cohort.release(tmp_path / "new", "transition", own_times=True, ties=True)
+    privorl.publish(new, tmp_path / "sent", yes=True)
+    card = (tmp_path / "sent/README.md").read_text()
+    assert verify(tmp_path / "sent").ok and "`year` is the step's own time" in card
+    assert "never falls" in card and "episode's first row" not in card
+
+
+def test_the_card_opens_with_what_is_promised_and_ends_with_scripts_and_tables():
+    card = render_card(make_label(provenance(plan=small_plan("person")), 1, 1), LAYOUT)
+    order = [
+        "unit of privacy is one person",
+        "at most",
+        "### Not covered",
+        "## Files",
+        "```python",
+        "| Order |",
+    ]
+    assert sorted(order, key=card.index) == order
 
 
 DRUG = Column(name="drug", kind="category", values=(7, 3), missing=True)

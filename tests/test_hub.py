@@ -21,8 +21,9 @@ from release_parts import make_release, tree
 from privorl.data.about import About
 from privorl.errors import InputError, PrivorlError
 from privorl.release.hub_metadata import front_matter
-from privorl.release.publish import publish
 from privorl.release.verify import verify
+from privorl.run.ledger import charge
+from privorl.run.publish import publish
 
 TOKEN = "hf_standInOnly0123456789"
 REPOSITORY = "clinic/sepsis"
@@ -226,10 +227,13 @@ def test_a_licence_becomes_one_that_the_hub_accepts(given, expected):
     assert [value for key, value in sorted(metadata.items()) if key not in ("tags", "viewer")] == expected
 
 
-def test_transitions_arrive_unchanged_and_are_not_offered_to_minari(hub, tmp_path):
+def test_transitions_arrive_as_in_a_folder_and_are_not_offered_to_minari(hub, tmp_path):
     release = make_release(tmp_path, "transition")
     assert publish(release, f"hf://{REPOSITORY}/steps-v3", yes=True).dataset_id is None
-    assert all(hub.files[f"steps-v3/{name}"] == content for name, content in tree(release).items())
+    publish(release, tmp_path / "folder", yes=True)
+    assert all(
+        hub.files[f"steps-v3/{name}"] == content for name, content in tree(tmp_path / "folder").items()
+    )
     assert minari.list_remote_datasets() == {}
 
 
@@ -293,7 +297,6 @@ def test_a_busy_hub_is_tried_again_after_the_wait_that_it_asks_for(hub, run, sta
         ([(502, {})] * 9, "HTTP 502.*same command again", [2, 4, 8, 16]),
         ([(429, {"Retry-After": "3600"})], "HTTP 429.*same command again", []),
         ([(403, {})], "HTTP 403.*storage limit.*token", []),
-        ([(400, {})], "HTTP 400", []),
     ],
 )
 def test_a_lasting_failure_ends_with_its_cause(hub, run, faults, message, waits):
@@ -301,6 +304,34 @@ def test_a_lasting_failure_ends_with_its_cause(hub, run, faults, message, waits)
     with pytest.raises(PrivorlError, match=message):
         publish(run, f"hf://{REPOSITORY}", yes=True)
     assert (hub.commits, hub.waits) == (0, waits)
+
+
+@pytest.mark.parametrize(
+    ("stage", "status"),
+    [("/commit/", 400), ("/validate-yaml", 400), ("/repos/create", 422), ("/commit/", 413)],
+)
+def test_a_refusal_shows_its_reason_and_is_not_tried_again(hub, run, stage, status):
+    hub.faults[stage] = [(status, {})]
+    with pytest.raises(InputError, match=rf"HTTP {status}: Not now, Bearer \[token\]") as refusal:
+        publish(run, f"hf://{REPOSITORY}", yes=True)
+    assert "command again" not in str(refusal.value) and (hub.commits, hub.waits) == (0, [])
+
+
+def test_the_front_page_has_the_latest_total_unless_its_owner_rewrote_it(hub, run, tmp_path):
+    def front_page(version):
+        charge(
+            None, run_id=f"r{version}", source="a", unit="trajectory", epsilon=2, delta=1e-6, description=""
+        )
+        release = make_release(tmp_path / str(version), run_id=f"r{version}")
+        publish(release, f"hf://{REPOSITORY}/synthetic-v{version}", yes=True)
+        return hub.files["README.md"].decode()
+
+    assert "ε = 2, δ = 1e-06**, in 1 run." in front_page(0)
+    hub.files["README.md"] = hub.files["README.md"].replace(b"viewer: false", b"viewer: true")
+    page = front_page(1)
+    assert "ε = 4, δ = 2e-06**, in 2 runs." in page and "viewer: true" in page and "synthetic-v0" not in page
+    hub.files["README.md"] += b"Their words"
+    assert front_page(2) == f"{page}Their words"
 
 
 def test_a_commit_whose_reply_was_lost_is_recognised_now_and_later(hub, run):
@@ -327,6 +358,7 @@ def test_a_later_version_joins_the_first_and_never_replaces_it(hub, run, tmp_pat
     with pytest.raises(InputError, match=f"never overwrites.*hf://{REPOSITORY}/synthetic-v1"):
         publish(later, f"hf://{REPOSITORY}", yes=True)
     publish(later, f"hf://{REPOSITORY}/synthetic-v1", yes=True)
+    del before["README.md"]
     assert before.items() < hub.files.items()
     assert json.loads(hub.files["namespace_metadata.json"])["description"] == "theirs"
     assert sorted(minari.list_remote_datasets()) == ["sepsis/synthetic-v0", "sepsis/synthetic-v1"]

@@ -9,8 +9,8 @@ from release_parts import NOT_PRIVATE, chunk, make_release, tree
 
 import privorl
 from privorl.errors import InputError, PrivorlError
-from privorl.release.publish import publish
 from privorl.release.verify import verify
+from privorl.run.publish import publish
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +29,9 @@ def run(original, tmp_path):
 def test_a_folder_gets_exactly_the_files_that_were_shown(run, tmp_path):
     questions = []
     result = publish(run, tmp_path / "new/out", confirm=lambda text: questions.append(text) or True)
-    assert tree(tmp_path / "new/out") == tree(run / "release")
+    arrived, original = tree(tmp_path / "new/out"), tree(run / "release")
+    assert arrived.keys() == original.keys() and result.size == sum(map(len, arrived.values()))
+    assert {name for name in arrived if arrived[name] != original[name]} == {"README.md", "privacy.json"}
     assert all(name in questions[0] for name in [*tree(run / "release"), "ε = ", str(tmp_path / "new/out")])
     assert json.loads(json.dumps(result.to_dict()))["files"] == sorted(tree(run / "release"))
 

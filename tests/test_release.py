@@ -33,7 +33,7 @@ def test_the_label_lists_every_other_file_with_its_hash(tmp_path, level, data, e
     label = json.loads(files.pop("privacy.json"))
     assert set(files) == {"README.md", "model.safetensors", "model.json", *data}
     assert label["files"] == {name: hashlib.sha256(content).hexdigest() for name, content in files.items()}
-    assert (label["format"], label["private"], label["unit"], label["delta"]) == (2, True, level, 1e-6)
+    assert (label["format"], label["private"], label["unit"], label["delta"]) == (3, True, level, 1e-6)
     assert label["mechanisms"][0] == {"name": "count", "kind": "fixed", "epsilon": 0.1, "delta": 0.0}
     assert (label["episodes"], label["steps"]) == (episodes, 16)
     assert read_label(release).plan == small_plan(level)
@@ -96,7 +96,7 @@ def test_what_a_killed_attempt_left_is_cleared(tmp_path):
 def test_even_an_empty_folder_that_appears_meanwhile_is_not_replaced(tmp_path):
     target = tmp_path / "release"
     with pytest.raises(InputError, match="already exists"):
-        write_release(target, provenance(), [chunk()], lambda folder: target.mkdir())
+        write_release(target, provenance(), [chunk()], lambda to: (saver(provenance())(to), target.mkdir()))
     with pytest.raises(InputError, match="already exists"):
         write_release(target, provenance(), [chunk()], saver(provenance()))
     assert list(tmp_path.rglob("*")) == [target]

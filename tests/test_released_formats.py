@@ -72,7 +72,9 @@ def test_a_finished_run_verifies_loads_samples_and_publishes(stored, format, nam
     assert privorl.verify(more).ok and more.label.plan == original.label.plan
     assert len(more.synthetic()) == 20 and more.synthetic().layout == data.layout
     privorl.publish(run, "shared", yes=True)
-    assert privorl.verify("shared").label_sha256 == original.label_sha256
+    shared = privorl.verify("shared")
+    assert shared.problems == [] and shared.label.plan == original.label.plan
+    assert shared.label.files | {"README.md": ""} == original.label.files | {"README.md": ""}
 
 
 def features(release):

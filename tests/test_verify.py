@@ -7,6 +7,7 @@ import pytest
 from release_parts import LAYOUT, edit_label, make_release, rehash
 
 from privorl.errors import InputError
+from privorl.release.label import FORMAT
 from privorl.release.verify import verify
 
 
@@ -72,10 +73,21 @@ def test_a_label_that_is_not_strict_json_fails(release, start):
     assert "not a valid label" in problems(release)
 
 
+@pytest.mark.parametrize(("steps", "problem"), [(10**19, "cannot be checked"), (10**6, "for ε, but")])
+def test_steps_that_never_run_do_not_hide_a_mechanism_with_next_to_no_noise(release, steps, problem):
+    def pad(label):
+        label["mechanisms"][2].update(noise_multiplier=0.02)
+        padding = {"kind": "gaussian", "noise_multiplier": 1e3, "sample_rate": 1e-9, "steps": steps}
+        label["mechanisms"].append({"name": "pad", **padding})
+
+    edit_label(release, pad)
+    assert problem in problems(release)
+
+
 def test_a_wrong_path_and_a_newer_format_are_refused_and_a_lost_label_fails(release, tmp_path):
     with pytest.raises(InputError, match="holds no release"):
         verify(tmp_path / "absent")
-    edit_label(release, lambda label: label.update(format=3))
+    edit_label(release, lambda label: label.update(format=FORMAT + 1))
     with pytest.raises(InputError, match="Upgrade privorl"):
         verify(release)
     (release / "privacy.json").unlink()

@@ -1,4 +1,4 @@
-"""Edits to a release whose hashes are then recomputed. Each is tried on both formats of the label."""
+"""Edits to a release whose hashes are then recomputed. Each is tried on the first format and today's."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from privorl.errors import PrivorlError
 from privorl.privacy.plan import Fixed, Gaussian, Plan, total_epsilon
 from privorl.release import claims
 from privorl.release.card import render_card
-from privorl.release.label import read_label
+from privorl.release.label import FORMAT, read_label
 from privorl.release.model import open_model
 from privorl.release.verify import require_verified, verify
 
@@ -24,7 +24,7 @@ FORMAT_1 = Path(__file__).parent / "released/release-1"
 EPISODES, METADATA, WEIGHTS = "data/main_data.hdf5", "data/metadata.json", "model.safetensors"
 
 
-@pytest.fixture(scope="module", params=[1, 2])
+@pytest.fixture(scope="module", params=[1, FORMAT])
 def original(request, tmp_path_factory):
     """One table's model, with its release as stored and as written today."""
     if request.param == 1:
@@ -142,9 +142,9 @@ def test_a_label_has_no_room_for_markup_or_other_claims(release, change):
 
 
 def test_a_label_that_claims_another_format_fails(release):
-    edit_label(release, lambda x: x.update(format=3 - x["format"]))
+    edit_label(release, lambda x: x.update(format=2))
     redraw_card(release)
-    assert any("is not what label format" in problem for problem in verify(release).problems)
+    assert any(problem.startswith("claims:") for problem in verify(release).problems)
 
 
 def test_a_cheaper_plan_fails_even_with_every_figure_worked_out_again(tmp_path):

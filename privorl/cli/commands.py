@@ -341,6 +341,7 @@ def publish(
     run: RunFolder,
     to: Annotated[str, _option("FOLDER|minari:ID|hf://OWNER/NAME", "Where the release goes.")],
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask for confirmation.")] = False,
+    ledger: Annotated[Path | None, _option("FILE", "The run's ledger, if it has moved.")] = None,
     as_json: Json = False,
 ) -> None:
     """Verify a release and send it."""
@@ -351,7 +352,7 @@ def publish(
             raise InputError("Nothing was sent: publishing needs confirmation. Pass --yes.")
         return answer.strip().lower() in ("y", "yes")
 
-    result = privorl.publish(run, to, yes=yes, confirm=confirm)
+    result = privorl.publish(run, to, yes=yes, confirm=confirm, ledger=ledger)
     _show(result, as_json, lambda r: f"Published to {r.location}\nSHA-256 of privacy.json: {r.label_sha256}")
 
 

@@ -6,9 +6,9 @@ import jinja2
 
 from privorl.data.layout import Column, Layout
 from privorl.formats.coding import Coding
-from privorl.release import dictionary
+from privorl.release import dictionary, spent
 from privorl.release.guarantee import round_up
-from privorl.release.label import TABLE, Label
+from privorl.release.label import FORMAT, TABLE, Label
 from privorl.release.markup import code, plain, quotation
 from privorl.release.wording import NOUNS
 from privorl.runtime.notices import on_guarantee
@@ -16,7 +16,7 @@ from privorl.runtime.notices import on_guarantee
 LONGEST_LIST = 60
 
 
-def render_card(label: Label, layout: Layout) -> str:
+def render_card(label: Label, layout: Layout, times: dictionary.Times = dictionary.FIRST_TIMES) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("privorl.release"),
         trim_blocks=True,
@@ -36,15 +36,20 @@ def render_card(label: Label, layout: Layout) -> str:
         "count": lambda value: f"{value:,}",
         "percent": lambda rate: f"{round_up(round(100 * rate, 9), 3):g}%",
     }
-    template = environment.get_template("format_1.md.jinja" if label.format == 1 else "card.md.jinja")
+    template = environment.get_template(
+        "card.md.jinja" if label.format == FORMAT else f"earlier/format_{label.format}.md.jinja"
+    )
     return template.render(
         label=label,
         layout=layout,
         about={key: text for key, text in label.about if text and text.strip()},
+        spent=label.spent,
+        spent_notes=spent.notes(label.spent, label.sites) if label.spent else (),
+        times=times,
         noun=NOUNS[label.unit],
         table=TABLE if layout.table is not None else None,
         discrete=len(layout.actions) == 1 and layout.actions[0].kind == "category",
-        entries=dictionary.entries(layout, label.level),
+        entries=dictionary.entries(layout, label.level, times),
         voted=dictionary.undeclared(layout) if label.plan.has("categories") else (),
         marks=Coding(layout.actions).missing_marks,
     )

@@ -4,10 +4,11 @@ import functools
 import math
 
 from privorl.privacy.plan import Gaussian, total_epsilon
-from privorl.release import format_1, guarantee, wording
+from privorl.release import earlier, guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, RENYI_ORDERS
 from privorl.release.label import MODEL, Label, portable
 from privorl.release.model import ModelFacts
+from privorl.release.spent import Spent
 
 # The accountant's grid grows with these, and a label may come from anywhere.
 MOST_MECHANISMS, MOST_STEPS = 64, 10**7
@@ -47,7 +48,7 @@ def check_claims(label: Label) -> str:
     """Everything that the label derives from its plan, in figures and in words."""
     if label.private:
         _check_figures(label)
-    elif label.epsilon is not None or label.attack or label.scales or label.renyi:
+    elif label.epsilon is not None or label.attack or label.scales or label.renyi or label.spent:
         raise ValueError("the run was not private, and the label claims a guarantee")
     for name, words in wording.statements(label.plan, label.format, label.sites).items():
         if getattr(label, name) != words:
@@ -56,7 +57,17 @@ def check_claims(label: Label) -> str:
         raise ValueError('label format 1 has no "reading", no "about" and no "where"')
     if label.format == 1 and (label.sites > 1 or label.earlier_releases):
         raise ValueError('label format 1 has no "sites" and no "earlier_releases"')
+    if label.spent:
+        _check_total(label, label.spent)
     return "the figures and the statements follow from the mechanisms and the unit"
+
+
+def _check_total(label: Label, spent: Spent) -> None:
+    """Only the curator's ledger could confirm it, but it has to include this run."""
+    if label.format < 3:
+        raise ValueError(f'label format {label.format} has no "spent"')
+    if spent.epsilon < (label.epsilon or 0) or spent.delta < label.delta or label.unit not in spent.units:
+        raise ValueError('"spent" does not cover this run')
 
 
 def _check_figures(label: Label) -> None:
@@ -114,7 +125,7 @@ def _check_unit(label: Label, model: ModelFacts) -> None:
 
 def _check_mechanisms(label: Label, model: ModelFacts) -> None:
     """The mechanisms must cover the work that the settings and the weights show."""
-    settings, first = model.settings, label.format == 1 or format_1.has_first_method(label.plan)
+    settings, first = model.settings, label.format == 1 or earlier.has_first_method(label.plan)
     needed = [*ALWAYS, *FIRST_STATISTICS] if first else [*ALWAYS]
     if label.unit != "transition":
         needed.append("lengths")

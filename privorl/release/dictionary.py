@@ -1,4 +1,4 @@
-"""The card's data dictionary. It follows from the layout alone, so it holds nothing that was not noised."""
+"""The card's data dictionary. It follows from the model alone, so it holds nothing that was not noised."""
 
 import itertools
 import json
@@ -36,12 +36,25 @@ class Entry(NamedTuple):
     description: str = ""
 
 
-def entries(layout: Layout, level: Level) -> list[Entry]:
+class Times(NamedTuple):
+    """How a model draws a table's times."""
+
+    # Whether a transition has its own time, and not the first of its episode.
+    own: bool
+    ties: bool
+
+
+# As in every model from before format 3.
+FIRST_TIMES = Times(own=False, ties=False)
+
+
+def entries(layout: Layout, level: Level, times: Times) -> list[Entry]:
     schema = layout.table
+    start_row = "step" if times.own else "episode's first row"
     return [
-        *(_keys(schema) if schema else ()),
-        *_array("observations", layout.observations, layout.observation_space, schema, level),
-        *_array("actions", layout.actions, layout.action_space, schema, level),
+        *(_keys(schema, times.ties) if schema else ()),
+        *_array("observations", layout.observations, layout.observation_space, schema, level, start_row),
+        *_array("actions", layout.actions, layout.action_space, schema, level, start_row),
         _reward(layout.reward, schema),
         *_endings(schema, level),
         *(_derived(schema) if schema else ()),
@@ -66,14 +79,15 @@ def _name(name: str, schema: Schema | None) -> str:
     return cell(dict(schema.header).get(name, name) if schema else name)
 
 
-def _keys(schema: Schema) -> Iterator[Entry]:
+def _keys(schema: Schema, ties: bool) -> Iterator[Entry]:
     for name, spelled in written_header(schema).items():
         if name is None or name in (schema.person, schema.episode):
             role = "person" if name is not None and name == schema.person else "episode"
             yield Entry(cell(spelled), role, "id", "from 0; new, and names nobody", TABLE_ONLY)
     if schema.time is not None:
         name, kind = schema.time, schema.time_type or "number"
-        values = "; ".join([*_grid(schema), "rises through an episode"])
+        course = "never falls in" if ties else "rises through"
+        values = "; ".join([*_grid(schema), f"{course} an episode"])
         yield Entry(_name(name, schema), "time", kind, values, TABLE_ONLY, _description(name, schema))
 
 
@@ -100,10 +114,15 @@ def _derived(schema: Schema) -> Iterator[Entry]:
 
 
 def _array(
-    root: str, columns: tuple[Column, ...], space: str | None, schema: Schema | None, level: Level
+    root: str,
+    columns: tuple[Column, ...],
+    space: str | None,
+    schema: Schema | None,
+    level: Level,
+    start_row: str,
 ) -> Iterator[Entry]:
     coding, role = Coding(columns), root.removesuffix("s")
-    rows = [_column(coding, index, role, schema) for index in range(len(columns))]
+    rows = [_column(coding, index, role, schema, start_row) for index in range(len(columns))]
     for i in coding.gaps:
         flags = f"1 where {_name(columns[i].name, schema)} is missing, and else 0"
         rows.append(Entry(cell(coding.names[len(rows)]), "missing flag", "boolean", flags, ""))
@@ -145,14 +164,14 @@ def _place(root: str, leaf: Leaf, first: int, stop: int) -> str:
     return f"{array}[:, {first if stop - first == 1 else f'{first}:{stop}'}]" if leaf.shape else array
 
 
-def _column(coding: Coding, index: int, role: str, schema: Schema | None) -> Entry:
+def _column(coding: Coding, index: int, role: str, schema: Schema | None, start_row: str) -> Entry:
     column = coding.columns[index]
     entry = schema.entries.get(column.name) if schema else None
     kind: str = "boolean" if _is_boolean(column) else column.kind
     if column.clock:
         dates = schema is not None and schema.time_type == "date"
         values = {
-            "start": f"the time of the episode's first row{', in days since 1970-01-01' * dates}",
+            "start": f"the time of the {start_row}{', in days since 1970-01-01' * dates}",
             "gap": f"the time since the row before{', in days' * dates}; 0 in the first row",
         }[column.clock]
         return Entry(cell(column.name), f"{role}, clock", kind, values, "")

@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from privorl.privacy.accountant import loss_distribution
 from privorl.privacy.plan import SMALLEST_NOISE, Fixed, Gaussian, Plan, Unit, as_steps, total_divergence
-from privorl.release import format_1
+from privorl.release import earlier
 
 FALSE_POSITIVE_RATE = 0.01
 RENYI_ORDERS = (2, 3, 4, 6, 8, 12, 16, 32, 64)
@@ -54,6 +54,11 @@ class Renyi(Claim, frozen=True):
 def round_up(value: float, digits: int = 4) -> float:
     """A bound that is shown with fewer digits must not get smaller."""
     return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(str(value)))
+
+
+def terms(epsilon: float, delta: float, relation: str = "=") -> str:
+    """ε and δ as the card and the prompts show them, rounded up."""
+    return f"ε {relation} {round_up(epsilon):g}, δ {relation} {round_up(delta):g}"
 
 
 @functools.lru_cache(maxsize=16)  # writing, verifying and publishing all ask about one plan
@@ -109,15 +114,17 @@ def groups(
         twice = "a person who is at two sites" if unit == "person" else "one unit that two sites both hold"
         return [*groups(unit, steps_per_episode, label_format), (twice, 2)]
     if unit == "person":
+        versions = "which of two versions of a person's record was used, such as with or without one step"
         return [
             ("one person, with all their episodes and steps", 1),
-            ("one step, k steps or whole episodes of a person whose other data the attacker knows", 2),
+            (versions if label_format > 2 else earlier.PART_OF_PERSON, 2),
             ("10 people", 10),
         ]
     if unit == "trajectory":
+        versions = "which of two versions of an episode was used, such as with or without one step"
         return [
             ("one episode, with all its steps", 1),
-            ("one step or k steps of an episode whose other steps the attacker knows", 2),
+            (versions if label_format > 2 else earlier.PART_OF_EPISODE, 2),
             ("a person with 2 episodes", 2),
             ("a person with 10 episodes", 10),
             ("a person with any number of episodes", None),
@@ -125,7 +132,7 @@ def groups(
     observation = ("the value of one observation, which changes two transitions: as s and as s′", 4)
     result: list[tuple[str, int | None]] = [
         ("one step (a transition)", 1),
-        format_1.OBSERVATION if label_format == 1 else observation,
+        earlier.OBSERVATION if label_format == 1 else observation,
         ("10 steps", 10),
     ]
     if steps_per_episode is not None:

@@ -8,7 +8,7 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,8 @@ INDEX = "namespace_metadata.json"
 DEFAULT_FOLDER = "synthetic-v0"
 # Seconds between attempts, unless the Hub asks for longer. Its rate limits reset within five minutes.
 WAITS, LONGEST_WAIT = (2, 4, 8, 16), 301
+LONGEST_REASON = 500
+_PREFACE = "This is the card of the release in `"
 # What both the Hub and Minari accept. The repository's name is Minari's namespace.
 _NAME = r"[A-Za-z0-9](?:\w|-(?!-)){0,94}[A-Za-z0-9]"
 _ADDRESS = re.compile(rf"hf://({_NAME})/({_NAME})(?:/([A-Za-z0-9][\w-]*-v\d+))?/?", re.ASCII)
@@ -48,7 +50,7 @@ class Hub:
         self.dataset_id = f"{name}/{self.folder}" if label.level == "trajectory" else None
         self.about = label.about
         self.remark = (
-            f"They go in {self.folder}/, beside Minari's index. The card is the README if there is none.\n"
+            f"They go in {self.folder}/, beside Minari's index. The card is the README if you wrote none.\n"
             "Anyone can download them, unless you have already made that repository as a private one."
         )
 
@@ -60,15 +62,28 @@ class Hub:
             yield root / self.folder
             self._upload(root)
 
-    def _preface(self) -> str:
-        lines = [*front_matter(self.about), "", f"This is the card of the release in `{self.folder}/`."]
-        lines += ["Any other version has a card of its own, in its folder."]
+    def _front_page(self, card: bytes) -> bytes:
+        lines = [f"{_PREFACE}{self.folder}/`.", "Any other version has a card of its own, in its folder."]
         if self.dataset_id:
             lines += [
                 f"With `MINARI_REMOTE=hf://{self.owner}` set, "
                 f'`minari.load_dataset("{self.dataset_id}", download=True)` fetches it.'
             ]
-        return "\n".join(lines)
+        return "\n".join([*lines, "", ""]).encode() + card
+
+    def _readme(self, card: bytes, there: set[str], fetch: Callable[[str], bytes]) -> bytes:
+        """An earlier version's card gives way, as its total is out of date. The owner's own words stay."""
+        if CARD not in there:
+            return "\n".join([*front_matter(self.about), "", ""]).encode() + self._front_page(card)
+        if self.about.license:
+            say("The repository's README keeps its metadata, so check the licence there.")
+        readme = fetch(CARD)
+        head, _, page = readme.partition(_PREFACE.encode())
+        shown = page.partition(b"`")[0].decode(errors="replace") + CARD
+        if page and shown in there and page.partition(b"\n\n")[2] == fetch(shown):
+            return head + self._front_page(card)
+        say("The repository keeps its README, so check any total of runs that it states.")
+        return readme
 
     def _upload(self, root: Path) -> None:
         """The client retries its file transfers, but not the commit or the calls that lead up to it."""
@@ -78,14 +93,17 @@ class Hub:
             except PrivorlError:
                 raise
             except Exception as error:  # the client's own errors, and those of whichever transport it uses
-                # A server's words may repeat the token or a signed address, so only the kind is shown.
                 response = _response(error)
                 status = getattr(response, "status_code", None)
                 cause = f"HTTP {status}" if status else printable(type(error).__name__)
             # 412 says that the repository changed since it was looked at.
-            passing = status is None or status in (408, 412, 429) or status >= 500
-            if wait is None or not passing or (wait := max(wait, _asked_wait(response))) > LONGEST_WAIT:
-                raise self._failure(status, cause)
+            if status and status < 500 and status not in (408, 412, 429):
+                raise self._refusal(status, _reason(response))
+            if wait is None or (wait := max(wait, _asked_wait(response))) > LONGEST_WAIT:
+                raise PrivorlError(
+                    f"The upload to {self.location} failed ({cause}). The files arrive together or not at "
+                    "all, so run the same command again."
+                )
             say(f"The upload failed ({cause}). Trying again in {wait} s.")
             time.sleep(wait)
 
@@ -112,10 +130,7 @@ class Hub:
                 f"Name the next version, as in hf://{self.repository}/{self._next_version(there)}."
             )
         self._refuse_strangers(there)
-        if CARD not in there:
-            files[CARD] = f"{self._preface()}\n\n".encode() + (root / self.folder / CARD).read_bytes()
-        elif self.about.license:
-            say("The repository keeps its README, so check the licence in its metadata.")
+        files[CARD] = self._readme((root / self.folder / CARD).read_bytes(), there, fetch)
         files[INDEX] = self._index(fetch(INDEX) if INDEX in there else b"{}")
         # One commit on top of the state just seen: all the files arrive or none do.
         self.api.create_commit(
@@ -149,7 +164,8 @@ class Hub:
         except (ValueError, TypeError, AttributeError):
             raise InputError(f"{INDEX} in {self.location} is not Minari's index. Fix or remove it.") from None
 
-    def _failure(self, status: int | None, cause: str) -> PrivorlError:
+    def _refusal(self, status: int, reason: str) -> InputError:
+        cause = f"HTTP {status}: {reason}" if reason else f"HTTP {status}"
         login = "Run `hf auth login`, or set HF_TOKEN, with a token that may write there."
         if status == 401:
             return InputError(f"The Hub refused the token for {self.repository} ({cause}). {login}")
@@ -158,9 +174,9 @@ class Hub:
                 f"The Hub refused the upload to {self.repository} ({cause}). Either {self.owner} has reached "
                 f"a storage limit, so free some space or raise it, or the token lacks the right. {login}"
             )
-        return PrivorlError(
-            f"The upload to {self.location} failed ({cause}). The files arrive together or not at all, "
-            "so run the same command again."
+        return InputError(
+            f"The Hub refused the upload to {self.repository} ({cause}). Nothing was published, and the same "
+            "request would be refused again. Change what the Hub objects to, or publish to a folder."
         )
 
 
@@ -168,6 +184,19 @@ def _response(error: BaseException) -> Any:
     while not hasattr(error, "response") and error.__cause__:
         error = error.__cause__
     return getattr(error, "response", None)
+
+
+def _reason(response: Any) -> str:
+    """The server's own words, without a token or a signed address that they may repeat."""
+    try:
+        body = response.json()
+        errors = [error["message"] for error in body.get("errors", [])]
+        text = "; ".join(errors) or body.get("error") or body.get("message") or ""
+    except (ValueError, TypeError, KeyError, AttributeError, RuntimeError):  # not the Hub's JSON, or not read
+        text = ""
+    text = str(text or response.headers.get("X-Error-Message", ""))
+    text = re.sub(r"(https?://[^\s?]*)\?\S+", r"\1", text.replace(get_token() or "\0", "[token]"))
+    return printable(" ".join(text.split())[:LONGEST_REASON])
 
 
 def _asked_wait(response: Any) -> int:

@@ -18,9 +18,10 @@ from privorl.errors import InputError
 from privorl.privacy.plan import Mechanism, Plan, Unit
 from privorl.release import guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, AttackBound, GroupBound, Renyi
+from privorl.release.spent import Spent
 from privorl.runtime.files import as_text
 
-FORMAT = 2
+FORMAT = 3
 LABEL, CARD, TABLE = "privacy.json", "README.md", "synthetic.csv"
 MINARI, TRANSITIONS = "data", "transitions.hdf5"
 WEIGHTS, MODEL = "model.safetensors", "model.json"
@@ -58,6 +59,7 @@ class Provenance(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="const
     public_data: tuple[str, ...] = ()
     earlier_releases: tuple[EarlierRelease, ...] = ()
     sites: int = 1
+    spent: Spent | None = None
     settings: dict[str, Any] = {}
     warnings: tuple[str, ...] = ()
     steps_per_episode: float | None = Field(None, allow_inf_nan=False)
@@ -70,6 +72,8 @@ class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     unit: Unit
     epsilon: float | None = Field(ge=0)
     delta: float = Field(ge=0, lt=1)
+    # Only in a published copy, and in what is sampled from one.
+    spent: Spent | None = None
     mechanisms: tuple[Mechanism, ...]
     level: Level
     run_id: str
@@ -111,35 +115,39 @@ class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
 
     @property
     def terms(self) -> str:
-        """ε and δ as the card and the prompts show them, rounded up."""
-        if self.epsilon is None:
-            return "no privacy"
-        return f"ε = {guarantee.round_up(self.epsilon):g}, δ = {guarantee.round_up(self.delta):g}"
+        return "no privacy" if self.epsilon is None else guarantee.terms(self.epsilon, self.delta)
+
+
+def _derived(plan: Plan, steps_per_episode: float | None, sites: int) -> dict[str, Any]:
+    """The label's figures and sentences that follow from the plan."""
+    fields = wording.statements(plan, FORMAT, sites)
+    if not plan.private:
+        return fields
+    curve, rate = guarantee.attack_curve(plan), FALSE_POSITIVE_RATE
+    groups = guarantee.groups(plan.unit, steps_per_episode, FORMAT, sites)
+    return fields | {
+        "attack": AttackBound(false_positive_rate=rate, true_positive_rate=curve(rate)),
+        "scales": tuple(guarantee.group(plan, curve, what, units, rate) for what, units in groups),
+        "renyi": guarantee.renyi(plan),
+    }
+
+
+def with_total(label: Label, spent: Spent) -> Label:
+    """The label of a published copy. It has the present format, since no earlier one has room for a total."""
+    derived = _derived(label.plan, label.steps_per_episode, label.sites)
+    return label.model_copy(update={"format": FORMAT, "spent": spent, **derived})
 
 
 def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
     """A label that lists no files yet."""
     plan = provenance.plan
-    claims: dict[str, Any] = {}
-    if plan.private:
-        curve = guarantee.attack_curve(plan)
-        rate = curve(FALSE_POSITIVE_RATE)
-        claims = {
-            "attack": AttackBound(false_positive_rate=FALSE_POSITIVE_RATE, true_positive_rate=rate),
-            "scales": [
-                guarantee.group(plan, curve, what, units, FALSE_POSITIVE_RATE)
-                for what, units in guarantee.groups(
-                    plan.unit, provenance.steps_per_episode, FORMAT, provenance.sites
-                )
-            ],
-            "renyi": guarantee.renyi(plan),
-        }
     versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
     return Label(
         private=plan.private,
         unit=plan.unit,
         epsilon=plan.epsilon,
         delta=plan.delta,
+        spent=provenance.spent,
         mechanisms=plan.mechanisms,
         level=provenance.level,
         run_id=provenance.run_id,
@@ -158,13 +166,16 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
         settings=portable(provenance.settings),
         versions={"privorl": __version__, "python": platform.python_version(), **versions},
         files={},
-        **wording.statements(plan, FORMAT, provenance.sites),
-        **claims,
+        **_derived(plan, provenance.steps_per_episode, provenance.sites),
     )
 
 
+def json_bytes(content: dict[str, Any]) -> bytes:
+    return (json.dumps(content, indent=2, allow_nan=False) + "\n").encode()
+
+
 def write_json(path: Path, content: dict[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2, allow_nan=False) + "\n", encoding="utf-8")
+    path.write_bytes(json_bytes(content))
 
 
 def read_label(release: Path) -> Label:

@@ -16,6 +16,7 @@ from privorl.models.discriminator import Discriminator
 from privorl.models.encoding import Encoding
 from privorl.models.generator import Featurizer, Generator
 from privorl.models.rollout import Trained
+from privorl.release.dictionary import Times
 from privorl.release.label import MODEL, WEIGHTS, portable, strict_json
 from privorl.runtime.checkpoints import (
     Tensors,
@@ -27,7 +28,8 @@ from privorl.runtime.checkpoints import (
 )
 
 # Format 2 adds the columns' spans, the returns, the laws, the calibration and their settings.
-MODEL_FORMAT = 2
+# Format 3 adds tied times, and transitions with their own time.
+MODEL_FORMAT = 3
 # What the header of the weights may hold.
 METADATA = {"format", "privorl_format"}
 
@@ -41,6 +43,10 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     calibration: Calibration | None = None
     sites: int = 1
 
+    @property
+    def times(self) -> Times:
+        return Times(self.encoding.own_times, self.encoding.ties)
+
     @model_validator(mode="after")
     def _calibration_fits(self) -> Self:
         if self.calibration:
@@ -53,6 +59,7 @@ class ModelFacts:
     """What a label has to agree with."""
 
     layout: Layout
+    times: Times
     # As stored, without the defaults of later versions.
     settings: dict[str, Any]
     warnings: tuple[str, ...]
@@ -125,6 +132,7 @@ def open_model(release: Path) -> ModelFacts:
         raise ValueError(f"{WEIGHTS} has other metadata than its format")
     return ModelFacts(
         layout=encoding.layout,
+        times=card.times,
         settings=stored["config"],
         warnings=card.warnings,
         steps_per_episode=encoding.mean_length,

@@ -1,5 +1,6 @@
 """Sends a verified release to a folder, to Minari's local store or to the Hugging Face Hub."""
 
+import hashlib
 import json
 import re
 import shutil
@@ -10,10 +11,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from privorl.errors import InputError, PrivorlError
+from privorl.release.card import render_card
 from privorl.release.contents import METADATA
-from privorl.release.label import LABEL, Label, write_json
+from privorl.release.label import CARD, LABEL, Label, json_bytes, with_total
 from privorl.release.markup import printable
-from privorl.release.verify import verify
+from privorl.release.spent import Spent, summary
+from privorl.release.verify import Verification
 from privorl.release.wording import NOUNS
 from privorl.release.write import refuse_inside_release
 from privorl.runtime.files import expanded, new_folder, refuse_existing, sha256
@@ -66,21 +69,26 @@ class Folder:
                     create_namespace(namespace)
 
 
-def publish(
-    run: Path | str, to: Path | str, *, yes: bool = False, confirm: Callable[[str], bool] | None = None
+def send(
+    verified: Verification, spent: Spent, to: Path | str, *, yes: bool, confirm: Callable[[str], bool] | None
 ) -> Publication:
-    """Nothing is sent unless `yes` is set, or `confirm` returns True when shown what will leave."""
-    result = verify(run)
-    label, release = result.label, result.release
-    if label is not None and not label.private:
-        raise InputError(f"{run} was made without privacy, so it cannot be published. Use a finite --eps.")
-    if label is None or not result.ok:
-        raise PrivorlError(f"{release} does not verify, so nothing was sent. {'. '.join(result.problems)}.")
-
+    """The copy's label and card state `spent`. The release itself stays as it is."""
+    assert verified.label is not None and verified.model is not None
+    release, label = verified.release, with_total(verified.label, spent)
     target = _target(to, label)
-    hashes = {LABEL: result.label_sha256, **label.files}
-    sizes = {name: (release / name).stat().st_size for name in sorted(hashes)}
-    question = _describe(label, sizes, target)
+    rewritten = {CARD: render_card(label, verified.model.layout, verified.model.times).encode()}
+    if target.dataset_id is not None:
+        # Minari finds a data set by the id in its metadata.
+        metadata = (release / METADATA).read_bytes()
+        _refuse_changed(release / METADATA, _digest(metadata), label.files[METADATA])
+        rewritten[METADATA] = json.dumps(json.loads(metadata) | {"dataset_id": target.dataset_id}).encode()
+    hashes = label.files | {name: _digest(content) for name, content in rewritten.items()}
+    rewritten[LABEL] = json_bytes(label.model_dump(mode="json") | {"files": hashes})
+
+    copied = sorted(hashes.keys() - rewritten.keys())
+    sizes = {name: (release / name).stat().st_size for name in copied}
+    sizes |= {name: len(content) for name, content in rewritten.items()}
+    question = _describe(label, spent, sizes, target)
     if yes:
         say(question)
     elif confirm is None:
@@ -93,18 +101,27 @@ def publish(
 
     try:
         with target.receive() as folder:
-            for name, expected in hashes.items():
+            for name in sizes:
                 (folder / name).parent.mkdir(exist_ok=True)
+            for name, content in rewritten.items():
+                (folder / name).write_bytes(content)
+            for name in copied:
                 shutil.copyfile(release / name, folder / name)
                 # The question may have been open for a long time.
-                if sha256(folder / name) != expected:
-                    raise PrivorlError(f"{release / name} changed after it was verified. Nothing was sent.")
-            if target.dataset_id is not None:
-                _rename_dataset(folder, target.dataset_id)
-            digest = sha256(folder / LABEL)
+                _refuse_changed(release / name, sha256(folder / name), hashes[name])
     except OSError as error:
         raise PrivorlError(f"Could not publish to {to}: {error}. Fix that and publish again.") from None
-    return Publication(str(to), target.location, target.dataset_id, tuple(sizes), sum(sizes.values()), digest)
+    files, size = tuple(sorted(sizes)), sum(sizes.values())
+    return Publication(str(to), target.location, target.dataset_id, files, size, _digest(rewritten[LABEL]))
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _refuse_changed(path: Path, found: str, expected: str) -> None:
+    if found != expected:
+        raise PrivorlError(f"{path} changed after it was verified. Nothing was sent.")
 
 
 def _target(to: Path | str, label: Label) -> Target:
@@ -147,22 +164,14 @@ def _minari_store(dataset_id: str, label: Label) -> Folder:
     return Folder(local_store() / dataset_id, dataset_id)
 
 
-def _describe(label: Label, sizes: dict[str, int], target: Target) -> str:
+def _describe(label: Label, spent: Spent, sizes: dict[str, int], target: Target) -> str:
     from rich.filesize import decimal
 
-    lines = [f"The release verifies, at {label.terms} for one {NOUNS[label.unit]}."]
+    lines = [summary(spent, label.sites)]
+    lines += [f"This run's release verifies, at {label.terms} for one {NOUNS[label.unit]}."]
     if label.where is not None:
         lines.append(f"It is a subgroup, and its label and card show the rule: {printable(label.where)}")
     lines += [headed(printable(warning)) for warning in label.warnings]
     lines += [f"These files will go to {target.location}:"]
-    lines += [f"  {name:<24}{decimal(size):>10}" for name, size in sizes.items()]
+    lines += [f"  {name:<24}{decimal(size):>10}" for name, size in sorted(sizes.items())]
     return "\n".join(filter(None, [*lines, target.remark]))
-
-
-def _rename_dataset(folder: Path, dataset_id: str) -> None:
-    """Minari finds a data set by the id in its metadata, so the copy's label needs a new hash."""
-    metadata = json.loads((folder / METADATA).read_bytes())
-    (folder / METADATA).write_text(json.dumps(metadata | {"dataset_id": dataset_id}), encoding="utf-8")
-    label = json.loads((folder / LABEL).read_bytes())
-    label["files"][METADATA] = sha256(folder / METADATA)
-    write_json(folder / LABEL, label)

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from privorl.errors import InputError, PrivorlError
-from privorl.release import claims, contents, wording
+from privorl.release import claims, contents, spent, wording
 from privorl.release.card import render_card
 from privorl.release.label import (
     CARD,
@@ -47,6 +47,7 @@ class Verification(Shown):
     # The label lists every other file's hash, so this one stands for the whole release.
     label_sha256: str | None = None
     recomputed_epsilon: float | None = None
+    model: ModelFacts | None = field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -66,6 +67,8 @@ class Verification(Shown):
         verdict = f"Verified: {self.label.terms} for one {wording.NOUNS[self.label.unit]}."
         if self.label.sites > 1:
             verdict += f" It was made by {self.label.sites} sites, and a person at two of them counts twice."
+        if self.label.spent:
+            lines.append(spent.summary(self.label.spent, self.label.sites))
         return "\n".join([*lines, verdict, f"SHA-256 of {LABEL}: {self.label_sha256}"])
 
     def to_dict(self) -> dict[str, Any]:
@@ -74,6 +77,7 @@ class Verification(Shown):
             "ok": self.ok,
             "release": str(self.release),
             **{name: getattr(self.label, name, None) for name in stated},
+            "spent": self.label.spent.model_dump(mode="json") if self.label and self.label.spent else None,
             "recomputed_epsilon": self.recomputed_epsilon,
             "label_sha256": self.label_sha256,
             "checks": [asdict(check) for check in self.checks],
@@ -140,13 +144,14 @@ def verify(path: Path | str) -> Verification:
     if run("files", lambda: _check_files(release, label)):
         run("model", check_model)
     if model is not None:
-        layout = model.layout
-        run("card", lambda: _check_card(release, render_card(label, layout)))
+        layout, times = model.layout, model.times
+        run("card", lambda: _check_card(release, render_card(label, layout, times)))
         opened = run("data", lambda: contents.open_data(release, label, layout))
         if opened and (schema := layout.table) and schema.declares:
             run("rules", lambda: contents.check_declared(release, schema))
     digest = hashlib.sha256(text).hexdigest()
-    return Verification(release, tuple(checks), label, digest, epsilon if math.isfinite(epsilon) else None)
+    recomputed = epsilon if math.isfinite(epsilon) else None
+    return Verification(release, tuple(checks), label, digest, recomputed, model)
 
 
 def require_verified(path: Path | str) -> None:

@@ -1,13 +1,13 @@
 """The label's statements in plain words.
 
 Verify compares a label and its card with these, letter for letter. So a change to released wording, here or
-in the card, raises the label's format and keeps the old words, as format_1.py does.
+in the card, raises the label's format and keeps the old words, as earlier.py does.
 """
 
 from typing import Any
 
 from privorl.privacy.plan import Plan, Unit
-from privorl.release import format_1
+from privorl.release import earlier
 
 NOUNS: dict[Unit, str] = {"transition": "transition", "trajectory": "episode", "person": "person"}
 NEIGHBOURS: dict[Unit, str] = {
@@ -46,10 +46,14 @@ TREATED_AS_PUBLIC = (
     "The settings of the run.",
     "The public data used in pre-training, if any. The model may reproduce it.",
 )
+OTHER_RUNS = (
+    "Other runs on the same people, which add to this run's ε and δ. A published total has only the runs "
+    "that were on record by then."
+)
 NOT_COVERED = (
     "Exploring the sensitive data to choose the schema or the settings, tuning on it, and choosing "
     "among runs by comparing them with it.",
-    "Other runs on the same people. Each has its own ε and δ, and they add up.",
+    OTHER_RUNS,
     "The run's owner/ folder, with its evaluation and report, and the ledger.",
     "What the curator sees: error messages, run time and memory use.",
     "How the sensitive data is collected, stored and guarded.",
@@ -84,20 +88,22 @@ UNNAMED = {
 def statements(plan: Plan, label_format: int, sites: int = 1) -> dict[str, Any]:
     """The label's fields that are sentences. A run without privacy states no guarantee."""
     first = label_format == 1
-    known = format_1.MECHANISMS if first or format_1.has_first_method(plan) else MECHANISMS
+    known = earlier.MECHANISMS if first or earlier.has_first_method(plan) else MECHANISMS
     known = known | VOTE if plan.has("category-threshold") else known
     guarantee = {
         "definition": "approximate differential privacy",
         "neighbours": NEIGHBOURS[plan.unit],
         "domain": None if first else DOMAIN,
-        "composition": format_1.COMPOSITION if first else COMPOSITION,
+        "composition": earlier.COMPOSITION if first else COMPOSITION,
         "post_processing": POST_PROCESSING,
     }
+    other_runs = OTHER_RUNS if label_format > 2 else earlier.OTHER_RUNS
+    not_covered = tuple(other_runs if line == OTHER_RUNS else line for line in NOT_COVERED)
     described = plan.mechanisms if plan.private else ()
     return {
         **(guarantee if plan.private else dict.fromkeys(guarantee)),
         "descriptions": {m.name: known.get(m.name, UNNAMED[m.kind]) for m in described},
         "trust_model": TRUST_MODEL if sites == 1 else SEVERAL_SITES.format(sites),
-        "treated_as_public": format_1.TREATED_AS_PUBLIC if first else TREATED_AS_PUBLIC,
-        "not_covered": NOT_COVERED + (SITES_NOT_COVERED,) * (sites > 1),
+        "treated_as_public": earlier.TREATED_AS_PUBLIC if first else TREATED_AS_PUBLIC,
+        "not_covered": not_covered + (SITES_NOT_COVERED,) * (sites > 1),
     }

@@ -13,6 +13,7 @@ from privorl.release.label import (
     CARD,
     LABEL,
     MINARI,
+    MODEL,
     TABLE,
     TRANSITIONS,
     WEIGHTS,
@@ -21,6 +22,8 @@ from privorl.release.label import (
     make_label,
     write_json,
 )
+from privorl.release.model import ModelCard
+from privorl.runtime.checkpoints import load_record
 from privorl.runtime.files import new_folder, sha256
 
 
@@ -44,8 +47,9 @@ def write_release(
     with new_folder(Path(target)) as folder:
         episodes, steps = _write_data(folder, provenance, chunks)
         save_model(folder)
+        times = load_record(folder / MODEL, ModelCard).times
         label = make_label(provenance, episodes, steps)
-        (folder / CARD).write_text(render_card(label, provenance.layout), encoding="utf-8")
+        (folder / CARD).write_text(render_card(label, provenance.layout, times), encoding="utf-8")
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         label = label.model_copy(
             update={"files": {p.relative_to(folder).as_posix(): sha256(p) for p in paths}}

@@ -7,7 +7,7 @@ Whitehouse et al. 2023 for steps with a δ of their own).
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from fractions import Fraction
 from pathlib import Path
@@ -238,6 +238,10 @@ def admit(
 
 def _exact(amount: float) -> Fraction | float:
     return Fraction(repr(float(amount))) if math.isfinite(amount) else amount
+
+
+def add(amounts: Iterable[float]) -> float:
+    return float(sum(map(_exact, amounts)))
 
 
 def _sum(charges: Sequence[Charge], name: str) -> Fraction | float:

@@ -75,7 +75,7 @@ def charge(
     `aliases` are what else identifies the data, such as its path. Runs that share one are totalled together.
     """
     _validate(unit, epsilon, delta)
-    default = _is_default(ledger)
+    default = is_default(ledger)
     with _open(ledger, create=default) as (database, state):
         earlier = next((c for c in state.charges if c.run_id == run_id), None)
         terms = (source, unit, float(epsilon), float(delta))
@@ -108,11 +108,13 @@ def charge(
 def _note_elsewhere(run: Charge, named: Account) -> None:
     """So that a later run on the same data counts this one, whichever ledger it names."""
     row = (run.run_id, run.source, run.unit, repr(run.epsilon), repr(run.delta))
+    path = as_text(resolved(named.path))
     # A run that names its ledger must also work where the user's own folder is read-only.
     with contextlib.suppress(PrivorlError), _open(None, create=True) as (database, _):
         query = "INSERT OR REPLACE INTO runs_elsewhere VALUES (?, ?, ?, ?, ?, ?, ?, NULL)"
-        database.execute(query, (*row, as_text(resolved(named.path)), run.started))
-        _add_aliases(database, run.run_id, named.aliases.get(run.run_id, ()))
+        database.execute(query, (*row, path, run.started))
+        # All the runs in one named ledger are on the same people.
+        _add_aliases(database, run.run_id, [path, *named.aliases.get(run.run_id, ())])
 
 
 def _add_aliases(database: sqlite3.Connection, run_id: str, aliases: Iterable[str]) -> None:
@@ -125,7 +127,7 @@ def check(
 ) -> None:
     """Refuses as `charge` would, and writes nothing."""
     _validate(unit, epsilon, delta)
-    if not _is_default(ledger):
+    if not is_default(ledger):
         with _open(ledger) as (_, state):
             admit(state, unit, epsilon, delta, fixed)
 
@@ -134,7 +136,7 @@ def divergences(
     ledger: Path | None, *, epsilon: float, delta: float, fixed: Sequence[Fixed], run_id: str | None = None
 ) -> tuple[tuple[int, float], ...]:
     """For a Rényi ledger, its order and the divergence that it charges this run."""
-    if _is_default(ledger) or not (state := budget(ledger)).order:
+    if is_default(ledger) or not (state := budget(ledger)).order:
         return ()
     charged = next((c.renyi for c in state.charges if c.run_id == run_id), None)
     return ((state.order, (charged or RenyiCost.of(epsilon, delta, fixed, state.order)).divergence),)
@@ -211,7 +213,7 @@ def budget(
     if unit is not None:
         _validate(unit, 1, 0)
         changes["unit"] = unit
-    default = _is_default(ledger)
+    default = is_default(ledger)
     if (changes or accounting == "renyi") and default:
         raise InputError(f"{default_ledger()} mixes all data sets and takes no limits. Name a new file.")
 
@@ -254,7 +256,7 @@ def _now() -> str:
     return datetime.now(UTC).isoformat(timespec="seconds")
 
 
-def _is_default(ledger: Path | str | None) -> bool:
+def is_default(ledger: Path | str | None) -> bool:
     return ledger is None or resolved(ledger) == resolved(default_ledger())
 
 
@@ -297,7 +299,7 @@ def _open(
     try:
         if create:
             path.parent.mkdir(parents=True, exist_ok=True)
-            if _is_default(ledger):
+            if is_default(ledger):
                 path.touch(mode=0o600)  # it holds fingerprints of sensitive data
         address = f"{resolved(path).as_uri()}?mode={'rwc' if create else 'rw'}"
         connection = sqlite3.connect(address, SECONDS_TO_WAIT, uri=True, isolation_level=None)

@@ -185,6 +185,7 @@ def _new_release(
                 "public_data",
                 "earlier_releases",
                 "sites",
+                "spent",
                 "settings",
                 "steps_per_episode",
                 "episodes_per_unit",

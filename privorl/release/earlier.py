@@ -1,7 +1,13 @@
-"""What labels of format 1 said, where the present format differs. Verify needs it, so it never changes."""
+"""What labels of earlier formats said, where the present one differs. Verify needs it, so it only grows."""
 
 from privorl.privacy.plan import Plan
 
+# Formats 1 and 2.
+OTHER_RUNS = "Other runs on the same people. Each has its own ε and δ, and they add up."
+PART_OF_PERSON = "one step, k steps or whole episodes of a person whose other data the attacker knows"
+PART_OF_EPISODE = "one step or k steps of an episode whose other steps the attacker knows"
+
+# Format 1.
 COMPOSITION = (
     "The fixed mechanisms' ε and δ add up. The Gaussian ones compose with each other at the δ that is left, "
     "by Opacus's PRV accountant, or by its Rényi accountant where that gives less. A noise multiplier is "
