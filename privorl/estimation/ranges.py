@@ -25,6 +25,8 @@ COUNT_SHARE = 0.05
 FEWEST_UNITS = 14
 # A column is narrow once both its ends are known to lie this close together, beside their distance from 0.
 NARROW = 2.0**-12
+# A located range is already generous, so values get less room beyond it.
+LOCATED_ROOM = 0.3
 # Bins for rare rewards that lie this many times further out than the others need more evidence.
 FAR = 1024
 
@@ -36,6 +38,8 @@ class Range:
     # The true ends lie between these and the outer ones.
     inner_low: float
     inner_high: float
+    # How far values may pass each end, as a share of the width.
+    room: float = 1.0
 
 
 def estimate_ranges(
@@ -45,31 +49,31 @@ def estimate_ranges(
 
     With few units, only the `needed` columns are sought. The search takes at most `search_share` of the pool.
     """
-    share = search_share * pool.left * (1 - COUNT_SHARE) / _allowed(len(whole))
-    searched = 2 * pool.signal_at(share) >= FEWEST_UNITS
-    ranges: list[Range | None] = [None] * len(whole)
-    if searched:
-        search = pool.part(search_share)
-        ranges = _search(search, values, whole)
-        pool.give_back(search)
+    search = pool.part(search_share)
+    searched = _search(search, values, whole)
+    pool.give_back(search)
+    ranges: list[Range | None] = searched or [None] * len(whole)
     open_columns = [n for n, reach in enumerate(ranges) if reach is None and (searched or needed[n])]
     rough = pool.part(0.5 if searched else 0.9)
     for n, (low, high) in locate(rough, values, open_columns).items():
-        ranges[n] = Range(low, high, low, high)
+        ranges[n] = Range(low, high, low, high, LOCATED_ROOM)
     pool.give_back(rough)
     return ranges
 
 
-def _allowed(columns: int) -> int:
-    return VOTES * 2 * columns + SPARE_VOTES
-
-
 def _search(pool: Pool, values: Values, whole: list[bool]) -> list[Range | None]:
+    """Empty if there are too few units to try."""
+    width = len(whole)
+    allowed = VOTES * 2 * width + SPARE_VOTES
+    share = (1 - COUNT_SHARE) * pool.left / allowed
+    fewest = FEWEST_UNITS * pool.curator.count / pool.signal_at(share) / 2
+    if pool.curator.count < fewest:
+        return []
+    # With few units, the run's first count is too rough to decide this.
     counted = pool.sum(Products(lambda _, owners: _ones(owners), 1.0), COUNT_SHARE * pool.left)
-    count, width = counted.sums[0].item(), len(whole)
+    if (count := counted.sums[0].item()) < fewest:
+        return []
     finest = np.tile(np.where(whole, 0.9, 1e-9), 2)
-    allowed = _allowed(width)
-    share = pool.left / allowed
     # Each end is the largest value of the column or its negative, sought on positions from -1 to 1.
     below, above = np.full(2 * width, -1.0), np.full(2 * width, 1.0)
     for _ in range(MOST_ROUNDS):

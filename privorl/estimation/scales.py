@@ -139,7 +139,7 @@ class _Estimate:
         floor = -math.inf if column.low is None else column.low
         ceiling = math.inf if column.high is None else column.high
         ends = np.clip([reach.low, reach.high, reach.inner_low, reach.inner_high], floor, ceiling).tolist()
-        reach, is_time = Range(*ends), bool(column.clock or (entry and entry.type == "date"))
+        reach, is_time = Range(*ends, room=reach.room), bool(column.clock or (entry and entry.type == "date"))
         return cls(
             index,
             column,
@@ -165,7 +165,7 @@ class _Estimate:
         return max(self.reach.low - room, self.floor), min(self.reach.high + room, self.ceiling)
 
     def _warp(self, x: np.ndarray | float) -> np.ndarray:
-        x = np.clip(np.asarray(x, np.float64), *self.widened(1))
+        x = np.clip(np.asarray(x, np.float64), *self.widened(self.reach.room))
         return np.arcsinh(x / self.knee) if self.knee else x
 
     @property
@@ -289,7 +289,7 @@ class _Estimate:
             return Scale(
                 low=value, high=value, span=(value, value), mean=value, atoms=(value,), continuous=False
             )
-        low, high = self.widened(1)
+        low, high = self.widened(self.reach.room)
         # Values pile up at a true limit, such as a top speed.
         if self.atoms and self.continuous:
             low = self.atoms[0] if self.reach.low <= self.atoms[0] <= self.reach.inner_low else low
