@@ -35,7 +35,11 @@ def test_a_few_episodes_give_values_of_the_real_size(tmp_path):
 def test_data_with_no_rewards_gets_none(tmp_path):
     data = {name: values for name, values in arrays(50).items() if name != "rewards"}
     bounds = "observation=-4:4,action=-1:1"
-    assert not privorl.synthesize(data, **QUICK | {"eps": 1}, bounds=bounds, out=tmp_path).synthetic().rewards.any()
+    assert (
+        not privorl.synthesize(data, **QUICK | {"eps": 1}, bounds=bounds, out=tmp_path)
+        .synthetic()
+        .rewards.any()
+    )
 
 
 def orders(tied):
@@ -76,11 +80,14 @@ def test_a_transition_has_its_own_time_and_rules_on_time_see_that(tmp_path):
     assert found[["t", "age"]].mean().tolist() == pytest.approx(data[["t", "age"]].mean().tolist(), abs=0.7)
 
 
-@pytest.mark.parametrize("rules", [[], ["ward in ['icu', 'general']"]])
+@pytest.mark.parametrize(
+    "rules", [[], [f"ward in {[f'ward {n}' for n in range(20)]}"], ["ward != 'x' or a == 1"]]
+)
 def test_episodes_are_continued_where_all_of_a_columns_values_were_withheld(rules, tmp_path):
-    data = table(40)
+    data = table(100).assign(ward=lambda data: "ward " + (data.id % 20).astype(str))
     run = privorl.synthesize(data, schema=SCHEMA | {"rules": rules}, **QUICK, out=tmp_path / "run")
     assert not run.synthetic().layout.observations[1].values
     result = privorl.sample(run, given=data.head(2), out=tmp_path / "continued")
     found = pd.read_csv(result.path / "continued.csv")
     assert len(found) > 2 and found.ward[:2].tolist() == data.ward[:2].tolist()
+    assert (found.ward[2:] == "(withheld)").all() and result.synthetic().steps == len(found)

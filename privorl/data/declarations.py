@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from typing import Any
 
 from privorl.data.fingerprint import WORDS
@@ -87,6 +88,12 @@ def only_adds(old: Layout, new: Layout) -> bool:
 def emptied(layout: Layout) -> list[str]:
     """The categories of which no value was common enough to release."""
     return [column.name for column in layout.columns if column.kind == "category" and not column.values]
+
+
+def with_gaps(layout: Layout, names: Collection[str]) -> Layout:
+    """In which these columns may be missing."""
+    columns = [c.model_copy(update={"missing": True}) if c.name in names else c for c in layout.columns]
+    return _with_columns(layout, columns)
 
 
 def with_chosen_values(declared: Layout, chosen: Layout) -> Layout:

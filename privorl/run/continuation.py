@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 
 from privorl import sources
+from privorl.data.declarations import emptied, with_gaps
 from privorl.data.episodes import Episodes
 from privorl.data.histories import shared_layout, with_given
 from privorl.data.layout import Layout
@@ -95,7 +96,11 @@ def continue_given(
         keep_out_of_git(folder)
         with contextlib.ExitStack() as stack:
             arrays = stack.enter_context(
-                MinariWriter(folder / MINARI, data.layout, "privorl/not-a-release-v0")
+                MinariWriter(
+                    folder / MINARI,
+                    with_gaps(data.layout, emptied(encoding.layout)),
+                    "privorl/not-a-release-v0",
+                )
             )
             table = data.layout.table and stack.enter_context(
                 ContinuedWriter(folder / TABLE, data.layout, ids)

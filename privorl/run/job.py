@@ -74,7 +74,7 @@ def prepare(
     check_whole("steps", steps, 1)
     settings, about = make_config(level, config, steps), read_about(config)
 
-    sources = _data_sets(public)
+    sources = _data_sets(public, replace(options, sensitive=False))
     named, named_public = named_data(config)
     sources = sources or named_public
     if data is None and (data := named) is None:
@@ -135,19 +135,19 @@ def prepare(
     return Job(episodes, as_read, name_of(data), joined, names, budget, settings, about, earlier, named_parts)
 
 
-def _data_sets(public: Any) -> list[Any]:
+def _data_sets(public: Any, options: Options) -> list[Any]:
     """A list that `data` would take for one data set is one here too. Other dicts are a data set each."""
     if not isinstance(public, list | tuple):
         return [] if public is None else [public]
     if is_several(public) or any(isinstance(x, Episodes | str | os.PathLike) for x in public) or not public:
         return list(public)
-    flat = all(isinstance(x, Mapping) and _holds_many(x) for x in public)
+    flat = all(isinstance(x, Mapping) and _holds_many(x, options) for x in public)
     return list(public) if flat else [public]
 
 
-def _holds_many(arrays: Mapping[str, Any]) -> bool:
+def _holds_many(arrays: Mapping[str, Any], options: Options) -> bool:
     try:
-        return len(read(arrays, None, Options())) > 1
+        return len(read(arrays, None, options)) > 1
     except InputError:
         return False
 

@@ -13,13 +13,13 @@ from privorl.data.episodes import Episodes
 from privorl.data.expressions import quote
 from privorl.data.rules import declared_rules, episode_rows
 from privorl.data.schema import require_person
-from privorl.errors import InputError
+from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import UNITS, divide_budget
 from privorl.estimation.encoding import describe_lacking_ranges
 from privorl.estimation.pool import Pool
 from privorl.estimation.scales import find_ranges, needs_range, raw_columns
 from privorl.privacy.curator import Curator
-from privorl.privacy.plan import Plan
+from privorl.privacy.plan import MOST_STEPS, OverBudgetError, Plan
 from privorl.privacy.selection import THRESHOLD_SHARE, Selection, make_plan, undeclared_columns
 from privorl.privacy.sums import Noisy, Query
 from privorl.privacy.units import Units
@@ -40,6 +40,8 @@ NOT_CHARGED = "Nothing was charged."
 
 def refuse_unsafe(job: Job) -> None:
     require_person(job.data.layout.table)
+    if job.config.steps + job.config.steps_for(job.config.critic) > MOST_STEPS // 2:
+        raise InputError(f"These settings ask for over {MOST_STEPS // 2:,} DP-SGD steps. Lower critic.")
     count, budget = len(Units(job.data, job.budget.unit)), job.budget
     if math.isfinite(budget.epsilon) and budget.delta * count > MOST_EXPOSED * (1 + 1e-9):
         works = 10.0 ** math.floor(math.log10(MOST_EXPOSED / count))
@@ -90,7 +92,10 @@ def refuse_hopeless(job: Job) -> None:
     units = Units(job.data, job.budget.unit)
     public = job.public.steps if job.public and job.config.pretraining else 0
     divide = partial(divide_budget, config=job.config, public=public)
-    plan = make_plan(len(units), job.data.layout, job.budget, divide)
+    try:
+        plan = make_plan(len(units), job.data.layout, job.budget, divide)
+    except OverBudgetError as error:
+        raise PrivorlError(f"{error} {NOT_CHARGED}") from None
     size = f"{len(units):,} {UNITS[plan.unit]} at ε = {job.budget.epsilon:g}"
     remedies = [*_rare_values(units, plan), *_lost_ranges(units, plan)]
     if remedies:

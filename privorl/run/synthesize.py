@@ -90,6 +90,8 @@ def synthesize(
     check_whole("seed", seed, 0, MOST_SEED)
     book = None if ledger is None else resolved(ledger)
     options = Options(ends, finals, actions, precision, person, names, shifted, env=env)
+    if sites:
+        joint.check(eps, dry_run)
     joined = process_group(device, trusted=trusted_cluster or sites)
     with joined as group, on_every_rank(sites), sleeping_threads(), ExitStack() as held:
         peers = joint.join(group, dry_run) if sites else ALONE
