@@ -147,7 +147,8 @@ def test_declarations_change_no_row_that_is_read_and_nothing_in_the_log(files, c
     for name in ARRAYS:
         np.testing.assert_array_equal(getattr(ours, name), getattr(theirs, name))
     assert (ours.reading, ours.warnings) == (theirs.reading, theirs.warnings)
-    privorl.synthesize(files[0], schema=schema, level="trajectory", eps=1, dry_run=True)
+    with pytest.raises(InputError, match="With 2 people"):
+        privorl.synthesize(files[0], schema=schema, level="trajectory", eps=1, dry_run=True)
     assert "Rows that" not in "".join(capsys.readouterr())
 
 
