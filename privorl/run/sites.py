@@ -57,8 +57,7 @@ def check(eps: float, dry_run: bool) -> None:
     site_secret()
 
 
-def join(cluster: Cluster, dry_run: bool) -> Sites:
-    check(1.0, dry_run)
+def join(cluster: Cluster) -> Sites:
     if cluster.link is None:
         return ALONE
     return Sites.meet(cluster.rank, cluster.size, cluster.link, site_secret())

@@ -94,7 +94,7 @@ def synthesize(
         joint.check(eps, dry_run)
     joined = process_group(device, trusted=trusted_cluster or sites)
     with joined as group, on_every_rank(sites), sleeping_threads(), ExitStack() as held:
-        peers = joint.join(group, dry_run) if sites else ALONE
+        peers = joint.join(group) if sites else ALONE
         cluster = Cluster(device=group.device) if sites else group
         run = cluster.on_rank_zero(lambda: _place(out, name_of(data), level, resume))
         begun = cluster.on_rank_zero(lambda: stored_request(run))
