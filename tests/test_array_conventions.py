@@ -234,6 +234,7 @@ ENDS = np.array(bits("001001"))
         ({"infos/reward": np.arange(6)}, "infos/reward", "rewards=none"),
         ({"gain": np.linspace(0, 1, 6)}, "gain", "rewards=none"),
         ({"rew": np.ones(6), "finished": ENDS}, "finished", "terminals=none"),
+        ({"rew": np.ones(6), "over": ENDS.astype("i1")}, "over", "unread=over"),
         ({"rew": np.ones(6), "infos/done": 1.0 * ENDS}, "infos/done", "unread=infos/*"),
         (
             {"rew": np.ones(6), "dones": ENDS, "infos/truncated": ENDS},
@@ -251,6 +252,20 @@ def test_an_array_that_may_hold_rewards_or_flags_is_never_passed_over(tmp_path, 
         with pytest.raises(InputError, match=f'"{name}".*--names'):
             sources.load(source, ends=3)
         assert sources.load(source, names=escape).steps == 6
+
+
+def test_arrays_that_plainly_are_no_rewards_or_flags_are_passed_over():
+    others = {"timestamp": np.arange(6) / 30, "expert": np.arange(6) < 3, "masks": np.ones((6, 4))}
+    for source in PLAIN | others, [PLAIN | others]:
+        assert sources.load(source).steps == 6
+
+
+def test_a_person_or_an_image_can_be_taken_out_of_the_observations():
+    observed = {"angle": np.arange(6.0), "who": np.arange(6) // 3, "camera": np.zeros((6, 32, 32, 3), "u1")}
+    data = sources.load(
+        PLAIN | {"observations": observed}, person="observations/who", names="unread=*/camera"
+    )
+    assert [column.name for column in data.layout.observations] == ["observation.angle"]
 
 
 def test_an_episodes_rewards_are_not_passed_over_either():

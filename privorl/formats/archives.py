@@ -137,8 +137,7 @@ class Hdf5Archive(Archive):
 
     def __init__(self, root: h5g.GroupID, place: str, room: Room | None) -> None:
         super().__init__(place, room)
-        self.root = root
-        self._last: tuple[str | None, Any] = None, None
+        self.root, self._name = root, ""
 
     @cached_property
     def names(self) -> list[str]:  # type: ignore[override]
@@ -176,27 +175,22 @@ class Hdf5Archive(Archive):
         return Hdf5Archive(root, f"{self.place}, {called or printable(name)}", self.room)
 
     def header(self, name: str) -> tuple[Shape, np.dtype]:
-        stored = self._open(name)
-        return stored.shape, stored.dtype
+        # The last array stays open, since it is usually read next.
+        if name != self._name:
+            self._open = h5a.open(self.root, _bytes(name[1:])) if name[0] == "@" else self._dataset(name)
+            self._name, self._header = name, (self._open.shape, self._open.dtype)
+        return self._header
 
     def _read(self, name: str) -> np.ndarray:
-        stored = self._open(name)
-        array = np.empty(stored.shape, stored.dtype)
-        if name.startswith("@"):
-            stored.read(array)
+        array = np.empty(*self.header(name))
+        if name[0] == "@":
+            self._open.read(array)
         else:
-            stored.read(h5s.ALL, h5s.ALL, array)
+            self._open.read(h5s.ALL, h5s.ALL, array)
         return array
 
     def attribute(self, name: str) -> Any:
         return h5py.Group(self.root).attrs.get(name)
-
-    def _open(self, name: str) -> h5d.DatasetID | h5a.AttrID:
-        """The last array stays open, since its header is read several times."""
-        if name != self._last[0]:
-            is_attribute = name.startswith("@")
-            self._last = name, h5a.open(self.root, _bytes(name[1:])) if is_attribute else self._dataset(name)
-        return self._last[1]
 
     def _dataset(self, name: str) -> h5d.DatasetID:
         dataset = h5d.open(self.root, self._existing(name))

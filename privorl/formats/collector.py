@@ -15,7 +15,7 @@ from privorl.formats.archives import Archive, Variants
 from privorl.formats.assembly import Arrays, Raw, one_each, read_flags
 from privorl.formats.conventions import Convention
 from privorl.formats.grouping import check_ids
-from privorl.formats.keys import Keys, find_keys, is_person
+from privorl.formats.keys import Keys, find_keys
 from privorl.formats.shifting import apply_keys
 from privorl.formats.spaces import is_image
 
@@ -101,8 +101,7 @@ class Collector:
 
     def _keys(self, episode: Archive) -> Keys:
         if (names := tuple(episode.names)) not in self.keys:
-            # Only --person makes an array of these formats the unit, whatever it is called.
-            keys = find_keys(episode, self.options, self.convention, lambda name: not is_person(name))
+            keys = find_keys(episode, self.options, self.convention, flat=False)
             if any(keys.reading != other.reading for other in self.keys.values()):
                 raise InputError(
                     f"{episode.place} has other arrays than the episodes before it. Make them alike."

@@ -155,10 +155,9 @@ LEROBOT = Convention(
         "dones": "next/done done",
         "episode_ids": "episode_index",
         "time": "frame_index",
-        "person": "",
     },
     # GR00T adds the annotations, which number tasks as `task_index` does.
     others="timestamp|index|task_index|next/success|annotation/human/(.*action.*|task.*|validity)",
 )
 MINARI = Convention(names={"timeouts": ""}, others=_MINARI_EXTRAS, whole_episodes=True, fixed=True)
-PRIVORL = Convention(names={"person": ""}, fixed=True)
+PRIVORL = Convention(fixed=True)

@@ -1,7 +1,7 @@
 """Which array plays which role. That follows from names, shapes and the owner's options, never from rows."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -38,10 +38,6 @@ def spelled(name: str) -> str:
     return name.lower().replace(".", "/")
 
 
-def is_person(name: str) -> bool:
-    return bool(re.fullmatch(WEAK_NAMES["person"], spelled(name)))
-
-
 def listed(names: Iterable[str], most: int = 12) -> str:
     shown = [printable(name) for name in names if not name.startswith("@")]
     return ", ".join(shown[:most]) + (", …" if len(shown) > most else "")
@@ -70,63 +66,43 @@ def _parse_shifted(text: str) -> tuple[str, ...]:
     return roles
 
 
-def find_keys(
-    archive: Archive, options: Options, convention: Convention | None, is_list: Callable[[str], bool]
-) -> Keys:
-    """`is_list` says whether an array with a weak name counts. With no `convention`, the signs choose one."""
+def find_keys(archive: Archive, options: Options, convention: Convention | None, flat: bool = True) -> Keys:
+    """With no `convention`, the signs choose one. Only in a `flat` file can a name alone mean people."""
     fixed = bool(convention and convention.fixed)
     given = {} if fixed else parse_names(options.names)
-    left_out = [spelled(pattern) for pattern in given.pop("unread", ())]
     given.pop("episodes", None)
-    if options.person:
-        given["person"] = [] if options.person == NONE else [options.person]
+    lacking = {role for role, names in given.items() if not names}
+    patterns = [*given.pop("unread", ()), *(name for role in lacking for name in NAMES.get(role, "").split())]
+    left_out = {n for n in archive.names if any(fnmatchcase(spelled(n), spelled(each)) for each in patterns)}
+    if options.person or not flat:
+        given["person"] = [options.person] if options.person and options.person != NONE else []
     weak = "|".join(WEAK_NAMES.values())
-    free = [
-        name
-        for name in archive.names
-        if not any(fnmatchcase(spelled(name), pattern) for pattern in left_out)
-        and (not re.fullmatch(weak, spelled(name)) or is_list(name))
-    ]
+    kept = [name for name in archive.names if name not in left_out]
+    free = [name for name in kept if not re.fullmatch(weak, spelled(name)) or archive.is_list(name)]
     possible = (each for each in CONVENTIONS if isinstance(archive, Hdf5Archive) or not each.only_hdf5)
     convention = convention or next((each for each in possible if _shows(each, free)), USUAL)
+    found = _find_roles(_find_given(archive, given, options), convention, free)
 
-    # The owner's names come first, then the tool's. An array that one of them takes plays no other role.
-    found = _find_given(archive, given, options)
-    usual = [(role, names) for role, names in NAMES.items() if role not in convention.names]
-    for role, names in (*convention.names.items(), *usual):
-        if role == "next_observations" and role not in found:
-            # Under the observations' own names, as in "next/pixels".
-            observed = map(spelled, found.get("observations", ()))
-            after = [_first([f"next[/_]{re.escape(name)}"], free, role) for name in observed]
-            if after and all(after):
-                found[role] = [name for name in after if name]
-        _find_role(found, role, names.split(), free)
-    for role, pattern in WEAK_NAMES.items():
-        if role not in convention.names and not fixed and _may_add(role, found):
-            _find_role(found, role, [pattern], free)
+    roles = {role: "+".join(names) for role, names in found.items() if names}
+    # An id that lies among the observations is none of them.
+    kept = [name for name in kept if name not in (roles.get("person"), roles.get("episode_ids"))]
+    parts = {role: _parts(found[role], _GROUPS[role], kept) for role in _GROUPS if role in roles}
     for role in "observations", "actions":
-        if not found.get(role):
+        if not parts.get(role):
             raise InputError(
                 f'{archive.place} has no "{role}"; it has {listed(archive.names) or "no arrays"}. '
                 f"Say which they are with --names {role}=ARRAY."
             )
-
-    roles = {role: "+".join(names) for role, names in found.items() if names}
-    parts = {role: _parts(found[role], _GROUPS[role], archive.names) for role in _GROUPS if role in roles}
     read = {*roles.values(), *(leaf for leaves in parts.values() for leaf in leaves.values())}
     unread = [name for name in archive.names if name not in read]
     unknown = [name for name in unread if not re.fullmatch(convention.others, spelled(name))]
-    dismissed = {name for name in unknown if any(fnmatchcase(spelled(name), each) for each in left_out)}
-    dismissed |= {role for role, names in given.items() if not names}
     reading = {"layout": f"as in {convention.tool}"} if convention.tool else {}
     if options.names and not fixed:
         reading["names"] = f"{options.names}, by --names"
-    if options.person:
-        reading["people"] = "none, by --person"
-    if "person" in roles:
-        reading["people"] = f'named by "{roles["person"]}"'
+    if "person" in roles or options.person == NONE:
+        reading["people"] = f'named by "{roles["person"]}"' if "person" in roles else "none, by --person"
     shifted = _parse_shifted(options.shifted) if options.shifted and not fixed else convention.shifted
-    return Keys(convention, roles, parts, shifted, unread, unknown, dismissed, reading)
+    return Keys(convention, roles, parts, shifted, unread, unknown, left_out | lacking, reading)
 
 
 def _shows(convention: Convention, names: list[str]) -> bool:
@@ -152,10 +128,28 @@ def _find_given(archive: Archive, given: dict[str, list[str]], options: Options)
     return found
 
 
-def _find_role(found: dict[str, list[str]], role: str, patterns: list[str], names: list[str]) -> None:
-    taken = {name for each in found.values() for name in each}
-    if role not in found and (match := _first(patterns, [n for n in names if n not in taken], role)):
-        found[role] = [match]
+def _find_roles(
+    found: dict[str, list[str]], convention: Convention, names: list[str]
+) -> dict[str, list[str]]:
+    """Adds the tool's names to the owner's, and then the usual ones. An array plays only one role."""
+
+    def find(role: str, patterns: list[str]) -> None:
+        taken = {name for each in found.values() for name in each}
+        if role not in found and (match := _first(patterns, [n for n in names if n not in taken], role)):
+            found[role] = [match]
+
+    for role, patterns in (*convention.names.items(), *NAMES.items()):
+        if role == "next_observations":
+            # Under the observations' own names, as in "next/pixels".
+            observed = map(spelled, found.get("observations", ()))
+            after = [_first([f"next[/_]{re.escape(name)}"], names, role) or "" for name in observed]
+            if after and all(after):
+                found.setdefault(role, after)
+        find(role, convention.names.get(role, patterns).split())
+    for role, pattern in WEAK_NAMES.items():
+        if role not in convention.names and not convention.fixed and _may_add(role, found):
+            find(role, [pattern])
+    return found
 
 
 def _first(patterns: list[str], names: list[str], role: str) -> str | None:

@@ -90,7 +90,7 @@ def _keys(archive: Archive, features: dict[str, Any], options: Options) -> Keys:
     numeric = [n for n, f in features.items() if f["dtype"].startswith(("float", "int", "uint", "bool"))]
     others = [n for n in archive.names if n not in numeric and not n.startswith(("observation", "action"))]
     archive.names = [*(name for name in numeric if name in archive.names), *others]
-    keys = find_keys(archive, options, LEROBOT, archive.is_list)
+    keys = find_keys(archive, options, LEROBOT, flat=False)
     if absent := [
         n for n in numeric if n not in archive.names and n.startswith(("observation", "action", "next"))
     ]:

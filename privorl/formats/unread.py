@@ -78,10 +78,12 @@ def _likely_role(name: str, values: np.ndarray | None, keys: Keys, steps: int) -
     # dm_env's step types have three levels.
     if named and len(np.unique(values)) <= 3:
         return "flags"
-    if values.dtype == bool and not roles & {"terminals", "masks", "dones", "timeouts"}:
-        return "terminals"
     if values.dtype.kind == "f" and "rewards" not in roles and not re.fullmatch(_CLOCK, word):
         return "rewards"
+    if not roles & {"terminals", "masks", "dones", "timeouts"} and np.isin(values, (0, 1)).all():
+        # Ends are single rows, where other flags come in runs.
+        in_runs = np.count_nonzero(values[:-1] * values[1:])
+        return "terminals" if in_runs < np.count_nonzero(values) / 4 else None
     return None
 
 

@@ -52,7 +52,7 @@ def _read_npz(path: Path, options: Options) -> Episodes:
 
 def _read(archive: Archive, format: str, options: Options, stream: int | None = None) -> Episodes:
     stored = record.read_record(archive.attribute(record.KEY), archive.place)
-    keys = find_keys(archive, options, PRIVORL if stored else None, archive.is_list)
+    keys = find_keys(archive, options, PRIVORL if stored else None)
     _find_splits(archive, keys)
     for names in keys.unread, keys.unknown:
         names[:] = (name for name in names if name.lstrip("@") not in (*_ABOUT, keys.roles.get("splits")))
