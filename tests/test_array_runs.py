@@ -1,12 +1,17 @@
 """What is declared about arrays reaches every command and the release."""
 
+import contextlib
+import sqlite3
 from dataclasses import replace
+from hashlib import sha256
+from pathlib import Path
 
 import gymnasium as gym
 import minari
 import numpy as np
 import pytest
 import toy
+from released_files import unpack
 from test_episode_files import edit_metadata, episode, write_minari
 from test_flat_files import steps, write
 from typer.testing import CliRunner
@@ -45,6 +50,52 @@ def test_a_person_array_is_the_releases_unit(tmp_path, level):
     arrays = steps(600, person=np.arange(600) % 100, terminals=np.arange(600) % 7 == 0)
     run = privorl.synthesize(arrays, level=level, out=tmp_path / "run", **QUICK)
     assert run.label.unit == "person" and privorl.verify(run).ok
+
+
+def test_a_stopped_run_finishes_at_no_new_charge_once_its_person_is_settled(tmp_path, monkeypatch):
+    options = unpack(1, tmp_path)["transition"]
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PRIVORL_HOME", str(folder := tmp_path / "stopped" / "transition-model"))
+    # Version 0.1.0 left this array unread. The ledger is made to name the file that holds it.
+    np.savez("walks.npz", **dict(np.load("walks.npz")), visitor=np.arange(2000) // 10)
+    with contextlib.closing(sqlite3.connect(folder / "ledger.sqlite")) as ledger, ledger:
+        ledger.execute("UPDATE runs SET source = ?", [sha256(Path("walks.npz").read_bytes()).hexdigest()])
+    before = privorl.budget(None).spent
+    with pytest.raises(InputError, match="--person visitor"):
+        privorl.synthesize(**options, out=folder, resume=True)
+    run = privorl.synthesize(**options, person="none", out=folder, resume=True)
+    assert run.label.reading["people"] == "none, by --person" and privorl.verify(run).ok
+    assert privorl.budget(None).spent.epsilon == before.epsilon > 0
+
+
+def test_an_unread_id_stops_a_run_before_its_charge_and_the_options_reach_every_command(
+    tmp_path, seeded_noise
+):
+    rows = np.arange(1800)
+    arrays = steps(1800, timeouts=rows % 3 == 2, visitor=rows // 6)
+    path = write(tmp_path / "a.npz", {"gain" if name == "rewards" else name: a for name, a in arrays.items()})
+    shown = CliRunner().invoke(app, ["inspect", str(path), "--names", "rewards=gain"]).output
+    assert "--person visitor" in shown
+    options = QUICK | {
+        "level": "trajectory",
+        "out": tmp_path / "run",
+        "names": "rewards=gain",
+        "shifted": "rewards",
+    }
+    with pytest.raises(InputError, match="--person visitor"):
+        privorl.synthesize(path, **options)
+    assert not (tmp_path / "run").exists()
+    run = privorl.synthesize(path, person="visitor", **options)
+    assert (run.label.unit, run.label.reading["shifted"]) == ("person", "rewards, by --shifted")
+    assert privorl.verify(run).ok and not privorl.evaluate(run, no_agents=True).notes
+
+
+@pytest.mark.parametrize("level", ["transition", "trajectory"])
+def test_data_with_no_rewards_releases_zeros(tmp_path, level, seeded_noise):
+    arrays = steps(3000, timeouts=np.arange(3000) % 3 == 2)
+    del arrays["rewards"]
+    run = privorl.synthesize(arrays, level=level, out=tmp_path / "run", **QUICK | {"eps": 3})
+    assert not run.synthetic().rewards.any() and privorl.verify(run).ok
 
 
 def test_huge_values_in_memory_are_refused_before_a_run(tmp_path):

@@ -177,8 +177,8 @@ class Hdf5Archive(Archive):
     def header(self, name: str) -> tuple[Shape, np.dtype]:
         # The last array stays open, since it is usually read next.
         if name != self._name:
-            self._open = h5a.open(self.root, _bytes(name[1:])) if name[0] == "@" else self._dataset(name)
-            self._name, self._header = name, (self._open.shape, self._open.dtype)
+            stored = h5a.open(self.root, _bytes(name[1:])) if name[0] == "@" else self._dataset(name)
+            self._header, self._open, self._name = (stored.shape, stored.dtype), stored, name
         return self._header
 
     def _read(self, name: str) -> np.ndarray:
