@@ -3,15 +3,13 @@
 import functools
 import math
 
-from privorl.privacy.plan import Gaussian, total_epsilon
+from privorl.privacy.plan import Gaussian, check_size, total_epsilon
 from privorl.release import earlier, guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, RENYI_ORDERS
 from privorl.release.label import MODEL, Label, portable
 from privorl.release.model import ModelFacts
 from privorl.release.spent import Spent
 
-# The accountant's grid grows with these, and a label may come from anywhere.
-MOST_MECHANISMS, MOST_STEPS = 64, 10**7
 # Room for another machine's floating point.
 TOLERANCE = 1e-4
 STATISTICS = ("ranges", "shares")
@@ -38,9 +36,7 @@ def recompute(label: Label) -> float:
         raise ValueError("the run was not private, so there is no guarantee")
     if not _steps(label, "model"):
         raise ValueError('the label has no Gaussian "model" mechanism, so nothing accounts for the training')
-    steps = sum(m.steps for m in label.mechanisms if isinstance(m, Gaussian))
-    if len(label.mechanisms) > MOST_MECHANISMS or steps > MOST_STEPS:
-        raise ValueError(f"more than {MOST_MECHANISMS} mechanisms or {MOST_STEPS:,} steps cannot be checked")
+    check_size(label.mechanisms)
     return _total_epsilon(label.mechanisms, label.delta)
 
 
