@@ -183,6 +183,8 @@ def test_a_run_of_an_earlier_release_gets_its_total_too(stored, monkeypatch, nam
     spend("rerun", 1, privorl.budget(None).charges[0].source, unit=privorl.budget(None).spent.unit)
     spent, top = published(f"finished/{name}")
     assert (spent["epsilon"], spent["runs"]) == (11, 2) and ("Other sites" in top) == (name == "sites")
+    monkeypatch.setenv("PRIVORL_HOME", "another-machine")
+    assert figures(f"finished/{name}", ledger=f"finished/{name}/ledger.sqlite") == (11, 2, True)
 
 
 def test_an_earlier_run_finds_its_named_ledger_through_its_owners_folder(run):

@@ -152,7 +152,9 @@ def test_a_format_1_ledger_keeps_its_limits_and_its_spending(stored):
 @pytest.mark.parametrize(("accounting", "spent", "limits"), [("sum", 4, [4, 5]), ("renyi", 3.28072, [5])])
 def test_a_format_2_ledger_keeps_its_limits_and_its_spending(stored, accounting, spent, limits):
     runs, ledger = stored(2), f"{accounting}.sqlite"
+    before = Path(ledger).read_bytes()
     book = privorl.budget(ledger)
+    assert Path(ledger).read_bytes() == before
     assert (book.accounting, book.spent.runs, book.limits.delta) == (accounting, 2, 1e-5)
     assert book.spent.epsilon == pytest.approx(spent, abs=1e-5)
     assert [each.epsilon for each in book.history] == limits

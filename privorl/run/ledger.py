@@ -43,7 +43,7 @@ _RENYI_TABLES = (
     "CREATE TABLE renyi_order (value INTEGER NOT NULL)",
     "CREATE TABLE renyi_costs (run_id TEXT PRIMARY KEY, divergence REAL NOT NULL, delta REAL NOT NULL)",
 )
-# A ledger of either format gains these with its next change. An older privorl ignores them.
+# A ledger of either format gains these with its next charge. An older privorl ignores them.
 _ADDED_TABLES = (
     "CREATE TABLE IF NOT EXISTS seals (run_id TEXT PRIMARY KEY, digest TEXT NOT NULL)",
     "CREATE TABLE IF NOT EXISTS aliases (run_id TEXT, alias TEXT, PRIMARY KEY (run_id, alias))",
@@ -76,7 +76,7 @@ def charge(
     """
     _validate(unit, epsilon, delta)
     default = is_default(ledger)
-    with _open(ledger, create=default) as (database, state):
+    with _edit(ledger, create=default) as (database, state):
         earlier = next((c for c in state.charges if c.run_id == run_id), None)
         terms = (source, unit, float(epsilon), float(delta))
         if earlier is None:
@@ -110,7 +110,7 @@ def _note_elsewhere(run: Charge, named: Account) -> None:
     row = (run.run_id, run.source, run.unit, repr(run.epsilon), repr(run.delta))
     path = as_text(resolved(named.path))
     # A run that names its ledger must also work where the user's own folder is read-only.
-    with contextlib.suppress(PrivorlError), _open(None, create=True) as (database, _):
+    with contextlib.suppress(PrivorlError), _edit(None, create=True) as (database, _):
         query = "INSERT OR REPLACE INTO runs_elsewhere VALUES (?, ?, ?, ?, ?, ?, ?, NULL)"
         database.execute(query, (*row, path, run.started))
         # All the runs in one named ledger are on the same people.
@@ -151,7 +151,7 @@ def finish(ledger: Path | None, run_id: str) -> None:
 
 def seal(ledger: Path | None, run_id: str, digest: str) -> None:
     """Ties a charge to one set of noisy results, so that two copies of a stopped run cannot both finish."""
-    with _open(ledger) as (database, state):
+    with _edit(ledger) as (database, state):
         _charged(state, run_id)
         database.execute("INSERT OR IGNORE INTO seals VALUES (?, ?)", (run_id, digest))
         if database.execute("SELECT digest FROM seals WHERE run_id = ?", (run_id,)).fetchone() != (digest,):
@@ -163,7 +163,7 @@ def seal(ledger: Path | None, run_id: str, digest: str) -> None:
 
 def reassign(ledger: Path | None, run_id: str, *, source: str, unit: Unit) -> None:
     """For an unfinished run that starts afresh, and now reads its data otherwise."""
-    with _open(ledger) as (database, state):
+    with _edit(ledger) as (database, state):
         run = _charged(state, run_id)
         if run.finished or database.execute("SELECT 1 FROM seals WHERE run_id = ?", (run_id,)).fetchone():
             raise InputError(
@@ -270,18 +270,30 @@ def _read(database: sqlite3.Connection, path: Path) -> Account:
         (order,) = database.execute("SELECT value FROM renyi_order").fetchone()
         costs = {run_id: RenyiCost(*cost) for run_id, *cost in database.execute("SELECT * FROM renyi_costs")}
 
+    def rows(table: str) -> Iterable[Any]:
+        there = database.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (table,)).fetchone()
+        return database.execute(f"SELECT * FROM {table} ORDER BY rowid") if there or table == "runs" else ()
+
     def runs(table: str) -> tuple[Charge, ...]:
-        rows = database.execute(f"SELECT * FROM {table} ORDER BY rowid")
         return tuple(
             Charge(run_id, source, unit, float(epsilon), float(delta), about, began, ended, costs.get(run_id))
-            for run_id, source, unit, epsilon, delta, about, began, ended in rows
+            for run_id, source, unit, epsilon, delta, about, began, ended in rows(table)
         )
 
     aliases: dict[str, set[str]] = {}
-    for run_id, alias in database.execute("SELECT * FROM aliases"):
+    for run_id, alias in rows("aliases"):
         aliases.setdefault(run_id, set()).add(alias)
     limits = history[-1] if history else Limits()
     return Account(path, limits, history, runs("runs"), order, aliases, runs("runs_elsewhere"))
+
+
+@contextlib.contextmanager
+def _edit(ledger: Path | None, create: bool = False) -> Iterator[tuple[sqlite3.Connection, Account]]:
+    """As `_open`, with every table. Merely reading a ledger adds none, so it may be read-only."""
+    with _open(ledger, create) as (database, state):
+        for statement in _ADDED_TABLES:
+            database.execute(statement)
+        yield database, state
 
 
 @contextlib.contextmanager
@@ -319,12 +331,8 @@ def _open(
                 raise foreign
             elif version > FORMAT:
                 raise InputError(f"{path} has ledger format {version}, newer than {FORMAT}. Upgrade privorl.")
-            for statement in _ADDED_TABLES:
-                database.execute(statement)
             yield database, _read(database, path)
-            # Merely reading a ledger leaves its file as it is.
-            if database.total_changes or not application:
-                database.execute("COMMIT")
+            database.execute("COMMIT")
     except (sqlite3.Error, OSError) as error:
         if getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_NOTADB:
             raise foreign from None

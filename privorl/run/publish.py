@@ -57,7 +57,7 @@ def _total(label: Label, recorded: str | None, given: Path | str | None) -> Spen
     runs = {_run_id(charge): charge for charge in linked}
 
     private = [charge for charge in runs.values() if math.isfinite(charge.epsilon)]
-    in_named = {charge.run_id for charge in named.charges}
+    in_named = {_run_id(charge) for charge in named.charges}
     costs: list[Spending | Charge] = [named.guaranteed, *(c for c in private if _run_id(c) not in in_named)]
     units = {label.unit, *(charge.unit for charge in private)}
     return Spent(
