@@ -153,7 +153,7 @@ def _recording(module: nn.Module) -> Iterator[dict[nn.Linear, tuple[Tensor, Grad
 def _full_precision() -> Iterator[None]:
     # Importing d3rlpy turns on TF32 products, whose rounding would loosen the norms. These settings, unlike
     # torch.get_float32_matmul_precision, can be read whichever way they were set.
-    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     reduced = [(b, b.fp32_precision) for b in backends if b.fp32_precision not in ("ieee", "none")]
     for backend, _ in reduced:
         backend.fp32_precision = "ieee"
