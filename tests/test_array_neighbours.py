@@ -103,6 +103,10 @@ def flat(episodes, rng):
         {"terminals": terminals, "person": tags.astype(str)},
         {"episode_lengths": lengths, "person": np.array([e.tag for e in episodes])},
         {"is_last": last, "discount": 1.0 - (terminals & last)},
+        {"terminals": last, "masks": 1.0 - terminals},
+        {"terminals": last, "valids": ~terminals | last},
+        {"done": terminals | last, "terminal": last, "pscore": tags * 0 + 0.5},
+        {"next/done": last, "next/terminated": terminals, "traj_ids": tags},
     ]
     # The added episode always has its own final observation.
     shifted = joined(episodes, lambda e: e.states[1:], states)
@@ -156,6 +160,21 @@ def as_robomimic(episodes, folder, rng):
     return folder / "a.hdf5"
 
 
+def as_exorl(episodes, folder, rng):
+    """A list of episodes or one flat dict, in which a row holds the action and the reward that led to it."""
+    rows = [
+        {
+            "observation": e.states.astype("f4"),
+            "action": np.append(0, e.actions + 1.0),
+            "reward": np.append(0.0, e.rewards),
+            "discount": np.append(1.0, ~(e.terminals & e.last)),
+            "is_first": np.arange(len(e.states)) == 0,
+        }
+        for e in episodes
+    ]
+    return rows if rng.random() < 0.5 else {name: np.concatenate([r[name] for r in rows]) for name in rows[0]}
+
+
 def as_minari(episodes, folder, rng):
     storage = rng.choice(["hdf5", "hdf5", "arrow", "parquet"])
     # Arrow's storage takes only the spaces' own type.
@@ -198,6 +217,7 @@ FORMATS = {
     "lists": (as_lists, 150),
     "d3rlpy-1": (as_d3rlpy_1, 60),
     "d3rlpy-2": (as_d3rlpy_2, 80),
+    "exorl": (as_exorl, 60),
     "robomimic": (as_robomimic, 40),
     "minari": (as_minari, 50),
     "lerobot": (as_lerobot, 40),

@@ -56,7 +56,7 @@ def reading(place: str | Path) -> Iterator[None]:
 
 
 class Room:
-    """Adds up the bytes that a file's arrays claim, so that a small file cannot exhaust the memory."""
+    """Adds up the bytes that files' arrays claim, so that small files cannot exhaust the memory."""
 
     def __init__(self, place: str, paths: Sequence[Path]) -> None:
         self.place, self.packed, self.unpacked = place, sum(path.stat().st_size for path in paths), 0
@@ -212,8 +212,8 @@ class Hdf5Archive(Archive):
 
 
 class NpzArchive(Archive):
-    def __init__(self, file: zipfile.ZipFile, path: Path) -> None:
-        super().__init__(str(path), Room(str(path), [path]))
+    def __init__(self, file: zipfile.ZipFile, place: str, room: Room) -> None:
+        super().__init__(place, room)
         self.file = file
         self.files = {m.filename[:-4]: m for m in file.infolist() if m.filename.endswith(".npy")}
         self.names = sorted(self.files)
@@ -312,9 +312,9 @@ def open_hdf5(path: Path) -> Iterator[Hdf5Archive]:
 
 
 @contextlib.contextmanager
-def open_npz(path: Path) -> Iterator[NpzArchive]:
+def open_npz(path: Path, room: Room) -> Iterator[NpzArchive]:
     with reading(path), zipfile.ZipFile(path) as file:
-        yield NpzArchive(file, path)
+        yield NpzArchive(file, str(path), room)
 
 
 def is_hdf5(path: Any) -> bool:

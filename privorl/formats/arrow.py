@@ -29,8 +29,8 @@ def open_arrow(path: Path) -> Iterator[ds.Fragment]:
 class ArrowArchive(MemoryArchive):
     """The columns of several files, one after another. A struct's fields are called "column.field"."""
 
-    def __init__(self, place: str, paths: Sequence[Path]) -> None:
-        room, stacks, ragged = Room(place, paths), defaultdict[str, Stack](Stack), set()
+    def __init__(self, place: str, paths: Sequence[Path], room: Room) -> None:
+        stacks, ragged = defaultdict[str, Stack](Stack), set()
         self.rows = 0
         for path in paths:
             for table in _tables(path):

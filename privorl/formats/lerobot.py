@@ -12,7 +12,7 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.data.options import Options
 from privorl.errors import InputError
-from privorl.formats.archives import Archive, reading
+from privorl.formats.archives import Archive, Room, reading
 from privorl.formats.arrow import ArrowArchive, open_arrow
 from privorl.formats.assembly import assemble
 from privorl.formats.columns import plain_layout
@@ -40,7 +40,7 @@ def load(folder: Any, options: Options) -> Episodes | None:
         features = info["features"]
     with reading(folder):
         listed, paths, notes = _listed(folder)
-        archive = ArrowArchive(str(folder), paths)
+        archive = ArrowArchive(str(folder), paths, Room(str(folder), paths))
         if "episode_index" not in archive.names:
             raise InputError(f"{folder} has no episodes in Parquet files under data/. Copy its whole folder.")
         keys, ids = _keys(archive, features, options), archive.read("episode_index", text=True).ravel()

@@ -125,5 +125,5 @@ def person_doubt(names: list[str]) -> str:
     quoted = " or ".join(f'"{name}"' for name in names[:6])
     return (
         f"The data has an array that is not read and could hold people's ids: {quoted}. Pass --person "
-        f"{names[0]} to protect each person with all of their steps, or --person none if none names people."
+        f"{names[0]} to protect each person with all of their steps, or --person none if it names nobody."
     )

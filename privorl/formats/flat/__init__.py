@@ -9,7 +9,7 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import FOR_EVALUATION
 from privorl.data.options import Options
 from privorl.formats import record
-from privorl.formats.archives import Archive, MemoryArchive, is_hdf5, open_hdf5, open_npz, reading
+from privorl.formats.archives import Archive, MemoryArchive, Room, is_hdf5, open_hdf5, open_npz, reading
 from privorl.formats.assembly import assemble
 from privorl.formats.columns import plain_layout
 from privorl.formats.conventions import PRIVORL
@@ -34,19 +34,18 @@ def load(source: Any, options: Options) -> Episodes | None:
     with reading(source):
         paths = (source, source / "transitions.hdf5", source / "release" / "transitions.hdf5")
         path = next(filter(Path.is_file, paths), None)
-        files = [] if path or (source / "meta").is_dir() else sorted(source.glob("[!.]*.npz"))
-    if files:
-        return join([_read_npz(file, options) for file in files], [str(file) for file in files])
-    if path and path.suffix.lower() == ".npz":
-        return _read_npz(path, options)
+        files = [path] if path else [] if (source / "meta").is_dir() else sorted(source.glob("[!.]*.npz"))
+    if files and files[0].suffix.lower() == ".npz":
+        room = Room(str(source), files)
+        return join([_read_npz(file, room, options) for file in files], [str(file) for file in files])
     if path and is_hdf5(path):
         with open_hdf5(path) as hdf5:
             return _read(hdf5, "hdf5", options)
     return None
 
 
-def _read_npz(path: Path, options: Options) -> Episodes:
-    with open_npz(path) as npz:
+def _read_npz(path: Path, room: Room, options: Options) -> Episodes:
+    with open_npz(path, room) as npz:
         return _read(npz, "npz", options)
 
 

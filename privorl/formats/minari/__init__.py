@@ -15,7 +15,7 @@ from privorl.data.layout import FOR_EVALUATION, Layout
 from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.formats import record
-from privorl.formats.archives import MemoryArchive, open_hdf5, reading
+from privorl.formats.archives import MemoryArchive, Room, open_hdf5, reading
 from privorl.formats.assembly import assemble
 from privorl.formats.collector import Collector
 from privorl.formats.columns import plain_layout
@@ -80,9 +80,12 @@ def _read(folder: Path, options: Options, indices: Sequence[int] | np.ndarray | 
             _check_total(place, total, sum(path.name.isdecimal() for path in folder.iterdir()))
             if len(spaces) < len(ROOTS):
                 raise InputError(f"{place} does not declare its spaces. Save it again with a current Minari.")
+            room = Room(place, list(folder.glob(f"*/part-*.{storage}")))
             for id in chosen:
                 with reading(folder / str(id)):
-                    collector.add(id, _arrow_episode(folder / str(id), f"{place}, episode {id}", storage))
+                    collector.add(
+                        id, _arrow_episode(folder / str(id), f"{place}, episode {id}", storage, room)
+                    )
         else:
             raise InputError(f'{place} uses the storage "{storage}". Save it as hdf5, arrow or parquet.')
 
@@ -106,11 +109,11 @@ def _read(folder: Path, options: Options, indices: Sequence[int] | np.ndarray | 
         return assemble(raw, layout, "minari", options, ours)
 
 
-def _arrow_episode(folder: Path, place: str, storage: str) -> MemoryArchive:
+def _arrow_episode(folder: Path, place: str, storage: str, room: Room) -> MemoryArchive:
     from privorl.formats.arrow import ArrowArchive
 
     paths = sorted(folder.glob(f"part-*.{storage}"), key=lambda path: (len(path.name), path.name))
-    table = ArrowArchive(place, paths)
+    table = ArrowArchive(place, paths, room)
     about = json.loads(path.read_bytes()) if (path := folder / METADATA_FILE).exists() else {}
     # Beside the final observation, the other columns have a row of padding.
     if table.rows - (steps := about.get("total_steps", table.rows - 1)) not in (0, 1) or not paths:
