@@ -5,7 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from toy_world import LENGTH, spec, walks
+from toy_world import LENGTH, Line, spec, walks
 
 from privorl.data.layout import Column
 from privorl.errors import InputError
@@ -22,7 +22,39 @@ def test_every_agent_learns_to_walk_to_the_goal(agent, discrete, monkeypatch):
     monkeypatch.setattr(learners, "BATCH", 32)
     data = walks(discrete=discrete, skill=0.8 if agent in ("bc", "dt") else 0.2)
     # Random actions earn about -18, and the best policy -2 (or -6 if it can never stand still).
-    assert train_and_score(data, agent, 0, env_spec=spec(discrete), updates=40 if agent == "dt" else 70) > -11
+    updates = {"dt": 40, "awac": 150}.get(agent, 70)
+    assert train_and_score(data, agent, 0, env_spec=spec(discrete), updates=updates) > -11
+
+
+def test_a_seed_gives_any_data_the_same_starts_and_no_start_is_played_twice(monkeypatch):
+    starts, reset = [], Line.reset
+    monkeypatch.setattr(Line, "reset", lambda env, seed, **_: starts.append(seed) or reset(env, seed=seed))
+    for data, seed in (walks(5), 0), (walks(9, 1), 0), (walks(5), 1):
+        train_and_score(data, "bc", seed, env_spec=Line, updates=20)
+    first, paired, other = (set(part) for part in np.split(np.array(starts), 3))
+    assert first == paired and len(first) == 50 and not first & other
+
+
+def test_a_score_is_the_mean_of_five_late_checkpoints():
+    data, returns = walks(20), []
+    with Simulator(spec(), data.layout) as simulator:
+
+        def play(policy):
+            returns.append(simulator.play(policy, 10, first=10 * len(returns)).sum(1).mean())
+
+        actions = simulator.bounded_actions()
+        play(train(data, "bc", 0, discount=0.9, updates=20, actions=actions, at_checkpoint=play))
+    assert len(returns) == 5
+    assert train_and_score(data, "bc", 0, env_spec=spec(), updates=20) == pytest.approx(np.mean(returns))
+
+
+def test_rewarding_states_are_drawn_more_often_and_lucky_steps_are_not():
+    rng = np.random.default_rng(0)
+    states = rng.uniform(0, 1, (20_000, 2))
+    rich, lucky = states[:, 0] > 0.95, rng.random(20_000) < 0.05
+    for paid, low, high in (rich, 0.4, 0.6), (lucky, 0.04, 0.06):
+        weights = learners.priorities(states, paid.astype(float))
+        assert low < weights[paid].sum() / weights.sum() < high
 
 
 def plain_adam(updates):

@@ -204,7 +204,10 @@ def test_a_saved_policy_acts_alike_without_privorl(actions, tmp_path):
         observations=(*data.layout.observations[:2], room), actions=(data.layout.actions[0], gear)[actions]
     )
     data = replace(data, layout=layout, actions=data.actions[:, actions])
+    # Short steps, so that the agent sees waves of the numbers.
+    data = replace(data, next_observations=data.observations + 0.01 * data.next_observations * [1, 1, 0])
     actor = train(data, "bc", 0, discount=0.9, updates=30)
+    assert actor.features(data.observations).shape[1] > len(actor.features.sources)
     policy, expected, raw = (
         TrainedPolicy(actor, layout, {}),
         actor(data.observations),

@@ -1,6 +1,6 @@
-"""Offline RL agents. Each takes every scale from its own training data, and its final policy is scored."""
+"""Offline RL agents. Each takes every scale from its own training data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pkgutil import resolve_name
@@ -11,9 +11,12 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.evaluation.environment import Policy, Simulator
+from privorl.evaluation.environment import EPISODES, Policy, Simulator
 from privorl.evaluation.features import TrainingSet, is_discrete, usable_steps
 from privorl.evaluation.threads import one_fast_thread
+
+# Of a score's episodes, each late checkpoint plays this many, and the final policy plays the rest.
+CHECKPOINT_EPISODES = 10
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Agent:
 
 # The first of each is the default.
 CONTINUOUS = (
-    Agent("iql", "learners:iql"),
+    Agent("iql", "learners:iql", 4000),
     Agent("td3+bc", "learners:td3_bc"),
     Agent("cql", "learners:cql"),
     Agent("awac", "learners:awac"),
@@ -39,7 +42,7 @@ CONTINUOUS = (
     Agent("dt", "transformer:DecisionTransformer", 2000, needs_episodes=True),
 )
 DISCRETE = (
-    Agent("cql", "learners:discrete_cql"),
+    Agent("cql", "learners:discrete_cql", 4000),
     Agent("bcq", "learners:discrete_bcq"),
     Agent("bc", "learners:discrete_bc", 3000),
     Agent("dt", "transformer:DecisionTransformer", 2000, needs_episodes=True),
@@ -83,6 +86,7 @@ def train(
     discount: float,
     updates: int | None = None,
     actions: Sequence[Column] | None = None,
+    at_checkpoint: Callable[[Policy], None] | None = None,
 ) -> Policy:
     """`actions` stands in for the layout's action columns where an environment tells more about them."""
     actions = actions or data.layout.actions
@@ -96,14 +100,28 @@ def train(
     trainer = resolve_name(f"{__package__}.{found.trainer}")
     trainer = trainer if found.config is None else partial(trainer, found.config, seed)
     with one_fast_thread(seed):
-        return trainer(TrainingSet(data, rows, actions, updates or found.updates, discount))
+        # The caller's own config gets the observations as they are, only scaled.
+        extras: dict[str, Any] = {"waves": found.config is None, "at_checkpoint": at_checkpoint}
+        return trainer(TrainingSet(data, rows, actions, updates or found.updates, discount, **extras))
 
 
 def train_and_score(
     data: Episodes, agent: str | Agent, seed: int, *, env_spec: Any, updates: int | None = None
 ) -> float:
-    """The final policy's mean return in the environment, which is whatever `make_env` takes."""
+    """The mean return of the late checkpoints in the environment, which is whatever `make_env` takes.
+
+    The starts follow from the seed alone. So one seed's scores on two data sets are a pair, and the spread
+    over seeds includes the luck of the starts.
+    """
+    returns: list[float] = []
     with Simulator(env_spec, data.layout) as simulator, one_fast_thread(seed):
         discount, actions = discount_for(simulator.horizon), simulator.bounded_actions()
-        policy = train(data, agent, seed, discount=discount, updates=updates, actions=actions)
-        return float(simulator.play(policy).sum(1).mean())
+
+        def play(policy: Policy, episodes: int = CHECKPOINT_EPISODES) -> None:
+            returns.extend(simulator.play(policy, episodes, first=seed * EPISODES + len(returns)).sum(1))
+
+        final = train(
+            data, agent, seed, discount=discount, updates=updates, actions=actions, at_checkpoint=play
+        )
+        play(final, EPISODES - len(returns))
+    return float(np.mean(returns))

@@ -15,7 +15,7 @@ from privorl.runtime.environments import make_env, spec_of
 
 EPISODES = 50
 COPIES = 10
-# Episode i starts from seed FIRST_SEED + i for every policy, so that chance in the starts cancels.
+# Episode i starts from seed FIRST_SEED + i whatever the policy, so that chance in the starts cancels.
 FIRST_SEED = 1_000_000
 # Ends episodes where neither the environment nor the layout has a limit.
 MAX_STEPS = 1000
@@ -155,13 +155,13 @@ class Simulator(contextlib.AbstractContextManager):
             )
         )
 
-    def play(self, policy: Policy, episodes: int = EPISODES) -> np.ndarray:
-        """The rewards of each episode, as (episodes, longest) padded with zeros."""
+    def play(self, policy: Policy, episodes: int = EPISODES, first: int = 0) -> np.ndarray:
+        """The rewards of each episode from number `first` on, as (episodes, longest) padded with zeros."""
         while len(self.envs) < min(COPIES, episodes) and (env := make_env(self.source)) is not self.envs[0]:
             self.envs.append(env)
         played: list[np.ndarray] = []
-        for first in range(0, episodes, copies := len(self.envs)):
-            played += list(self._play_together(policy, first, min(copies, episodes - first)))
+        for done in range(0, episodes, copies := len(self.envs)):
+            played += list(self._play_together(policy, first + done, min(copies, episodes - done)))
         longest = max(len(rewards) for rewards in played)
         return np.array([np.pad(rewards, (0, longest - len(rewards))) for rewards in played])
 

@@ -1,6 +1,6 @@
 """Columns as the dense, scaled arrays that networks take. Each codec knows only the data it was fitted to."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 
 from privorl.data.episodes import Episodes, recorded_steps
 from privorl.data.layout import Column
+from privorl.evaluation.waves import Waves
 
 # The rarer values of a category share the all-zero code, which bounds the width.
 MAX_ONE_HOT = 64
@@ -60,6 +61,25 @@ class Features:
         features = np.hstack(parts, dtype=np.float32)
         # A bandit log has no observations, and a network needs an input.
         return np.ascontiguousarray(features) if features.size else np.zeros((len(rows), 1), np.float32)
+
+
+class StateFeatures(Features):
+    """What an agent sees of an observation: its features, and waves of those that change slowly."""
+
+    def __init__(self, episodes: Episodes, rows: np.ndarray, waves: bool) -> None:
+        super().__init__(episodes.layout.observations, episodes.observations[rows])
+        # A terminal observation is often a placeholder.
+        moved = rows[~episodes.at_ends(episodes.terminated)[rows]]
+        self.waves: Callable[[torch.Tensor], torch.Tensor] = torch.nn.Identity()
+        if waves and len(moved):
+            before, after = (
+                Features.__call__(self, array[moved])[:, : len(self.numbers)]
+                for array in (episodes.observations, episodes.next_observations)
+            )
+            self.waves = Waves(before, after)
+
+    def __call__(self, rows: np.ndarray) -> np.ndarray:
+        return self.waves(torch.from_numpy(super().__call__(rows))).numpy()
 
 
 def is_discrete(actions: Sequence[Column]) -> bool:
@@ -126,7 +146,7 @@ class Actor:
     """A trained d3rlpy agent between its codecs. It keeps none of the data."""
 
     impl: Any
-    features: Features
+    features: StateFeatures
     codec: DiscreteActions | ContinuousActions
 
     @torch.no_grad()
@@ -136,13 +156,25 @@ class Actor:
 
 
 class TrainingSet:
-    """What an agent is given: the `rows` of `episodes` to learn from, encoded, and its two settings."""
+    """What an agent is given: the `rows` of `episodes` to learn from, encoded, and its two settings.
+
+    An agent may pass `at_checkpoint` its policy a few times late in training, to have it scored.
+    """
 
     def __init__(
-        self, episodes: Episodes, rows: np.ndarray, actions: Sequence[Column], updates: int, discount: float
+        self,
+        episodes: Episodes,
+        rows: np.ndarray,
+        actions: Sequence[Column],
+        updates: int,
+        discount: float,
+        *,
+        waves: bool,
+        at_checkpoint: Callable[[Actor], None] | None,
     ) -> None:
         self.episodes, self.rows, self.updates, self.discount = episodes, rows, updates, discount
-        self.features = Features(episodes.layout.observations, episodes.observations[rows])
+        self.at_checkpoint = at_checkpoint
+        self.features = StateFeatures(episodes, rows, waves)
         self.codec = action_codec(actions, episodes.actions[rows])
         self.observations = self.features(episodes.observations[rows])
         self.actions = self.codec.encode(episodes.actions[rows])

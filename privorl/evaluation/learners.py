@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from sklearn.tree import DecisionTreeRegressor
 
 from privorl.evaluation import direct
 from privorl.evaluation.adam import FlatAdam
 from privorl.evaluation.environment import Policy
 from privorl.evaluation.features import Actor, TrainingSet, moments
+from privorl.evaluation.fidelity import subsample
 from privorl.runtime.quiet import import_d3rlpy
 
 if TYPE_CHECKING:
@@ -21,11 +23,16 @@ else:
 algos = d3rlpy.algos
 
 BATCH = 256
-LEARNING_RATE = 2e-3
-TAU = 0.05
+LEARNING_RATE = 3e-3
+TAU = 0.1
 # Discrete agents copy their target network, about as often as TAU renews a soft one.
-TARGET_INTERVAL = 25
+TARGET_INTERVAL = 10
 REWARD_DEVIATION = 0.2
+EXPECTILE, TEMPERATURE = 0.95, 20.0
+# The late checkpoints, as shares of the training. The final policy is one more.
+CHECKPOINTS = (0.8, 0.85, 0.9, 0.95)
+# The tree that finds the states with unusual rewards. Its leaves are too large for one step's luck to count.
+TREE_ROWS, TREE_CELLS, LEAVES, LEAF_ROWS = 30_000, 500_000, 64, 100
 # EDAC's critics, and the weight on the likeness of their slopes.
 EDAC_CRITICS, DIVERSITY = 5, 0.3
 _SOFT: dict[str, Any] = {"initial_temperature": 0.05, "temp_learning_rate": LEARNING_RATE}
@@ -43,9 +50,9 @@ class QuickAdam(d3rlpy.optimizers.OptimizerFactory):
         return "quick_adam"
 
 
-def encoder(features: int, layers: int = 3) -> Any:
-    """Narrow layers are a third faster, and enough for a few features."""
-    return d3rlpy.models.VectorEncoderFactory([64 if features <= 16 else 128] * layers)
+def encoder(data: TrainingSet) -> Any:
+    """Narrow layers are a third faster, and enough for a few features and their waves."""
+    return d3rlpy.models.VectorEncoderFactory([64 if len(data.features.sources) <= 16 else 128] * 2)
 
 
 def decaying_adam(updates: int) -> Any:
@@ -53,8 +60,8 @@ def decaying_adam(updates: int) -> Any:
 
 
 def iql(data: TrainingSet) -> Policy:
-    value = encoder(data.width)
-    return _actor_critic(algos.IQLConfig, data, expectile=0.9, weight_temp=20.0, value_encoder_factory=value)
+    own = {"expectile": EXPECTILE, "weight_temp": TEMPERATURE, "value_encoder_factory": encoder(data)}
+    return _actor_critic(algos.IQLConfig, data, **own)
 
 
 def td3_bc(data: TrainingSet) -> Policy:
@@ -106,8 +113,8 @@ def _actor_critic(
         critic_learning_rate=LEARNING_RATE,
         actor_optim_factory=decaying_adam(actor_updates or data.updates),
         critic_optim_factory=decaying_adam(data.updates),
-        actor_encoder_factory=encoder(data.width),
-        critic_encoder_factory=encoder(data.width),
+        actor_encoder_factory=encoder(data),
+        critic_encoder_factory=encoder(data),
         gamma=data.discount,
         tau=TAU,
         **own,
@@ -116,7 +123,7 @@ def _actor_critic(
 
 
 def _one_network(config: Any, data: TrainingSet, **own: Any) -> Policy:
-    network = {"optim_factory": decaying_adam(data.updates), "encoder_factory": encoder(data.width)}
+    network = {"optim_factory": decaying_adam(data.updates), "encoder_factory": encoder(data)}
     return fit(config(learning_rate=LEARNING_RATE, gamma=data.discount, **network, **own), data)
 
 
@@ -166,6 +173,20 @@ def scaled_rewards(rewards: np.ndarray, terminals: np.ndarray, discount: float) 
     return centred * REWARD_DEVIATION / moments(centred)[1]
 
 
+def priorities(observations: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """How often to draw each step: up to half of a batch goes to states whose rewards are unusual.
+
+    Those few states decide a task. A weight follows from the state and never from the step's own reward,
+    which would make a gamble look better than it is.
+    """
+    usual = np.median(rewards)
+    if not (spread := np.abs(rewards - usual).mean()):
+        return np.ones(len(rewards))
+    rows = subsample(len(rewards), min(TREE_ROWS, TREE_CELLS // observations.shape[1] + 1))
+    tree = DecisionTreeRegressor(max_leaf_nodes=LEAVES, min_samples_leaf=LEAF_ROWS, random_state=0)
+    return 1 + np.abs(tree.fit(observations[rows], rewards[rows]).predict(observations) - usual) / spread
+
+
 def fit(config: Any, data: TrainingSet, adapt: Any = None) -> Policy:
     impl, episodes = build(config, data), data.episodes
     streamline(impl)
@@ -177,8 +198,14 @@ def fit(config: Any, data: TrainingSet, adapt: Any = None) -> Policy:
     arrays = data.observations, data.actions, earned[:, None], reached, ended[:, None]
     tensors = [torch.from_numpy(np.ascontiguousarray(array, np.float32)) for array in arrays]
     ones = torch.ones(BATCH, 1)
+    weights = priorities(data.observations[:, : len(data.features.sources) or 1], earned)
+    cumulative = torch.from_numpy(weights.cumsum())
+    actor = Actor(impl, data.features, data.codec)
+    checkpoints = {int(share * data.updates) for share in CHECKPOINTS} - {0}
     for step in range(data.updates):
-        rows = torch.randint(len(tensors[0]), (BATCH,))
+        if data.at_checkpoint and step in checkpoints:
+            data.at_checkpoint(actor)
+        rows = torch.searchsorted(cumulative, cumulative[-1] * torch.rand(BATCH, dtype=torch.float64))
         observations, actions, rewards, following, terminals = (t.index_select(0, rows) for t in tensors)
         batch = d3rlpy.TorchMiniBatch(
             observations=observations,
@@ -193,4 +220,4 @@ def fit(config: Any, data: TrainingSet, adapt: Any = None) -> Policy:
             returns_to_go=rewards,
         )
         impl.inner_update(batch, step)
-    return Actor(impl, data.features, data.codec)
+    return actor

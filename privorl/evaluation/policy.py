@@ -127,7 +127,7 @@ class _Graph(torch.nn.Module):
             if parts
             else rows.new_zeros((rows.shape[0], 1)).float()
         )
-        return self._decode(self.actor.impl.inner_predict_best_action(inputs))
+        return self._decode(self.actor.impl.inner_predict_best_action(features.waves(inputs)))
 
     def _decode(self, chosen: Tensor) -> Tensor:
         codec, columns = self.actor.codec, self.layout.actions

@@ -4,11 +4,12 @@ import numpy as np
 import torch
 
 from privorl.evaluation.features import DiscreteActions, TrainingSet, moments
-from privorl.evaluation.learners import LEARNING_RATE, build, d3rlpy, decaying_adam, encoder
+from privorl.evaluation.learners import build, d3rlpy, decaying_adam, encoder
 
 CONTEXT = 8
 BATCH = 64
 LAYERS = 2
+LEARNING_RATE = 2e-3
 # It is asked for a return this high among those of its own training data.
 TARGET_QUANTILE = 0.95
 
@@ -26,34 +27,34 @@ class DecisionTransformer:
         self.mean, self.deviation = moments(to_go)
         columns = training.observations, training.actions, self._scaled(to_go), rows - data.offsets[episode]
         self.blank_action = np.zeros_like(training.actions[0])
-        self.impl = build(self._config(training.width, updates), training)
+        self.impl = build(self._config(training), training)
         self._fit([torch.from_numpy(column) for column in columns], torch.from_numpy(episode), updates)
         self.history: list[list[np.ndarray]] = []
 
     def _scaled(self, to_go: np.ndarray) -> np.ndarray:
         return ((to_go - self.mean) / self.deviation).astype(np.float32)[:, None]
 
-    def _config(self, width: int, updates: int) -> object:
+    def _config(self, training: TrainingSet) -> object:
         shared = {
             "context_size": CONTEXT,
             "max_timestep": self.longest,
             "num_layers": LAYERS,
             "num_heads": 1,
             "learning_rate": LEARNING_RATE,
-            "encoder_factory": encoder(width, layers=2),
+            "encoder_factory": encoder(training),
             "position_encoding_type": d3rlpy.PositionEncodingType.SIMPLE,
             **dict.fromkeys(("attn_dropout", "resid_dropout", "embed_dropout"), 0.0),
         }
         if self.discrete:
             # This one sets its own rate, from the steps it has seen.
-            seen = updates * BATCH * CONTEXT
+            seen = training.updates * BATCH * CONTEXT
             return d3rlpy.algos.DiscreteDecisionTransformerConfig(
                 optim_factory=d3rlpy.optimizers.AdamFactory(),
                 warmup_tokens=seen // 50,
                 final_tokens=seen,
                 **shared,
             )
-        return d3rlpy.algos.DecisionTransformerConfig(optim_factory=decaying_adam(updates), **shared)
+        return d3rlpy.algos.DecisionTransformerConfig(optim_factory=decaying_adam(training.updates), **shared)
 
     def _fit(self, columns: list[torch.Tensor], episode: torch.Tensor, updates: int) -> None:
         for step in range(updates):
