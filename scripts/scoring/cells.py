@@ -62,10 +62,9 @@ def parse_cell(name: str) -> Cell:
     return Cell(match[1], match[2], float(match[3]), bool(match[4]) and match[1].startswith("maze-"))
 
 
-# Exits, smooth dynamics, walls and a small cohort: each the cheapest cell that shows its kind of fault.
+# Discrete actions and exits, walls and a peak of reward, and a cohort: the cheapest cell of each kind.
 QUICK = (
     "cartpole_trajectory_3",
-    "pendulum_trajectory_10",
     "maze-medium_trajectory_1_no-public",
     "psid_trajectory_10",
 )
