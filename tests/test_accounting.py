@@ -16,7 +16,7 @@ from scipy import integrate, optimize, special, stats
 import privorl
 from privorl.config import Config
 from privorl.data.layout import Column
-from privorl.estimation.budget import divide_budget, size_warnings
+from privorl.estimation.budget import divide_budget
 from privorl.estimation.planning import Allocation, calibrate
 from privorl.privacy import plan as plan_module
 from privorl.privacy import second_accountant, selection
@@ -240,10 +240,10 @@ def test_no_budget_goes_to_a_critic_that_has_no_states_to_judge():
     assert not plan.private and not any("critic" in m.name for m in plan.mechanisms)
 
 
-def test_a_delta_that_allows_publishing_a_unit_gets_a_warning():
-    assert not size_warnings(10**5, Budget(unit="person", epsilon=10, delta=1e-6))
-    (warning,) = size_warnings(10**5, Budget(unit="person", epsilon=10, delta=1e-3))
-    assert "--delta" in warning
+def test_a_delta_that_allows_publishing_a_unit_is_refused_before_the_charge(tmp_path):
+    with pytest.raises(privorl.InputError, match="--delta"):
+        privorl.synthesize(toy.walks(400), level="trajectory", eps=10, delta=1e-3, steps=1, out=tmp_path)
+    assert not privorl.budget(None).charges
 
 
 def test_a_delta_past_floating_point_is_refused_before_the_charge(tmp_path):

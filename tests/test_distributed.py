@@ -58,7 +58,7 @@ def one_of_two(rank, port, folder):
         found["state"] = trainer.optimiser.state | {"clip": trainer.clip}
 
         try:
-            privorl.synthesize(toy.walks(20, rank), level="trajectory", eps=1, steps=1, out=folder / "run")
+            privorl.synthesize(toy.walks(400, rank), level="trajectory", eps=10, steps=1, out=folder / "run")
         except privorl.InputError as error:
             found["refusal"] = str(error)
         if rank:
