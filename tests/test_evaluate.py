@@ -23,10 +23,12 @@ from privorl.cli.commands import app
 from privorl.data.layout import Column
 from privorl.errors import InputError, PrivorlError
 from privorl.evaluation import figures, learners
+from privorl.evaluation import utility as utilities
 from privorl.evaluation.environment import Simulator
 from privorl.evaluation.measures import measure
 from privorl.evaluation.report import render
 from privorl.evaluation.result import Evaluation
+from privorl.evaluation.share import is_precise, share_interval
 from privorl.evaluation.utility import SeedMean, Utility, by_fqe, in_simulator
 from privorl.tasks import cache_folder
 
@@ -52,6 +54,76 @@ def test_the_interval_is_students():
         tuple(stats.ttest_1samp(values, 0).confidence_interval())
     )
     assert SeedMean.of([1.0]).interval is None
+
+
+def test_the_ends_of_a_shares_interval_are_where_a_paired_t_test_turns(monkeypatch):
+    monkeypatch.setattr("privorl.evaluation.share.UNSEEN_STRAY", 0)
+    synthetic, real = np.array([41.0, 60, 52, 70]), np.array([80.0, 95, 77, 99])
+    for end in share_interval(synthetic, real):
+        assert stats.ttest_rel(synthetic, end * real).pvalue == pytest.approx(0.05)
+    assert share_interval([1], [2]) is None and share_interval([1, 2, 3], [-5, 1, 9]) is None
+
+
+# The true share, and a draw of a seed's gains on the synthetic and the real data.
+AGENTS = {
+    "steady": (0.9, lambda rng: rng.normal([72, 80], 4) + rng.normal(0, 5)),
+    "middling": (0.6, lambda rng: rng.normal([48, 80], [14, 6])),
+    "noisy": (1.0, lambda rng: rng.normal([220, 220], 80)),
+    "skewed": (0.3, lambda rng: np.array([rng.exponential(30), 100])),
+    "fails one time in ten": (0.9, lambda rng: np.array([100.0 * (rng.random() > 0.1), 100])),
+    "fails one time in two": (0.5, lambda rng: np.array([100.0 * (rng.random() > 0.5), 100])),
+}
+
+
+@pytest.mark.parametrize("seeds", [3, None])
+@pytest.mark.parametrize("kind", AGENTS)
+def test_the_interval_covers_the_true_share_even_though_it_decides_when_to_stop(kind, seeds):
+    (truth, draw), rng, covered = AGENTS[kind], np.random.default_rng(0), []
+    for _ in range(300):
+        gains = np.array([draw(rng) for _ in range(seeds or utilities.MOST_SEEDS)]).T
+        for count in range(seeds or utilities.FIRST_SEEDS, gains.shape[1] + 1):
+            synthetic, real = gains[:, :count]
+            if is_precise(synthetic.mean() / real.mean(), interval := share_interval(synthetic, real)):
+                break
+        covered.append(interval is None or interval[0] <= truth <= interval[1])
+    # The first seeds may all fall on one side of a coin, or miss a long tail, and nothing in them shows it.
+    least = {("skewed", None): 0.86, ("fails one time in two", None): 0.84, ("fails one time in two", 3): 0.7}
+    assert np.mean(covered) >= least.get((kind, seeds), 0.92)
+
+
+def scripted(monkeypatch, spread, **settings):
+    """The result of an agent that earns 80 ± `spread` from the synthetic data, and 100 from the real."""
+    real, synthetic = replace(walks(5), reference_scores=(0, 100)), walks(5, 1)
+
+    def score(data, agent, seed, env_spec):
+        return 100 if data is real else 80 + spread * (-1) ** seed
+
+    monkeypatch.setattr(utilities, "train_and_score", score)
+    monkeypatch.setattr(utilities, "run_all", lambda trials, _: [trial.run() for trial in trials])
+    return Evaluation("trajectory", simulated(real, synthetic, **{"seeds": None} | settings), ())
+
+
+def test_seeds_are_added_until_the_share_is_precise_or_the_time_is_up(monkeypatch):
+    [steady], [noisy] = (scripted(monkeypatch, spread).utility.agents for spread in (1, 25))
+    assert len(steady.real.seeds) == 5 and 10 < len(noisy.real.seeds) < 20
+    assert noisy.share_interval == pytest.approx((noisy.share - 0.145, noisy.share + 0.145), abs=0.005)
+    assert len(scripted(monkeypatch, 25, seeds=7).utility.agents[0].real.seeds) == 7
+    monkeypatch.setattr(utilities, "MOST_SECONDS", -1)
+    assert len(scripted(monkeypatch, 25).utility.agents[0].real.seeds) == 5
+
+
+def test_a_share_is_given_only_with_an_interval_that_tells_good_from_bad(monkeypatch):
+    monkeypatch.setattr("privorl.evaluation.report.draw", lambda *_: {"returns": figures.Picture("", "", "")})
+    for spread, seeds, told in (1, 6, True), (25, 4, False), (0, 1, False):
+        result = scripted(monkeypatch, spread, seeds=seeds)
+        stored = result.to_dict()["utility"]["agents"][0]
+        assert stored["share"] == pytest.approx(0.8) and (stored["share_interval"] is None) == (seeds == 1)
+        for text in (
+            " ".join(result.verdict()),
+            result.summary(),
+            render(result, "run", walks(5), walks(5), None),
+        ):
+            assert ("80%" in text, "71% to 89%" in text, "cannot tell" not in text) == (told,) * 3
 
 
 def test_useless_data_scores_far_below_the_real_data():

@@ -14,7 +14,7 @@ from privorl import sources
 from privorl.data.episodes import Episodes, as_transitions
 from privorl.data.fingerprint import matches
 from privorl.data.options import Options
-from privorl.data.rules import first_steps_meet, parse_rule
+from privorl.data.rules import first_steps_meet, parse_rule, with_own_times
 from privorl.errors import InputError
 from privorl.evaluation.comparisons import compare
 from privorl.evaluation.environment import Simulator
@@ -48,7 +48,7 @@ def evaluate(
     schema: Any = None,
     env: Any = None,
     agent: Any = None,
-    seeds: int = 3,
+    seeds: int | None = None,
     updates: int | None = None,
     no_agents: bool = False,
     ends: str | int | None = None,
@@ -62,7 +62,8 @@ def evaluate(
     """Compares both data sets and agents trained on them, and writes owner/report.html and its JSON.
 
     `env` is a Gymnasium id, an environment or a function that makes one. `agent` is a name or a d3rlpy
-    config, or a list of those. One run gives an `Evaluation`, and a list of runs a `SideBySide`.
+    config, or a list of those. Without `seeds`, they are added until each agent's share is known within
+    15 points, or for five minutes. One run gives an `Evaluation`, and a list of runs a `SideBySide`.
     """
     if not isinstance(run, str | os.PathLike):
         options = {name: value for name, value in locals().items() if name != "run"}
@@ -92,6 +93,9 @@ def evaluate(
     if real is None and source and not matches(data, source.fingerprint, synthetic.layout.table):
         changed = "The real data, or the way that it is read, has changed since the run was made."
         notes += (f"{changed} {data.ambiguity or READ_ALIKE}",)
+    # Before label format 3, a transition held the time at which its episode began, as the real data does.
+    own_times = not whole_episodes and run.label.format >= 3
+    data = with_own_times(data) if own_times else data
     if (where := run.label.where) is not None:
         data = _subgroup(data, where, synthetic, whole_episodes)
         notes += (f"The release is a subgroup, so the real data was cut down to the same rule: {where}",)
@@ -125,10 +129,10 @@ def evaluate(
         notes += (
             f"The data is wide, so effects and laws leave out a random {ours.left_out:,} of its columns.",
         )
-    if not whole_episodes and (table := data.layout.table) and table.time is not None:
+    if not (whole_episodes or own_times) and (table := data.layout.table) and table.time is not None:
         notes += (
-            f"At transition level, {show(table.time)} in the synthetic table is when a step's episode began, "
-            "so it is not compared. For each row's own time, use --level trajectory.",
+            f"In this release, {show(table.time)} is when a step's episode began, so it is not compared. "
+            "A new run gives each row its own time.",
         )
     episodes = "people" if data.people is not None and data.people[-1] + 1 == len(data) else "episodes"
     report = run.owner / "report.html"
@@ -143,7 +147,7 @@ def evaluate(
     return result
 
 
-def check_counts(seeds: int, updates: int | None) -> None:
+def check_counts(seeds: int | None, updates: int | None) -> None:
     for option, count in ("--seeds", seeds), ("--updates", updates):
         if count is not None and (not isinstance(count, int) or count < 1):
             raise InputError(f"{option} is {count}. Give a whole number of at least 1.")
@@ -164,7 +168,7 @@ def _real_data(run: Run, real: Any, schema: Any, given: Options, synthetic: Epis
         ):
             schema = synthetic.layout.table
     own = source.options if source else Options()
-    options = replace(own, **given.declared, level=run.level)
+    options = replace(own, **given.declared, level=run.level, sensitive=False)
     try:
         return sources.read(data, schema, options)
     except InputError as error:

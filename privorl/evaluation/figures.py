@@ -95,9 +95,7 @@ def _returns(utility: Utility) -> Picture | None:
     axes.set_yticks(range(len(utility.agents)), [result.agent.upper() for result in utility.agents])
     axes.set(ylim=(len(utility.agents) - 0.5, -0.5), xlabel="return" if simulated else "estimated value")
     _legend(figure, axes)
-    return _picture(
-        figure, "Returns", "A dot is one seed's final policy. A band is the 95% interval of the mean."
-    )
+    return _picture(figure, "Returns", "A dot is one seed's agent. A band is the 95% interval of the mean.")
 
 
 def _label(axis: Axis, variable: Variable) -> None:

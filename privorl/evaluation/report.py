@@ -9,7 +9,7 @@ from privorl.errors import PrivorlError
 from privorl.evaluation.comparisons import MATTERS, Comparison
 from privorl.evaluation.figures import draw
 from privorl.evaluation.findings import leading, number, percent
-from privorl.evaluation.result import PASTE, WARNING, Evaluation, with_interval
+from privorl.evaluation.result import PASTE, WARNING, Evaluation, share_cell, with_interval
 from privorl.runtime.files import write_whole
 
 # Rows of a table that are shown at once, and that are in the page at all.
@@ -50,6 +50,7 @@ def render(
         trim_blocks=True,
     )
     templates.filters |= {"number": number, "percent": percent, "with_interval": with_interval, "bars": _bars}
+    templates.filters["share_cell"] = share_cell
     pictures = draw(result.utility, real, synthetic, public_only, result.level == "trajectory")
     return templates.get_template("report.html.jinja").render(
         title=title,

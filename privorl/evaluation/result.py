@@ -15,6 +15,7 @@ from privorl.evaluation.features import Actor
 from privorl.evaluation.findings import Finding, find, leading, listed, number, percent
 from privorl.evaluation.laws import Law
 from privorl.evaluation.measures import Measure
+from privorl.evaluation.share import Interval
 from privorl.evaluation.utility import AgentResult, Recipe, SeedMean, Utility
 from privorl.formats.table.text import show
 from privorl.runtime.notebook import Shown
@@ -48,6 +49,20 @@ def _rounded(value: float, half: float) -> str:
         return f"{number(value)} ± {half:.1g}"
     places = max(0, 1 - math.floor(math.log10(size)))
     return f"{round(value, places) + 0.0:,.{places}f} ± {half:,.{places}f}"
+
+
+def _between(interval: Interval) -> str:
+    return f"{interval[0]:.0%} to {interval[1]:.0%}"
+
+
+def share_cell(result: AgentResult | None) -> str:
+    """For a table. A share never stands without its interval."""
+    if result is None or result.share is None:
+        return "-"
+    if result.share_interval is None:
+        return "cannot tell"
+    share = "cannot tell" if result.undecided else f"{result.share:.0%}"
+    return f"{share} ({_between(result.share_interval)})"
 
 
 @dataclass(frozen=True)
@@ -150,9 +165,17 @@ class Evaluation(Shown):
             )
         if result.share is None:
             return f"{agent} learns nothing even from the real data, so it cannot judge the synthetic data."
+        count, interval = len(result.real.seeds), result.share_interval
+        seeds = "1 seed" if count == 1 else f"{count} seeds"
+        if interval and not result.undecided:
+            return (
+                f"{agent} trained on the synthetic data reaches {result.share:.0%} of its real-data score "
+                f"(95% interval {_between(interval)}, over {seeds})."
+            )
+        reach = f"anywhere from {_between(interval)}" if interval else "any share"
         return (
-            f"{agent} trained on the synthetic data reaches {result.share:.0%} of its real-data score: "
-            f"{with_interval(result.synthetic_normalised)} against {with_interval(result.real_normalised)}."
+            f"With {seeds}, {agent} cannot tell whether the synthetic data is good or bad: trained on it, "
+            f"it may reach {reach} of its real-data score. For an answer, raise --seeds."
         )
 
     def to_dict(self) -> dict[str, Any]:
@@ -184,11 +207,10 @@ class Evaluation(Shown):
         lines = [*self.verdict(), "", *self._effects(), *self._laws()]
         if self.utility.agents:
             title = "Return" if self.utility.method == "simulator" else "Estimated value"
-            lines.append(_row(title, "synthetic", "real"))
+            lines.append(_row(title, "synthetic", "real", "share"))
             for result in self.utility.agents:
-                lines.append(
-                    _row(result.agent.upper(), with_interval(result.synthetic), with_interval(result.real))
-                )
+                scores = with_interval(result.synthetic), with_interval(result.real)
+                lines.append(_row(result.agent.upper(), *scores, share_cell(result)))
             lines += [self.utility.scale, ""] if self.utility.scale else [""]
         public = any(measure.public_only is not None for measure in self.fidelity)
         lines.append(_row("Fidelity", "synthetic", "real vs real", "public only" if public else ""))

@@ -10,7 +10,7 @@ from privorl.errors import InputError
 from privorl.evaluation.findings import leading
 from privorl.evaluation.measures import DEFINITIONS
 from privorl.evaluation.report import write_report
-from privorl.evaluation.result import WARNING, Evaluation, with_interval
+from privorl.evaluation.result import WARNING, Evaluation, share_cell, with_interval
 from privorl.release.markup import printable
 from privorl.run.folder import Run
 from privorl.runtime.files import resolved
@@ -46,9 +46,7 @@ class SideBySide:
             found = [own.get(name) for own in agents]
             rows.append([f"{name}, synthetic", *(with_interval(a.synthetic if a else None) for a in found)])
             rows.append([f"{name}, real", *(with_interval(a.real if a else None) for a in found)])
-            rows.append(
-                [f"{name}, share", *("-" if not a or a.share is None else f"{a.share:.0%}" for a in found)]
-            )
+            rows.append([f"{name}, share", *map(share_cell, found)])
         for name, definition in DEFINITIONS.items():
             measures = [next(m for m in result.fidelity if m.name == name) for result in self.results]
             cells = (

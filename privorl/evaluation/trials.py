@@ -34,7 +34,7 @@ def _memory() -> Any:
         return joblib.Memory(None).cache(_result)
 
 
-def run_all(trials: list[Trial], parallel: bool = True) -> list[float]:
+def run_all(trials: list[Trial], parallel: bool = True, title: str = "Training agents") -> list[float]:
     sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
     code, remembered = joblib.hash([version("d3rlpy"), version("torch"), sources]), _memory()
     known = sum(t.key is not None and remembered.check_call_in_cache(t.key, code, t.run) for t in trials)
@@ -47,7 +47,7 @@ def run_all(trials: list[Trial], parallel: bool = True) -> list[float]:
     # arrays go through pipes, and no real data is written to a temporary folder.
     with (
         joblib.parallel_config("loky", inner_max_num_threads=1, max_nbytes=None),
-        progress("Training agents", len(trials)) as advance,
+        progress(title, len(trials)) as advance,
     ):
         for value in joblib.Parallel(workers or 1, return_as="generator", batch_size=1)(calls):
             values.append(value)

@@ -1,10 +1,12 @@
 """The same agents, trained on the synthetic and on the real data, and scored in a simulator or by FQE."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
+import joblib
 import numpy as np
 from scipy import stats
 
@@ -16,9 +18,13 @@ from privorl.evaluation import fqe
 from privorl.evaluation.agents import Agent, discount_for, find_agent, train, train_and_score
 from privorl.evaluation.environment import Policy, Simulator
 from privorl.evaluation.features import has_reward, usable_steps
+from privorl.evaluation.share import CONFIDENCE, Interval, is_precise, is_undecided, share_interval
 from privorl.evaluation.trials import Trial, run_all
+from privorl.runtime.progress import say
 
-CONFIDENCE = 0.95
+# Without --seeds, each agent starts with this many. It gets more until its share is precise, or a limit.
+FIRST_SEEDS, MOST_SEEDS = 5, 50
+MOST_SECONDS = 300
 # With no simulator and no declared episode limit.
 DISCOUNT = 0.95
 # On a small log, longer training only memorises it.
@@ -55,6 +61,12 @@ class AgentResult:
     real_normalised: SeedMean | None = None
     # The synthetic agent's gain over the baseline as a share of the real agent's, where that one has a gain.
     share: float | None = None
+    share_interval: Interval | None = None
+
+    @property
+    def undecided(self) -> bool:
+        """Whether it has a share whose interval cannot tell a good release from a bad one."""
+        return self.share is not None and is_undecided(self.share, self.share_interval)
 
 
 @dataclass(frozen=True)
@@ -99,24 +111,6 @@ def _agents(
     return tuple(agents)
 
 
-def _trials(
-    score: Callable[..., float],
-    agents: Sequence[Agent],
-    real: Episodes,
-    synthetic: Episodes,
-    seeds: int,
-    key: tuple[object, ...] | None,
-) -> list[Trial]:
-    """Over agents, then over the synthetic and the real data, then over seeds."""
-    return [
-        Trial(partial(score, data, agent, seed), shared and (*shared, agent.name, agent.updates, seed))
-        for agent in agents
-        # A config may hold the caller's own code, which can change unseen.
-        for data, shared in ((synthetic, None), (real, None if agent.config else key))
-        for seed in range(seeds)
-    ]
-
-
 def _reason_to_skip(real: Episodes, synthetic: Episodes) -> str | None:
     if not has_reward(real):
         return "The real data has no reward, so there is nothing for an agent to earn."
@@ -126,14 +120,58 @@ def _reason_to_skip(real: Episodes, synthetic: Episodes) -> str | None:
     return None
 
 
-def _results(agents: Sequence[Agent], values: list[float], baseline: float) -> list[AgentResult]:
-    """`values` are in the order of `_trials`."""
-    results = []
-    for agent, rows in zip(agents, np.reshape(values, (len(agents), 2, -1)), strict=True):
-        synthetic, real = (SeedMean.of(row.tolist()) for row in rows)
-        share = (synthetic.mean - baseline) / (real.mean - baseline) if real.mean > baseline else None
-        results.append(AgentResult(agent.name, agent.updates, synthetic, real, share=share))
-    return results
+@dataclass(frozen=True)
+class _Experiment:
+    """Agents on both data sets, in pairs that share a seed."""
+
+    score: Callable[[Episodes, Agent, int], float]
+    real: Episodes
+    synthetic: Episodes
+    # All but the agent and the seed that decides a score on the real data. None if that is not known.
+    key: tuple[object, ...] | None
+    parallel: bool
+    baseline: float
+    # The real data's agent must beat the baseline by more than this for there to be a share.
+    least_gain: float = 0.0
+
+    def results(self, agents: Sequence[Agent], seeds: int | None) -> list[AgentResult]:
+        deadline = time.monotonic() + MOST_SECONDS
+        scores: dict[Agent, list[list[float]]] = {agent: [] for agent in agents}
+        pending, new_seeds = list(agents), range(seeds or FIRST_SEEDS)
+        while pending and new_seeds:
+            trials = [trial for agent in pending for seed in new_seeds for trial in self._pair(agent, seed)]
+            values = np.reshape(run_all(trials, self.parallel), (len(pending), -1, 2))
+            for agent, pairs in zip(pending, values.tolist(), strict=True):
+                scores[agent] += pairs
+            if seeds or time.monotonic() > deadline:
+                break
+            pending = [agent for agent in pending if _needs_seeds(self._result(agent, scores[agent]))]
+            # As many as the cores can train at once.
+            count = max(1, joblib.cpu_count() // (2 * len(pending))) if pending and self.parallel else 1
+            new_seeds = range(new_seeds.stop, min(new_seeds.stop + count, MOST_SEEDS))
+            if pending and new_seeds:
+                say(f"The share needs more seeds. {deadline - time.monotonic():.0f} s are left for them.")
+        return [self._result(agent, scores[agent]) for agent in agents]
+
+    def _pair(self, agent: Agent, seed: int) -> tuple[Trial, Trial]:
+        # A config may hold the caller's own code, which can change unseen.
+        key = None if agent.config or self.key is None else (*self.key, agent.name, agent.updates, seed)
+        return (
+            Trial(partial(self.score, self.synthetic, agent, seed)),
+            Trial(partial(self.score, self.real, agent, seed), key),
+        )
+
+    def _result(self, agent: Agent, pairs: list[list[float]]) -> AgentResult:
+        synthetic, real = (SeedMean.of(side) for side in zip(*pairs, strict=True))
+        result = AgentResult(agent.name, agent.updates, synthetic, real)
+        if (gain := real.mean - self.baseline) <= self.least_gain:
+            return result
+        interval = share_interval(*(np.array(pairs).T - self.baseline))
+        return replace(result, share=(synthetic.mean - self.baseline) / gain, share_interval=interval)
+
+
+def _needs_seeds(result: AgentResult) -> bool:
+    return result.share is not None and not is_precise(result.share, result.share_interval)
 
 
 def in_simulator(
@@ -142,7 +180,7 @@ def in_simulator(
     simulator: Simulator,
     *,
     agents: Sequence[Any],
-    seeds: int,
+    seeds: int | None,
     updates: int | None,
     whole_episodes: bool,
 ) -> tuple[Utility, Recipe | None]:
@@ -151,14 +189,13 @@ def in_simulator(
         return Utility(None, skipped=reason), None
     spec = simulator.portable_spec()
     score = partial(train_and_score, env_spec=spec or simulator.source)
-    trials = _trials(score, chosen, real, synthetic, seeds, (fingerprint(real), spec) if spec else None)
+    key = (fingerprint(real), spec) if spec else None
     references = real.reference_scores
     if references and not references[1] > references[0]:
         references = None
     zero = references[0] if references else simulator.random_return()
-    results = _results(
-        chosen, run_all(trials, parallel=spec is not None and not any(a.config for a in chosen)), zero
-    )
+    parallel = spec is not None and not any(agent.config for agent in chosen)
+    results = _Experiment(score, real, synthetic, key, parallel, zero).results(chosen, seeds)
     for i, result in enumerate(results):
         if (hundred := references[1] if references else result.real.mean) > zero:
             results[i] = replace(
@@ -195,7 +232,7 @@ def by_fqe(
     synthetic: Episodes,
     *,
     agents: Sequence[Any],
-    seeds: int,
+    seeds: int | None,
     updates: int | None,
     whole_episodes: bool,
 ) -> tuple[Utility, Recipe | None]:
@@ -222,14 +259,11 @@ def by_fqe(
     key = (fingerprint(real), discount, fqe_updates)
     score = partial(_train_and_estimate, real, discount, fqe_updates)
     logged = Trial(partial(fqe.estimate, real, real.actions, discount, 0, fqe_updates), key)
-    *values, check = run_all(
-        [*_trials(score, chosen, real, synthetic, seeds, key), logged], not any(a.config for a in chosen)
-    )
-    behaviour = fqe.behaviour_value(real, discount)
-    results = _results(chosen, values, behaviour)
+    [check], behaviour = run_all([logged], title="Checking FQE"), fqe.behaviour_value(real, discount)
     # A share of a gain that lies within FQE's known error would be noise over noise.
-    error = abs(check - behaviour)
-    results = [replace(r, share=None) if r.real.mean - behaviour <= 2 * error else r for r in results]
+    least_gain = 2 * abs(check - behaviour)
+    parallel = not any(agent.config for agent in chosen)
+    results = _Experiment(score, real, synthetic, key, parallel, behaviour, least_gain).results(chosen, seeds)
     return Utility(
         "fqe", tuple(results), discount=discount, baseline=behaviour, behaviour_by_fqe=check
     ), recipe
