@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -138,8 +138,9 @@ class _Estimate:
         entry = schema and (schema.observations | schema.actions).get(column.name)
         floor = -math.inf if column.low is None else column.low
         ceiling = math.inf if column.high is None else column.high
-        ends = np.clip([reach.low, reach.high, reach.inner_low, reach.inner_high], floor, ceiling).tolist()
-        reach, is_time = Range(*ends, room=reach.room), bool(column.clock or (entry and entry.type == "date"))
+        ends = {name: getattr(reach, name) for name in ("low", "high", "inner_low", "inner_high")}
+        reach = replace(reach, **{name: min(max(end, floor), ceiling) for name, end in ends.items()})
+        is_time = bool(column.clock or (entry and entry.type == "date"))
         return cls(
             index,
             column,
