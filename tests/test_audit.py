@@ -4,7 +4,7 @@ import json
 import math
 import re
 
-import benchmark_audit
+from studies import audit as benchmark_audit
 import numpy as np
 import pytest
 from scipy.stats import beta

@@ -230,7 +230,9 @@ def evaluate(
     agent: Annotated[
         list[str] | None, _option("NAME", "iql, td3+bc, cql, awac, bc, sac-n, edac, bcq or dt.")
     ] = None,
-    seeds: Annotated[int, _option("N", "Agents to train on each data set. By default 3.")] = 3,
+    seeds: Annotated[
+        int | None, _option("N", "Agents to train on each data set. By default, enough for a clear answer.")
+    ] = None,
     updates: Annotated[int | None, _option("N", "Each agent's training updates.")] = None,
     no_agents: Annotated[
         bool, typer.Option("--no-agents", help="Compare the data only, which takes seconds.")
