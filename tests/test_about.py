@@ -75,7 +75,9 @@ def test_data_with_no_schema_takes_it_from_the_settings(tmp_path):
     lines = [f"{key} = {value}" for key, value in TINY.items()] + ["[about]", 'description = "Pushes."']
     (tmp_path / "c.toml").write_text("\n".join(lines))
     data = chunk()
-    run = privorl.synthesize(data, config=tmp_path / "c.toml", out=tmp_path / "run", **RUN)
+    run = privorl.synthesize(
+        data, config=tmp_path / "c.toml", out=tmp_path / "run", **RUN, bounds="position=-9:9,reward=-9:9"
+    )
     assert "\n> Pushes.\n" in (run.release / "README.md").read_text(encoding="utf-8")
     assert "about" not in run.label.settings and privorl.verify(run).ok
 

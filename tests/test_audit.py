@@ -4,10 +4,10 @@ import json
 import math
 import re
 
-from studies import audit as benchmark_audit
 import numpy as np
 import pytest
 from scipy.stats import beta
+from studies import audit as benchmark_audit
 
 import privorl
 from privorl.auditing import sums as sum_canaries

@@ -1,7 +1,5 @@
 """The curator keeps a run within its plan, however it is asked and however often it is resumed."""
 
-import shutil
-
 import numpy as np
 import pytest
 import torch
@@ -74,9 +72,8 @@ def test_a_resumed_run_gets_its_answers_back_and_their_shares_stay_spent(tmp_pat
 
 def test_an_answer_that_was_stored_just_before_a_crash_is_kept_and_charged(tmp_path):
     first = curator(tmp_path)
-    before = shutil.copy(tmp_path / "spent.json", tmp_path / "before")
     answer = first.sum("ranges", QUERY, 0.75)
-    shutil.copy(before, tmp_path / "spent.json")
+    (tmp_path / "spent.json").unlink()
     resumed = curator(tmp_path)
     assert np.array_equal(resumed.sum("ranges", QUERY, 0.1).sums, answer.sums)
     with pytest.raises(ValueError, match=r"0\.25 is left"):

@@ -53,6 +53,7 @@ SCHEMA = {
     "observations": {
         "pulse": {"min": -5, "max": 5},
         "lactate": {"missing": True},
+        "oxygen": {},
         "ward": {"type": "category"},
     },
     "actions": {"dose": {"values": [0, 1]}},
@@ -70,6 +71,7 @@ def write_table(path, second):
             "hour": (np.arange(data.steps) - data.offsets[stay]) * (0.5 if second else 1),
             "pulse": data.observations[:, 0].clip(-4, 4),
             "lactate": data.observations[:, 1] * (1000 if second else 1),
+            "oxygen": data.next_observations[:, 0],
             "ward": np.where((stay % 4 < 2) == second, "east", "west"),
             "dose": data.actions[:, 1].astype(int),
             "reward": data.rewards + second,
@@ -205,6 +207,7 @@ STATIC = {"observations": {"ward": {"type": "category", "static": True, "missing
         ({}, "transition"),
         ({"time": "hour"}, "trajectory"),
         (STATIC, "trajectory"),
+        ({"max_exceptions": 4}, "trajectory"),
         (STATIC | {"time": "hour", "max_steps": 1}, "transition"),
     ],
 )

@@ -88,6 +88,7 @@ def test_a_column_that_few_have_or_that_is_too_narrow_to_find_is_named(refused):
     data["lab"] = np.where(data.id < 3, data.x, np.nan)
     schema = SCHEMA | {"observations": {"x": {}, "lab": {"missing": True}}}
     refused('range of "lab"\\.', data, schema=schema)
+    refused('range of "x"', table(150).assign(x=lambda d: d.x * (d.id < 20)), schema=SCHEMA, eps=5)
     refused('"x"', table(35).assign(x=20240131.37), schema=SCHEMA)
 
 
@@ -102,6 +103,24 @@ def test_actions_that_are_too_rare_are_refused_naming_what_to_declare(refused):
     refused("too rare.*--env", arrays(discrete=True), eps=1)
     drugs = table().assign(a=lambda data: "drug " + (data.id // 3).astype(str))
     refused(r"too rare.*values = \[", drugs, schema=SCHEMA | {"actions": {"a": {"type": "category"}}})
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"episode_starts": np.arange(4) == 0}, "other arrays"), ({"rewards": np.ones(4, "f")}, "--precision")],
+)
+def test_one_episodes_file_may_not_be_stored_otherwise_than_the_rest(refused, tmp_path, change, message):
+    np.savez(many := tmp_path / "many.npz", **arrays())
+    np.savez(one := tmp_path / "one.npz", **arrays(1) | change)
+    refused(message, [many, one])
+
+
+def test_runs_on_one_data_frame_are_totalled_whatever_their_schemas(tmp_path, seeded_noise):
+    privorl.synthesize(table(), schema=SCHEMA, **QUICK, out=tmp_path / "first")
+    schema = SCHEMA | {"observations": {"x": {"max": 60}}}
+    run = privorl.synthesize(table(), schema=schema, **QUICK, out=tmp_path / "second")
+    privorl.publish(run, tmp_path / "shared", yes=True)
+    assert privorl.verify(tmp_path / "shared").to_dict()["spent"]["runs"] == 2
 
 
 def test_public_data_may_be_a_list_of_episodes_or_of_data_sets():

@@ -132,8 +132,17 @@ def test_a_range_that_is_found_is_of_the_size_of_the_real_one(units, mean, devia
 @pytest.mark.parametrize("present", range(0, 200, 10))
 def test_a_column_that_few_units_have_gets_a_true_range_or_none(present):
     values = np.where(np.arange(2000) < present, np.random.default_rng(0).normal(3, 1, 2000), np.nan)
-    span = scale_of(values, Column(name="x", missing=True)).span
-    assert (span is None and present < 100) or -12 < span[0] < span[1] < 18
+    scale = scale_of(values, Column(name="x", missing=True))
+    lacking = scale.span is None or not scale.continuous
+    assert (lacking and present < 100) or -12 < scale.span[0] < scale.span[1] < 18
+
+
+@pytest.mark.parametrize("others", range(50, 200, 15))
+def test_a_column_that_is_mostly_zero_reaches_its_other_values_unless_they_are_rare(others):
+    values = np.where(np.arange(2000) < others, np.random.default_rng(0).normal(150, 20, 2000), 0)
+    for _ in range(5):
+        scale = scale_of(values)
+        assert (scale.span in (None, (0, 0)) and others < 80) or (scale.low == 0 and 120 < scale.high < 1000)
 
 
 @pytest.mark.parametrize("eps", [7, 10])

@@ -70,9 +70,8 @@ def test_the_kitchen_config_runs_on_data_with_the_real_spaces(tmp_path):
     env = make_env("FrankaKitchen-v1")
     for name in ("partial", "complete"):
         minari_data(env.observation_space, env.action_space, 6)(f"D4RL/kitchen/{name}-v2")
-    run = privorl.synthesize(
-        level="transition", eps=10, steps=2, size=30, config=CONFIGS / "kitchen.toml", out=tmp_path
-    )
+    options = {"config": CONFIGS / "kitchen.toml", "bounds": "observation=-9:9,reward=-9:9"}
+    run = privorl.synthesize(level="transition", eps=10, steps=2, size=30, **options, out=tmp_path)
     assert run.label.public_data == ("D4RL/kitchen/complete-v2",)
     assert privorl.load(run).observations.shape == (30, gym.spaces.flatdim(env.observation_space))
 

@@ -28,12 +28,17 @@ def with_bounds(layout: Layout, text: Any) -> Layout:
     for name, *ends in sorted(_BOUND.findall(text), key=lambda found: len(found[0])):
         low, high = _ends(name, ends)
         numbers = [i for i, column in enumerate(layout.columns) if column.kind != "category"]
-        if not (named := [i for i in numbers if name in (columns[i].name, columns[i].name.split("[")[0])]):
+        if not (named := [i for i in numbers if _covers(name, columns[i].name)]):
             known = ", ".join(dict.fromkeys(columns[i].name.split("[")[0] for i in numbers))
             raise InputError(f'--bounds names "{name}", which is no column of numbers. Those are: {known}.')
         for i in named:
             columns[i] = _narrowed(layout.columns[i], low, high)
     return _with_columns(layout, columns)
+
+
+def _covers(name: str, column: str) -> bool:
+    """A column's own name, or that of the vector or the Dict which holds it."""
+    return column == name or column.startswith((f"{name}[", f"{name}."))
 
 
 def _ends(name: str, ends: list[str]) -> tuple[float, float]:

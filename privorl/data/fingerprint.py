@@ -28,6 +28,21 @@ def fingerprint(data: Episodes) -> str:
         # Only the absence of rewards bounds those of arrays, and the values show that too.
         ignored["reward"] = True
     layout = data.layout.model_dump_json(exclude_defaults=True, exclude=ignored)
+    return _digest(data, layout)
+
+
+def raw_fingerprint(source: Any, data: Episodes) -> str:
+    """Of what no schema or environment changes: a DataFrame's cells, or else the values that were read."""
+    frames = source if isinstance(source, list | tuple) else [source]
+    if not all(hasattr(frame, "columns") for frame in frames):
+        return _digest(data, "")
+    from pandas.util import hash_pandas_object
+
+    rows = np.concatenate([hash_pandas_object(frame, index=False, categorize=False) for frame in frames])
+    return hashlib.sha256(np.sort(rows).tobytes()).hexdigest()
+
+
+def _digest(data: Episodes, layout: str) -> str:
     digest = hashlib.sha256(layout.encode())
     steps = (data.observations, data.actions, data.rewards, data.next_observations)
     for array in (*steps, data.lengths, data.terminated, data.has_final, data.people):

@@ -72,6 +72,14 @@ def describe_lacking_ranges(layout: Layout, found: Collection[int]) -> str:
     return f"{listed}. Declare a min and a max for each in the schema{timed}"
 
 
+def blank_warnings(encoding: Encoding) -> tuple[str, ...]:
+    return tuple(
+        f'Too few have a value of "{column.name}" to show its range, so it is left blank.'
+        for column, scale in zip(encoding.layout.columns, encoding.scales, strict=True)
+        if not scale.continuous and not scale.atoms
+    )
+
+
 def _name(layout: Layout, column: str) -> str:
     reward = layout.table and layout.table.reward
     return reward.column if reward and column == layout.reward.name else column

@@ -25,28 +25,38 @@ AMPLE = 80
 # The same for a vote, which needs at least this much.
 VOTE_PRECISION = 8
 # With budget to spare, a round of votes takes this share of what is left.
-ROUND_SHARE = 1 / 40
+ROUND_SHARE = 1 / 25
 # Shares of the budget for the first histograms, and of the rest for the votes.
 FIRST_SHARE, VOTES_SHARE = 0.45, 0.55
 
 
-def locate(pool: Pool, values: Values, columns: Sequence[int]) -> dict[int, tuple[float, float]]:
-    """The low and high ends of those columns that the budget suffices for. A constant's are equal."""
-    sizes = _distances(pool, FIRST_SHARE, values, dict.fromkeys(columns, 0.0), {})
+def locate(
+    pool: Pool, values: Values, columns: Sequence[int], frugal: bool = True
+) -> dict[int, tuple[float, float]]:
+    """The low and high ends of those columns that the budget suffices for. A constant's are equal.
+
+    They are NaN where units were seen to have no value, and none were seen to have one.
+    Being `frugal` suits columns in which most units have a value.
+    """
+    ample = AMPLE if frugal else math.inf
+    sizes = _distances(pool, FIRST_SHARE, ample, values, dict.fromkeys(columns, 0.0), {})
     voting = pool.part(VOTES_SHARE)
-    centres = _centres(voting, values, {n: found for n, found in sizes.items() if found[0]})
+    centres = _centres(voting, values, {n: found for n, found in sizes.items() if found[0] > 0})
     pool.give_back(voting)
-    ranges = {n: (0.0, 0.0) for n, (size, _) in sizes.items() if not size}
+    ranges = {n: (size, size) for n, (size, _) in sizes.items() if not size > 0}
     ranges |= {n: (-sizes[n][0], sizes[n][0]) for n, (centre, *_) in centres.items() if not centre}
     off_zero = {n: centre for n, (centre, *_) in centres.items() if centre}
-    reaches = _distances(pool, 1, values, off_zero, {n: 8 * sizes[n][0] for n in off_zero})
+    reaches = _distances(pool, 1, ample, values, off_zero, {n: 8 * sizes[n][0] for n in off_zero})
     for n, centre in off_zero.items():
         # Most units lie inside the bracket that the votes ended with.
         _, low, high = centres[n]
-        if n in reaches:
+        if n in reaches and reaches[n][1]:
             low, high = centre - reaches[n][0], centre + reaches[n][0]
         # The first vote was on zero, and showed that the values keep to one side of it.
-        ranges[n] = (max(low, 0.0), high) if centre > 0 else (low, min(high, 0.0))
+        furthest = 2 * sizes[n][0]
+        ranges[n] = (
+            (max(low, 0.0), min(high, furthest)) if centre > 0 else (max(low, -furthest), min(high, 0.0))
+        )
     return ranges
 
 
@@ -55,7 +65,7 @@ def first_rows(owners: np.ndarray) -> np.ndarray:
 
 
 def _distances(
-    pool: Pool, most: float, values: Values, centres: dict[int, float], limits: dict[int, float]
+    pool: Pool, most: float, ample: float, values: Values, centres: dict[int, float], limits: dict[int, float]
 ) -> dict[int, tuple[float, float]]:
     """How far units go from each column's centre, and how many units showed that.
 
@@ -69,16 +79,16 @@ def _distances(
         columns, firsts, tables = values(chunk, owners), first_rows(owners), []
         for n, centre in centres.items():
             furthest = np.fmax.reduceat(np.abs(columns[n] - centre), firsts)
-            known = ~np.isnan(furthest)
-            tables.append(
-                Histogram(len(DISTANCES), np.searchsorted(DISTANCES, furthest[known]), firsts[known])
-            )
+            # NaN sorts last, so units with no value get a bin of their own.
+            tables.append(Histogram(len(DISTANCES) + 1, np.searchsorted(DISTANCES, furthest), firsts))
         return tables
 
-    share = min(most * pool.left, len(centres) * (AMPLE / pool.signal_at(1)) ** 2)
+    share = min(most * pool.left, len(centres) * (ample / pool.signal_at(1)) ** 2)
     noisy, found = pool.sum(Histograms(len(centres), tabulate), share), {}
-    for n, counts in zip(centres, noisy.sums, strict=True):
-        sure = counts > threshold(noisy.deviation, len(counts))
+    enough = threshold(noisy.deviation, len(DISTANCES))
+    for n, table in zip(centres, noisy.sums, strict=True):
+        counts, without_value = table[:-1], table[-1]
+        sure = counts > enough
         if sure[1:].any():
             near = np.flatnonzero(sure & (limits.get(n, 0) >= DISTANCES))
             top = max(1 + int(counts[1:].argmax()), *near[-1:], 1)
@@ -87,6 +97,8 @@ def _distances(
             found[n] = float(REACH * DISTANCES[top]), float(counts[1:][sure[1:]].sum())
         elif sure[0]:
             found[n] = 0.0, float(counts[0])
+        elif without_value > enough:
+            found[n] = math.nan, 0.0
     return found
 
 
@@ -94,7 +106,7 @@ def _centres(
     pool: Pool, values: Values, sizes: dict[int, tuple[float, float]]
 ) -> dict[int, tuple[float, float, float]]:
     """For each column, a value that lies among the units' values, and a bracket around it. By bisection."""
-    brackets = {n: (-4 * size, 4 * size) for n, (size, _) in sizes.items()}
+    brackets = {n: (-2 * size, 2 * size) for n, (size, _) in sizes.items()}
     found: dict[int, tuple[float, float, float]] = {}
     last_side: dict[int, int] = {}
     while brackets:

@@ -5,7 +5,9 @@ range ends where the units that go further can no longer be told from noise. Wha
 left to `locating`.
 """
 
+import math
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,6 +25,8 @@ LARGEST_OCTAVE = 62
 COUNT_SHARE = 0.05
 # With fewer units than this many deviations of a vote's noise, the ends would close in on the median.
 FEWEST_UNITS = 14
+# A column's ends are sought only if this many times the threshold of units have a value other than 0.
+AMPLE_EVIDENCE = 2.2
 # A column is narrow once both its ends are known to lie this close together, beside their distance from 0.
 NARROW = 2.0**-12
 # A located range is already generous, so values get less room beyond it.
@@ -41,6 +45,11 @@ class Range:
     # How far values may pass each end, as a share of the width.
     room: float = 1.0
 
+    @property
+    def blank(self) -> bool:
+        """Whether the column was seen to have no values."""
+        return math.isnan(self.low)
+
 
 def estimate_ranges(
     pool: Pool, values: Values, whole: list[bool], needed: list[bool], search_share: float
@@ -52,37 +61,52 @@ def estimate_ranges(
     search = pool.part(search_share)
     searched = _search(search, values, whole)
     pool.give_back(search)
-    ranges: list[Range | None] = searched or [None] * len(whole)
+    ranges = searched.ranges if searched else [None] * len(whole)
     open_columns = [n for n, reach in enumerate(ranges) if reach is None and (searched or needed[n])]
+    signs = {n: searched.signs[n] for n in open_columns if searched and searched.sparse[n]}
     rough = pool.part(0.5 if searched else 0.9)
-    for n, (low, high) in locate(rough, values, open_columns).items():
-        ranges[n] = Range(low, high, low, high, LOCATED_ROOM)
+    for n, (low, high) in locate(rough, values, open_columns, frugal=not signs).items():
+        positive, negative = signs.get(n, (True, True))
+        # The votes saw values other than 0 in a sparse column, so it is neither a constant 0 nor blank.
+        if n not in signs or low < 0 or high > 0:
+            low, high = low if negative else max(low, 0.0), high if positive else min(high, 0.0)
+            ranges[n] = Range(low, high, low, high, LOCATED_ROOM)
     pool.give_back(rough)
     return ranges
 
 
-def _search(pool: Pool, values: Values, whole: list[bool]) -> list[Range | None]:
-    """Empty if there are too few units to try."""
+class _Searched(NamedTuple):
+    ranges: list[Range | None]
+    # For each column, whether it has positive values and whether it has negative ones.
+    signs: np.ndarray
+    # Whether the units that have either stand out from the noise, but only just.
+    sparse: np.ndarray
+
+
+def _search(pool: Pool, values: Values, whole: list[bool]) -> _Searched | None:
+    """None if there are too few units to try."""
     width = len(whole)
     allowed = VOTES * 2 * width + SPARE_VOTES
     share = (1 - COUNT_SHARE) * pool.left / allowed
     fewest = FEWEST_UNITS * pool.curator.count / pool.signal_at(share) / 2
     if pool.curator.count < fewest:
-        return []
+        return None
     # With few units, the run's first count is too rough to decide this.
     counted = pool.sum(Products(lambda _, owners: _ones(owners), 1.0), COUNT_SHARE * pool.left)
     if (count := counted.sums[0].item()) < fewest:
-        return []
+        return None
     finest = np.tile(np.where(whole, 0.9, 1e-9), 2)
     # Each end is the largest value of the column or its negative, sought on positions from -1 to 1.
     below, above = np.full(2 * width, -1.0), np.full(2 * width, 1.0)
-    for _ in range(MOST_ROUNDS):
+    # The units with a positive value and those with a negative one, as multiples of the threshold.
+    signed, scarce = np.zeros(2 * width), np.zeros(width, bool)
+    for number in range(MOST_ROUNDS):
         inner, outer = _value(below), _value(above)
         size = np.tile(np.abs(inner.reshape(2, -1).sum(0)), 2)
         doubt = (outer - inner) / np.minimum(size, np.tile(np.abs(outer.reshape(2, -1).sum(0)), 2)).clip(
             1e-30
         )
-        doubt[(outer - inner < finest) | np.tile(_is_narrow(*outer.reshape(2, -1)), 2)] = 0
+        doubt[(outer - inner < finest) | np.tile(_is_narrow(*outer.reshape(2, -1)) | scarce, 2)] = 0
         ends = np.argsort(-doubt, kind="stable")[: min(allowed, int((doubt > PRECISION).sum()))]
         if not len(ends):
             break
@@ -90,17 +114,24 @@ def _search(pool: Pool, values: Values, whole: list[bool]) -> list[Range | None]
         middle = (below + above)[ends] / 2
         votes = pool.sum(_votes(values, ends, _value(middle)), share * len(ends))
         noise = np.hypot(votes.deviation, counted.deviation / 2)
-        further = votes.sums[0][0] + count / 2 > threshold(noise, VOTES)
+        evidence = (votes.sums[0][0] + count / 2) / threshold(noise, VOTES)
+        if number == 0:
+            # The first votes are on 0. Where they barely pass, one that failed would send an end astray.
+            signed[ends] = evidence
+            scarce = signed.reshape(2, -1).sum(0) < AMPLE_EVIDENCE
+        further = evidence > 1
         below[ends[further]], above[ends[~further]] = middle[further], middle[~further]
 
     (inner_high, inner_low), (high, low) = (_value(x).reshape(2, -1) * [[1], [-1]] for x in (below, above))
     points = np.sort([low, inner_low, inner_high, high], 0)
     found = (below > -1).reshape(2, -1).all(0) & (np.abs(points) < 2.0**LARGEST_OCTAVE).all(0)
     # Where few units have a value, noise sends the ends past each other, perhaps by orders of magnitude.
-    found &= ~_is_narrow(high, -low)
+    found &= ~_is_narrow(high, -low) & ~scarce
     # The votes ran out before any of them fell between the two ends.
     found &= (inner_low <= inner_high) | (high - inner_high < finest[:width])
-    return [Range(*map(float, points[[0, 3, 1, 2], n])) if found[n] else None for n in range(width)]
+    ranges = [Range(*map(float, points[[0, 3, 1, 2], n])) if found[n] else None for n in range(width)]
+    signs = signed.reshape(2, -1).T > 1
+    return _Searched(ranges, signs, scarce & signs.any(1))
 
 
 def _is_narrow(high: np.ndarray, negated_low: np.ndarray) -> np.ndarray:

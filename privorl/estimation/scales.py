@@ -24,6 +24,8 @@ FEW_INTEGERS = 12
 MANY_VALUES = 256
 # The share of a column that a value needs to be a class of its own: at zero or an end, and elsewhere.
 ANCHOR_SHARE, ATOM_SHARE = 0.02, 0.1
+# Of a column that is released with no values.
+BLANK = Scale(span=(0.0, 0.0), continuous=False)
 # Seconds in the usual spacings of dates.
 SPACINGS = np.r_[1:60, 60:3600:60, 3600:172_801:1800]
 
@@ -66,12 +68,15 @@ def find_ranges(pool: Pool, layout: Layout) -> dict[int, Range]:
     ranges = estimate_ranges(pool, values, whole, needed, search_share=0.65)
     if rewards:
         ranges[-1] = with_rare_rewards(rewards, ranges[-1])
-    return {i: reach for i, reach in zip(numbers, ranges, strict=True) if reach}
+    # A column with bounds need not be left blank, however few units have a value in it.
+    found = zip(numbers, ranges, needed, strict=True)
+    return {i: reach for i, reach, unbounded in found if reach and (unbounded or not reach.blank)}
 
 
 def estimate_scales(pool: Pool, layout: Layout) -> tuple[Layout, tuple[Scale, ...]]:
     """Also marks a table's times and dates as whole numbers where they are."""
-    estimates = [_Estimate.of(layout, i, reach) for i, reach in find_ranges(pool, layout).items()]
+    ranges = find_ranges(pool, layout)
+    estimates = [_Estimate.of(layout, i, reach) for i, reach in ranges.items() if not reach.blank]
     found = [estimate for estimate in estimates if not estimate.constant]
     if found:
         query = Histograms(len(found), lambda chunk, _: (e.histogram(chunk) for e in found))
@@ -85,7 +90,7 @@ def estimate_scales(pool: Pool, layout: Layout) -> tuple[Layout, tuple[Scale, ..
             estimate.read_points(next(answers), noisy.deviation)
             if estimate.moves:
                 estimate.read_changes(next(answers), noisy.deviation)
-    scales = {estimate.index: estimate.scale() for estimate in estimates}
+    scales = dict.fromkeys(ranges, BLANK) | {estimate.index: estimate.scale() for estimate in estimates}
     whole, split = {estimate.index for estimate in estimates if estimate.whole}, len(layout.observations)
     columns = tuple(
         column.model_copy(update={"kind": "integer"}) if i in whole else column

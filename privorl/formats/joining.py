@@ -45,6 +45,7 @@ def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
             )
         if part.layout.env_spec != layout.env_spec:
             layout = layout.model_copy(update={"env_spec": None, "eval_env_spec": None})
+    _refuse_odd_unit(parts, names)
     check_size("The parts together", sum(part.steps for part in parts), len(layout.columns) - 1)
     same = all(part.reading == first.reading for part in parts)
     unread_ids: dict[str, frozenset[str]] = defaultdict(frozenset)
@@ -71,6 +72,28 @@ def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
     if not named:
         return joined
     return with_people(joined, np.concatenate([part.person_ids[part.people] for part in parts]))  # type: ignore[index]
+
+
+def _refuse_odd_unit(parts: Sequence[Episodes], names: Sequence[str]) -> None:
+    """A release shows how the parts differ, and so would show a unit that is a whole part (rule 10)."""
+    if all(len(part) > 1 and (part.people is None or part.people[-1] > 0) for part in parts):
+        return
+
+    def traits(part: Episodes) -> dict[str, object]:
+        arrays = (part.observations, part.actions, part.rewards)
+        return {
+            "its numbers have another precision. Pass --precision": [array.dtype for array in arrays],
+            "it names another environment. Save all parts with one": part.layout.env_spec,
+            "it has other arrays, or another format. Save all parts alike": dict(part.reading),
+        }
+
+    first = traits(parts[0])
+    for part, name in zip(parts, names, strict=True):
+        if causes := [cause for cause, trait in traits(part).items() if trait != first[cause]]:
+            raise InputError(
+                f"{name} cannot join {names[0]}, since a part that is one episode or person has to be stored "
+                f"as the others are: {causes[0]}."
+            )
 
 
 def _described(column: Column) -> Column:

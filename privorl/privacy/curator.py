@@ -120,13 +120,16 @@ class Curator:
         state["share"], trainer.steps = torch.tensor(share, dtype=torch.float64), round(share * planned.steps)
         if state["spent"] > trainer.steps:
             raise saved.unfit(key)
+        finished = state["spent"] == trainer.steps
         for stride in strides(int(state["spent"]), trainer.steps, f"DP-SGD on {objective.title}"):
             saved.refuse_if_sealed(key)
             state["spent"].fill_(stride.stop)
             saved.save(key, state)
             for number in stride:
                 trainer.step(number)
-        saved.save(key, state)
+        # The ledger may hold a digest of a finished one, and the leading site's copy can differ by rounding.
+        if not finished:
+            saved.save(key, state)
         optimiser.finish()
         saved.sites.copy_from_leader(key, {"weights": optimiser.weights})
 

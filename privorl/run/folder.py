@@ -52,10 +52,17 @@ class Source(BaseModel, frozen=True):
     table: Schema | None = None
     bounds: str | None = None
     fingerprint: str
+    # Of data in memory, whatever the schema.
+    raw_fingerprint: str | None = None
     # Whether reading changed or left out any of a table's cells.
     changed_cells: bool = False
     public: tuple[str, ...] = ()
     public_fingerprint: str | None = None
+
+    @property
+    def aliases(self) -> list[str]:
+        """All that the ledger may know this data by. Runs that share one are totalled together."""
+        return [name for name in (self.fingerprint, self.raw_fingerprint, self.data, *self.parts) if name]
 
     @property
     def options(self) -> Options:

@@ -98,8 +98,8 @@ def prepare(
     if unit == "transition" and _copies_rows(episodes.layout):
         unit = "trajectory"
         say(
-            "Note: the unit is the episode, since its first time and its static values are part of all its "
-            "transitions. To protect single transitions, take time and static out of the schema."
+            "Note: the unit is the episode, since one row can shape all its transitions. To protect single "
+            "transitions, take time, static and max_exceptions out of the schema."
         )
     if episodes.ambiguity and unit != "transition":
         raise InputError(episodes.ambiguity)
@@ -180,7 +180,9 @@ def _take_about(data: Episodes, given: About) -> tuple[Episodes, About]:
 
 def _copies_rows(layout: Layout) -> bool:
     """Whether one row of a table can reach every transition of its episode."""
-    return layout.table is not None and layout.max_steps != 1 and any(c.static for c in layout.columns)
+    if layout.table is None or layout.max_steps == 1:
+        return False
+    return any(column.static for column in layout.columns) or bool(layout.table.max_exceptions)
 
 
 def check_whole(option: str, value: Any, least: int, most: float = MAX_STEPS) -> None:

@@ -149,6 +149,12 @@ def finish(ledger: Path | None, run_id: str) -> None:
         database.execute(query, (_now(), run_id))
 
 
+def add_aliases(ledger: Path | None, run_id: str, aliases: Iterable[str]) -> None:
+    """For a resumed run, whose data may have moved or be read under another schema."""
+    with _open(ledger) as (database, _):
+        _add_aliases(database, run_id, aliases)
+
+
 def seal(ledger: Path | None, run_id: str, digest: str) -> None:
     """Ties a charge to one set of noisy results, so that two copies of a stopped run cannot both finish."""
     with _edit(ledger) as (database, state):

@@ -17,6 +17,7 @@ from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import UNITS, divide_budget
 from privorl.estimation.encoding import describe_lacking_ranges
 from privorl.estimation.pool import Pool
+from privorl.estimation.ranges import Range
 from privorl.estimation.scales import find_ranges, needs_range, raw_columns
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import MOST_STEPS, OverBudgetError, Plan
@@ -33,6 +34,8 @@ MOST_EXPOSED = 0.1
 MARGIN = 1.5
 # A range that is this many times as wide as all the real values counts as not found.
 TOO_WIDE = 10
+# So does a constant 0, if this share of the units has other values.
+NOT_RARE = 0.1
 # A column with values in so many units, in deviations of one sum's noise, needs no rehearsal.
 PLAINLY_ENOUGH = 500
 NOT_CHARGED = "Nothing was charged."
@@ -147,14 +150,19 @@ def _lost_ranges(units: Units, plan: Plan) -> list[str]:
     found = [
         place
         for place, reach in find_ranges(Pool(rehearsal, "ranges"), layout).items()
-        if reach.inner_high - reach.inner_low <= TOO_WIDE * _spread(columns[place])
+        if _is_faithful(reach, columns[place], units)
     ]
     lacking = describe_lacking_ranges(layout, found)
     return [f"noise would hide the range of {lacking}."] if lacking else []
 
 
-def _spread(values: np.ndarray) -> float:
-    return float(np.nanmax(values) - np.nanmin(values))
+def _is_faithful(reach: Range, values: np.ndarray, units: Units) -> bool:
+    if reach.blank:
+        return bool(np.isnan(values).all())
+    if reach.low == reach.high == 0:
+        owners = np.repeat(np.arange(len(units)), units.sizes(np.arange(len(units))))
+        return len(np.unique(owners[np.abs(values) > 0])) < NOT_RARE * len(units)
+    return reach.inner_high - reach.inner_low <= TOO_WIDE * float(np.nanmax(values) - np.nanmin(values))
 
 
 class _Rehearsal(Curator):

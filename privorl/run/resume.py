@@ -78,6 +78,20 @@ def identity(source: Source) -> str:
     return sha256(Path(source.data)) if source.data and Path(source.data).is_file() else source.fingerprint
 
 
+def refuse_known_id(ledger: Path | None, request: Request, source: Source) -> None:
+    """Another site may propose a run's id. With an earlier run's, the two would be totalled as one.
+
+    Only the other sites of this very run, on this machine, may have charged it already.
+    """
+    for charge in ledgers.budget(ledger).charges if request.terms["sites"] else ():
+        fellow = charge.run_id != request.run_id and not charge.finished and charge.source != identity(source)
+        if charge.run_id.startswith(request.run_id) and not fellow:
+            raise InputError(
+                f"The ledger already holds run {request.run_id}. Resume that in its own folder, or start a "
+                "new run at every site."
+            )
+
+
 def check_terms(run: Run, request: Request, terms: dict[str, Any]) -> None:
     if changed := [name for name, value in request.terms.items() if terms.get(name) != value]:
         raise InputError(

@@ -16,10 +16,11 @@ import torch
 from filelock import FileLock, Timeout
 
 from privorl import pipeline
-from privorl.data.fingerprint import fingerprint
+from privorl.data.fingerprint import fingerprint, raw_fingerprint
 from privorl.data.options import Options
 from privorl.errors import InputError, PrivorlError
 from privorl.estimation.budget import selection_warnings
+from privorl.estimation.encoding import blank_warnings
 from privorl.formats.environment import Declared
 from privorl.models.random import Seeded
 from privorl.privacy.curator import Curator
@@ -40,6 +41,7 @@ from privorl.run.resume import (
     check_terms,
     identity,
     record,
+    refuse_known_id,
     start_afresh,
     stored_request,
     take_amendments,
@@ -107,7 +109,7 @@ def synthesize(
         if dry_run:
             return cluster.on_rank_zero(lambda: rehearse(job, size, cluster.device))
 
-        source = _source(job, schema, options, bounds)
+        source = _source(data, job, schema, options, bounds)
         terms = {
             **job.config.model_dump(exclude={"micro_rows"}),
             "eps": repr(job.budget.epsilon),
@@ -143,6 +145,7 @@ def synthesize(
             take_amendments(run, source, job, partial(read, job.name if data is None else data))
             if charge_of(book, request) is None:
                 _charge(run, request, source, job, book)
+            ledgers.add_aliases(book, request.entry, source.aliases)
             return request
 
         with _resumable(run):
@@ -159,7 +162,7 @@ def synthesize(
         return run
 
 
-def _source(job: Job, schema: Any, options: Options, bounds: str | None) -> Source:
+def _source(data: Any, job: Job, schema: Any, options: Options, bounds: str | None) -> Source:
     layout = job.read.layout
     return Source(
         data=job.name,
@@ -170,6 +173,7 @@ def _source(job: Job, schema: Any, options: Options, bounds: str | None) -> Sour
         table=layout.table,
         bounds=bounds,
         fingerprint=fingerprint(job.read),
+        raw_fingerprint=None if job.name else raw_fingerprint(data, job.read),
         changed_cells=job.changed_cells,
         public=job.public_names,
         public_fingerprint=None if job.public is None else fingerprint(job.public),
@@ -238,7 +242,7 @@ def _produce(
         earlier_releases=job.earlier_releases if job.config.pretraining else (),
         sites=job.budget.sites,
         settings=featurizer.config.model_dump(),
-        warnings=selection_warnings(curator),
+        warnings=selection_warnings(curator) + blank_warnings(encoding),
         steps_per_episode=encoding.mean_length if measured else None,
         episodes_per_unit=encoding.episodes_per_unit if measured else None,
     )
@@ -283,6 +287,7 @@ def _begin(
         raise InputError(f"{run.owner} holds checkpoints of an unknown run. Choose another --out.")
     seed = secrets.randbelow(MOST_SEED) if terms["seed"] is None else terms["seed"]
     request = Request(run_id=run_id, seed=seed, terms=terms, checkpoint_format=FORMAT)
+    refuse_known_id(ledger, request, source)
     record(run, source, request)
     try:
         _charge(run, request, source, job, ledger)
@@ -299,7 +304,7 @@ def _charge(run: Run, request: Request, source: Source, job: Job, ledger: Path |
         source=identity(source),
         description=as_text(resolved(run.path)),
         unit=job.budget.unit,
-        aliases=[source.fingerprint, *filter(None, [source.data, *source.parts])],
+        aliases=source.aliases,
         new=True,
         **_cost(job),
     )
