@@ -61,7 +61,7 @@ def estimate_ranges(
     search = pool.part(search_share)
     searched = _search(search, values, whole)
     pool.give_back(search)
-    ranges = searched.ranges if searched else [None] * len(whole)
+    ranges: list[Range | None] = searched.ranges if searched else [None] * len(whole)
     open_columns = [n for n, reach in enumerate(ranges) if reach is None and (searched or needed[n])]
     signs = {n: searched.signs[n] for n in open_columns if searched and searched.sparse[n]}
     rough = pool.part(0.5 if searched else 0.9)
