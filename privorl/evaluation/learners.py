@@ -24,11 +24,12 @@ algos = d3rlpy.algos
 
 BATCH = 256
 LEARNING_RATE = 3e-3
-TAU = 0.1
-# Discrete agents copy their target network, about as often as TAU renews a soft one.
+# With a faster target or a higher expectile, IQL often fails to swing a pendulum up.
+TAU = 0.05
+# Discrete agents copy their target network after this many updates.
 TARGET_INTERVAL = 10
 REWARD_DEVIATION = 0.2
-EXPECTILE, TEMPERATURE = 0.95, 20.0
+EXPECTILE, TEMPERATURE = 0.9, 20.0
 # The late checkpoints, as shares of the training. The final policy is one more.
 CHECKPOINTS = (0.8, 0.85, 0.9, 0.95)
 # The tree that finds the states with unusual rewards. Its leaves are too large for one step's luck to count.
