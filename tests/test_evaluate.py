@@ -211,6 +211,13 @@ def test_decision_transformer_is_refused_where_it_cannot_work():
         by_fqe(walks(5), walks(5), **QUICK | {"agents": ["dt"]})
 
 
+def test_the_reward_is_drawn_over_the_columns_that_decide_it():
+    data = walks(100)
+    picture = figures.draw(Utility(None), data, walks(100, 1), None, True)["rewards"]
+    texts = set(ElementTree.fromstring(base64.b64decode(picture.address.partition(",")[2])).itertext())
+    assert {"x", "move", "real", "synthetic", "synthetic minus real"} <= texts and "noise" not in texts
+
+
 def test_names_stay_text_in_the_page_and_its_figures():
     data = walks(10, discrete=True)
     columns = {

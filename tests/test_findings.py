@@ -136,6 +136,13 @@ def test_an_exact_law_that_is_narrowly_missed_does_not_lead():
     assert "typically by 0.006" in last.text
 
 
+def test_a_minor_finding_does_not_lead_even_where_it_is_the_only_one():
+    fresh = walks(300, 1)
+    result = judge(walks(300), replace(fresh, actions=fresh.actions + 0.0001 * fresh.observations[:, :1]))
+    assert [finding.text[:15] for finding in result.findings] == ["Broken identity"]
+    assert result.verdict() == ["No agent was trained. None.", 'One minor finding concerns "x" and "move".']
+
+
 def test_single_transitions_are_not_blamed_for_not_knowing_their_time():
     fresh = transitions(privorl.load(panel(seed=1), SCHEMA))
     assert not judge(panel(), fresh, whole_episodes=False).findings

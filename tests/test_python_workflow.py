@@ -13,6 +13,7 @@ import onnx
 import pandas as pd
 import pytest
 import toy
+import toy_world
 from onnx.reference import ReferenceEvaluator
 from scipy.stats import norm
 from typer.testing import CliRunner
@@ -261,6 +262,12 @@ def test_a_forecast_charges_nothing_and_has_the_dry_runs_attack_rate(runs, tmp_p
     dry = privorl.synthesize(data, eps=3, dry_run=True, **QUICK)
     assert dry.attack_rate == pytest.approx(found.points[1].attack_rate, rel=0.05)
     assert f"{dry.attack_rate:.1%}" in dry.summary() and not privorl.budget(None).charges
+
+
+def test_a_forecast_shows_a_budget_that_would_be_refused(tmp_path):
+    options = {"level": "trajectory", "no_agents": True, "out": tmp_path / "plot.png"}
+    found = privorl.forecast(toy_world.walks(30), eps=0.05, **options)
+    assert "would be refused" in found.summary() and "ε = 0.05" in found.points[0].refused
 
 
 def test_a_stand_in_is_resized_by_whole_people():

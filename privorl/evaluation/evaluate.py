@@ -27,8 +27,11 @@ from privorl.evaluation.side_by_side import distinct_runs, side_by_side
 from privorl.evaluation.utility import Utility, by_fqe, in_simulator
 from privorl.formats.table import is_table
 from privorl.formats.table.text import show
+from privorl.release.label import MODEL
+from privorl.release.model import ModelCard
 from privorl.release.verify import require_verified
 from privorl.run.folder import Run
+from privorl.runtime.checkpoints import load_record
 from privorl.runtime.files import expanded
 from privorl.runtime.progress import say
 
@@ -93,8 +96,8 @@ def evaluate(
     if real is None and source and not matches(data, source.fingerprint, synthetic.layout.table):
         changed = "The real data, or the way that it is read, has changed since the run was made."
         notes += (f"{changed} {data.ambiguity or READ_ALIKE}",)
-    # Before label format 3, a transition held the time at which its episode began, as the real data does.
-    own_times = not whole_episodes and run.label.format >= 3
+    # In older releases a transition holds the time at which its episode began, as the real data does.
+    own_times = load_record(run.release / MODEL, ModelCard).encoding.own_times
     data = with_own_times(data) if own_times else data
     if (where := run.label.where) is not None:
         data = _subgroup(data, where, synthetic, whole_episodes)
@@ -140,10 +143,8 @@ def evaluate(
     result = Evaluation(
         run.level, utility, fidelity, notes, report, comparisons, laws, episodes, recipe, terms
     )
-    write_report(
-        run.owner / "evaluation.json", json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n"
-    )
-    write_report(report, render(result, run.path.resolve().name, data, synthetic, public_only))
+    write_report(run, "evaluation.json", json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
+    write_report(run, report.name, render(result, run.path.resolve().name, data, synthetic, public_only))
     return result
 
 

@@ -11,7 +11,9 @@ from privorl.formats.table.text import show
 
 # The most findings of each topic in a verdict, so that one kind of fault cannot hide another.
 LEADING = {"effect": 2, "time": 1, "law": 4, "next_effect": 1, "subgroup": 1, "autocorrelation": 1}
-LEADING |= {"share": 2, "classifier": 1}
+LEADING |= {"share": 2, "classifier": 1, "reward": 2, "ending": 2}
+# A broken law of less severity, such as an exact identity that is narrowly missed, never leads a verdict.
+MINOR = 0.05
 HEADINGS = {
     "effect": "Wrong effect",
     "next_effect": "Wrong dynamics",
@@ -26,6 +28,35 @@ HEADINGS = {
     "order": "Impossible rows",
     "combination": "Impossible rows",
 }
+# For each measure of what misleads an agent: its topic, its sentence, and the excess over real against real
+# at which the fault is as grave as a lost effect. Chance and the slack decide whether there is a finding.
+MISLEADING = {
+    "reward_error_richest": (
+        "reward",
+        "Wrong rewards: in the most rewarding states they are off by {0:.2f} deviations, against {1:.2f}",
+        1.0,
+    ),
+    "reward_error_poorest": (
+        "reward",
+        "Wrong rewards: in the least rewarding states they are off by {0:.2f} deviations, against {1:.2f}",
+        2.0,
+    ),
+    "rewards_beyond": (
+        "reward",
+        "Impossible rewards: {0:.2%} of synthetic rewards lie beyond the real extremes, against {1:.2%}",
+        0.05,
+    ),
+    "false_terminations": (
+        "ending",
+        "False terminations: {0:.1%} of synthetic episodes end where real ones go on, against {1:.1%}",
+        0.2,
+    ),
+    "missing_exits": (
+        "ending",
+        "Missing exits: {0:.0%} of the endings due in synthetic episodes never come, against {1:.0%}",
+        0.5,
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -36,6 +67,10 @@ class Finding:
     text: str
     # A rule of thumb that only orders findings. About 1 for an effect that is lost or a law that none keep.
     severity: float
+
+    @property
+    def minor(self) -> bool:
+        return self.topic == "law" and self.severity < MINOR
 
 
 def number(value: float | None) -> str:
@@ -148,6 +183,13 @@ def _of_classifier(measure: Measure) -> Finding:
     return Finding("classifier", columns, text, 0)
 
 
+def _of_misleading(measure: Measure) -> Finding:
+    assert measure.synthetic is not None and measure.real is not None
+    topic, sentence, grave = MISLEADING[measure.name]
+    text = f"{sentence.format(measure.synthetic, max(measure.real, 0))} in held-out real data."
+    return Finding(topic, measure.columns, text, min(1.5, (measure.synthetic - measure.real) / grave))
+
+
 def find(
     comparisons: Sequence[Comparison],
     laws: Sequence[Law],
@@ -166,7 +208,8 @@ def find(
     if times := [law for law in laws if law.matters and law.kind == "time"]:
         found.append(_of_laws(sorted(times, key=lambda law: law.breach)))
     found += [_of_classifier(measure) for measure in fidelity if measure.lead and measure.close is False]
-    return sorted(found, key=lambda finding: -finding.severity)
+    found += [_of_misleading(m) for m in fidelity if m.name in MISLEADING and m.close is False]
+    return sorted(found, key=lambda finding: (finding.minor, -finding.severity))
 
 
 def leading(findings: Sequence[Finding]) -> list[Finding]:
@@ -174,6 +217,6 @@ def leading(findings: Sequence[Finding]) -> list[Finding]:
     result = []
     for finding in findings:
         seen[finding.topic] += 1
-        if seen[finding.topic] <= LEADING[finding.topic]:
+        if seen[finding.topic] <= LEADING[finding.topic] and not finding.minor:
             result.append(finding)
     return result

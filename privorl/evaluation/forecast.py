@@ -28,6 +28,7 @@ from privorl.privacy.units import Units
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, attack_curve
 from privorl.release.wording import NOUNS
 from privorl.run.job import check_whole, earlier_release, prepare
+from privorl.run.refusals import refuse_hopeless
 from privorl.run.trial import trial
 from privorl.runtime.cluster import choose_device
 from privorl.runtime.files import creating, expanded, refuse_existing
@@ -50,10 +51,13 @@ class Point:
     """One synthesis run."""
 
     epsilon: float
-    attack_rate: float
+    # None, as are the rest, where the run would be refused.
+    attack_rate: float | None
     share: float | None
     marginal: float | None
     correlation: float | None
+    # Why `synthesize` would refuse this run.
+    refused: str | None = None
 
 
 @dataclass(frozen=True)
@@ -73,10 +77,14 @@ class Forecast:
         lines = [f"Forecast for {self.units:,} units, each one {NOUNS[self.unit]}."]
         rows = [["ε", "Attacker's rate", "Agent's share", "Marginals", "Correlations"]]
         for p in self.points:
+            if p.attack_rate is None:
+                rows.append([f"{p.epsilon:g}", "would be refused"])
+                continue
             share = "-" if p.share is None else f"{p.share:.0%}"
             likeness = ("-" if x is None else f"{x:.3f}" for x in (p.marginal, p.correlation))
             rows.append([f"{p.epsilon:g}", f"{p.attack_rate:.1%}", share, *likeness])
         lines += ["".join(f"{cell:<17}" for cell in row).rstrip() for row in rows]
+        lines += dict.fromkeys(p.refused for p in self.points if p.refused)
         rate = f"No test finds more than the attacker's rate, at {FALSE_POSITIVE_RATE:.0%} false positives."
         return "\n".join([*lines, rate, CAVEAT, f"Plot: {self.plot}"])
 
@@ -150,7 +158,12 @@ def forecast(
     with simulator or contextlib.nullcontext():
         for job, seed in itertools.product(jobs, range(seeds)):
             say(f"Trying ε = {job.budget.epsilon:g}")
-            synthetic, plan = trial(replace(job, data=data), seed, where)
+            try:
+                refuse_hopeless(sized := replace(job, data=data))
+                synthetic, plan = trial(sized, seed, where)
+            except InputError as error:
+                points.append(Point(job.budget.epsilon, None, None, None, None, refused=str(error)))
+                continue
             likeness = (
                 score(data, synthetic.recode(data.layout))
                 for score in (fidelity.marginal, fidelity.correlation)
@@ -206,6 +219,7 @@ def _draw(points: Sequence[Point], format: str) -> bytes:
             axes.plot(list(means), list(means.values()), color=colour, label=label)
             axes.plot(*zip(*known, strict=True), "o", color=colour, markersize=5)
 
+    utility.set_xlim(budgets[0] / 1.3, budgets[-1] * 1.3)
     for name, (label, colour) in LINES.items():
         line(utility, name, label, colour)
     line(risk, "attack_rate", None, "#eb6834")
@@ -217,6 +231,7 @@ def _draw(points: Sequence[Point], format: str) -> bytes:
         axes.minorticks_off()
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.spines[["top", "right"]].set_visible(False)
-    utility.legend(frameon=False, loc="lower right")
+    if utility.lines:
+        utility.legend(frameon=False, loc="lower right")
     figure.savefig(image := io.BytesIO(), format=format, dpi=120)
     return image.getvalue()

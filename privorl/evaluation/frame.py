@@ -45,6 +45,11 @@ class Variable(Column, frozen=True):
         return f"{value:.0f}" if value == round(value) and abs(value) < 1e15 else f"{value:.6g}"
 
 
+def ending_name(data: Episodes) -> str:
+    schema = data.layout.table
+    return (schema and schema.terminated) or "terminated"
+
+
 def _variables(real: Episodes, whole_episodes: bool) -> tuple[Variable, ...]:
     layout, schema = real.layout, real.layout.table
     entries = schema.entries if schema else {}
@@ -68,8 +73,7 @@ def _variables(real: Episodes, whole_episodes: bool) -> tuple[Variable, ...]:
     if has_reward(real):
         result.append(Variable(**layout.reward.model_dump(), role="reward"))
     if real.terminated.any() and not real.at_ends(real.terminated).all():
-        name = (schema and schema.terminated) or "terminated"
-        result.append(Variable(name=name, role="ending", kind="category", values=(0, 1)))
+        result.append(Variable(name=ending_name(real), role="ending", kind="category", values=(0, 1)))
     return tuple(result)
 
 

@@ -1,7 +1,7 @@
 """Every fidelity measure, for the synthetic data beside real against real and the public-only model."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,10 +10,15 @@ from threadpoolctl import threadpool_limits
 from privorl.data.episodes import Episodes
 from privorl.evaluation.features import has_reward
 from privorl.evaluation.fidelity import correlation, ks_complement, marginal
+from privorl.evaluation.frame import ending_name
+from privorl.evaluation.misleading import Scores, ending_faults, rewards_beyond, tail_reward_errors
 from privorl.evaluation.probes import MIN_ROWS, NOT_MEASURED, Probes, halves
 
 # A classifier whose AUC is less than this above real against real has no lead to explain.
 LEAST_AUC_LEAD = 0.05
+# A measure that rests on few steps may be off by this many standard errors, besides its slack.
+CHANCE_ERRORS = 3
+TAILS = ("reward_error_richest", "reward_error_poorest")
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,24 @@ DEFINITIONS = {
     ),
     "reward_error": Definition(
         "Reward error", "Under a model fitted to real data, in deviations of the reward.", False, 0.1
+    ),
+    "reward_error_richest": Definition(
+        "Reward error, best states", "The same where real rewards are in their top 5%.", False, 0.2
+    ),
+    "reward_error_poorest": Definition(
+        "Reward error, worst states", "The same where real rewards are in their bottom 5%.", False, 0.2
+    ),
+    "rewards_beyond": Definition(
+        "Rewards beyond the extremes", "The share clearly above or below every real reward.", False, 0.0005
+    ),
+    "false_terminations": Definition(
+        "False terminations", "Endings where real episodes go on, for each episode.", False, 0.005
+    ),
+    "missing_exits": Definition(
+        "Missing exits",
+        "The share of endings that real episodes would make and that do not come.",
+        False,
+        0.1,
     ),
     "outside_support": Definition(
         "States outside the support",
@@ -64,6 +87,10 @@ class Measure:
     skipped: str | None = None
     # The classifier's columns, each with the share of its lead that it loses without them.
     lead: tuple[tuple[str, float], ...] = ()
+    # How much worse than real against real chance alone could make it.
+    chance: float = 0.0
+    # The column that it is about, where it is about one.
+    columns: tuple[str, ...] = ()
 
     @property
     def definition(self) -> Definition:
@@ -74,7 +101,7 @@ class Measure:
         if self.synthetic is None or self.real is None:
             return None
         worse = self.real - self.synthetic if self.definition.higher_is_better else self.synthetic - self.real
-        return worse <= self.definition.slack
+        return worse <= self.definition.slack + self.chance
 
 
 def return_distribution(real: Episodes, synthetic: Episodes) -> float:
@@ -93,7 +120,12 @@ def _reasons_to_skip(real: Episodes, whole_episodes: bool) -> dict[str, str]:
         single = "A transition-level release has no episodes."
         reasons |= dict.fromkeys(("return_distribution", "length_distribution"), single)
     if not has_reward(real):
-        reasons |= dict.fromkeys(("reward_error", "return_distribution"), "The real data has no reward.")
+        rewards = ("reward_error", *TAILS, "rewards_beyond", "return_distribution")
+        reasons |= dict.fromkeys(rewards, "The real data has no reward.")
+    elif np.nanmin(real.rewards) == np.nanmax(real.rewards):
+        reasons |= dict.fromkeys(TAILS, "Every real reward is the same.")
+    if not real.terminated.any():
+        reasons["missing_exits"] = "No real episode terminates."
     if all(column.clock for column in real.layout.observations):
         reasons |= dict.fromkeys(("next_state_error", "outside_support"), "The data has no observations.")
     return reasons
@@ -128,6 +160,7 @@ def measure(
     with threadpool_limits(1):
         found = {name: _measured(name, scorer()) for name, scorer in scorers.items() if name not in reasons}
         found["classifier_auc"] = _classified(probes, candidates, whole_episodes)
+        found |= _misleading(probes, real, candidates, reasons)
     return [found.get(name) or Measure(name, skipped=reasons[name]) for name in DEFINITIONS]
 
 
@@ -137,6 +170,30 @@ def _classified(probes: Probes, candidates: list[Episodes], whole_episodes: bool
     if classifiers[1] is None or classifiers[1].auc < max(found.real or 0, 0.5) + LEAST_AUC_LEAD:
         return found
     return replace(found, lead=tuple(classifiers[1].lead()))
+
+
+def _misleading(
+    probes: Probes, real: Episodes, candidates: list[Episodes], skipped: Container[str]
+) -> dict[str, Measure]:
+    held_out, *others = candidates
+    beyond = [rewards_beyond(probes.reference, held_out), *(rewards_beyond(real, data) for data in others)]
+    of_rewards = {"rewards_beyond": beyond}
+    if TAILS[0] not in skipped:
+        of_rewards |= dict(zip(TAILS, tail_reward_errors(probes, candidates), strict=True))
+    false, missing = ending_faults(probes, real, candidates)
+    of_endings = {"false_terminations": false, "missing_exits": missing}
+    return {
+        name: _estimated(name, scores, column)
+        for column, group in ((real.layout.reward.name, of_rewards), (ending_name(real), of_endings))
+        for name, scores in group.items()
+        if name not in skipped
+    }
+
+
+def _estimated(name: str, scores: Scores, column: str) -> Measure:
+    found = _measured(name, [score.value if score else NOT_MEASURED for score in scores])
+    error = math.hypot(*(score.error for score in scores[:2] if score))
+    return replace(found, chance=CHANCE_ERRORS * error, columns=(column,))
 
 
 def _measured(name: str, scores: list[float]) -> Measure:

@@ -1,6 +1,7 @@
 """Models fitted to real steps that catch what marginals and correlations cannot."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingClassifier
@@ -64,11 +65,15 @@ class Regression:
         )
         self.trees.fit(inputs, rest[:, 0] if rest.shape[1] == 1 else rest)
 
-    def error(self, inputs: np.ndarray, targets: np.ndarray) -> float:
-        """The mean over rows of the root mean square error, in deviations of the real targets."""
-        predicted = (self.line.predict(inputs) + self.trees.predict(inputs)).reshape(targets.shape)
+    def check(self, inputs: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Its predictions, and each row's root mean square error, both in deviations of the real targets."""
+        predicted = self.line.predict(inputs).reshape(targets.shape)
+        predicted = predicted + self.trees.predict(inputs).reshape(targets.shape)
         errors = np.sqrt(np.square(targets / self.scale - predicted).mean(1))
-        return float(errors.clip(max=MAX_FEATURE).mean())
+        return predicted, errors.clip(max=MAX_FEATURE)
+
+    def error(self, inputs: np.ndarray, targets: np.ndarray) -> float:
+        return float(self.check(inputs, targets)[1].mean())
 
 
 @dataclass(frozen=True)
@@ -133,7 +138,7 @@ class Probes:
         )
         return np.hstack([encode(array[rows].astype(np.float32)) for encode, array in parts])
 
-    def _choices(self, data: Episodes, rows: np.ndarray) -> np.ndarray:
+    def choices(self, data: Episodes, rows: np.ndarray) -> np.ndarray:
         return np.hstack([self.observe(data.observations[rows]), self.act(data.actions[rows])])
 
     def _changes(self, data: Episodes, rows: np.ndarray) -> np.ndarray:
@@ -146,22 +151,30 @@ class Probes:
         rows = _some(_moving_rows(self.reference), self.fit_rows)
         if len(rows) < MIN_ROWS:
             return [NOT_MEASURED] * len(candidates)
-        model = Regression(self._choices(self.reference, rows), self._changes(self.reference, rows))
+        model = Regression(self.choices(self.reference, rows), self._changes(self.reference, rows))
         tests = [(data, _some(_moving_rows(data), TEST_ROWS)) for data in candidates]
         return [
-            model.error(self._choices(data, rows), self._changes(data, rows)) if len(rows) else NOT_MEASURED
+            model.error(self.choices(data, rows), self._changes(data, rows)) if len(rows) else NOT_MEASURED
             for data, rows in tests
         ]
 
-    def reward_errors(self, candidates: list[Episodes]) -> list[float]:
-        def examples(data: Episodes, limit: int) -> tuple[np.ndarray, np.ndarray]:
-            rows = subsample(data.steps, limit)
-            ended = data.at_ends(data.terminated)[rows]
-            rewards = np.nan_to_num(data.rewards[rows, None])
-            return np.column_stack([self._choices(data, rows), ended]), rewards
+    def _reward_examples(self, data: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ended = data.at_ends(data.terminated)[rows]
+        return np.column_stack([self.choices(data, rows), ended]), np.nan_to_num(data.rewards[rows, None])
 
-        model = Regression(*examples(self.reference, self.fit_rows))
-        return [model.error(*examples(data, TEST_ROWS)) for data in candidates]
+    @cached_property
+    def _reward_model(self) -> Regression:
+        rows = subsample(self.reference.steps, self.fit_rows)
+        return Regression(*self._reward_examples(self.reference, rows))
+
+    def check_rewards(self, data: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """What the real data would pay at these steps, and how far off their rewards are, in deviations."""
+        expected, errors = self._reward_model.check(*self._reward_examples(data, rows))
+        return expected[:, 0], errors
+
+    def reward_errors(self, candidates: list[Episodes]) -> list[float]:
+        checks = (self.check_rewards(data, subsample(data.steps, TEST_ROWS)) for data in candidates)
+        return [float(errors.mean()) for _, errors in checks]
 
     def outside_support(self, candidates: list[Episodes]) -> list[float]:
         """The share of states further from any reference state than 99% of the first candidate's are."""

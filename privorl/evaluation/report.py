@@ -1,7 +1,5 @@
 """The owner's report: one HTML file that loads nothing and runs nothing."""
 
-from pathlib import Path
-
 import jinja2
 
 from privorl.data.episodes import Episodes
@@ -10,6 +8,7 @@ from privorl.evaluation.comparisons import MATTERS, Comparison
 from privorl.evaluation.figures import draw
 from privorl.evaluation.findings import leading, number, percent
 from privorl.evaluation.result import PASTE, WARNING, Evaluation, share_cell, with_interval
+from privorl.run.folder import Run
 from privorl.runtime.files import write_whole
 
 # Rows of a table that are shown at once, and that are in the page at all.
@@ -70,9 +69,10 @@ def render(
     )
 
 
-def write_report(path: Path, text: str) -> None:
+def write_report(run: Run, name: str, text: str) -> None:
+    path = run.owner / name
     try:
-        path.parent.mkdir(mode=0o700, exist_ok=True)
+        run.make_owner()
         write_whole(path, text.encode(errors="replace"))
     except OSError as error:
         raise PrivorlError(

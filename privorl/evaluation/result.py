@@ -119,15 +119,21 @@ class Evaluation(Shown):
 
     def overall(self) -> list[str]:
         """The verdict after its findings."""
-        return [*self._other_findings(), *self._scores()]
+        if not self.findings:
+            return [*self._no_findings(), *self._scores()]
+        return [*self._scores(), *filter(None, [self.other_findings])]
 
-    def _other_findings(self) -> list[str]:
-        if rest := [finding for finding in self.findings if finding not in leading(self.findings)]:
-            columns = listed([*dict.fromkeys(show(name) for finding in rest for name in finding.columns)])
-            count = "One more finding concerns" if len(rest) == 1 else f"{len(rest)} more findings concern"
-            return [f"{count} {columns}."]
-        if self.findings:
-            return []
+    @property
+    def other_findings(self) -> str | None:
+        """One sentence for all those that do not lead."""
+        if not (rest := [finding for finding in self.findings if finding not in leading(self.findings)]):
+            return None
+        columns = listed([*dict.fromkeys(show(name) for finding in rest for name in finding.columns)])
+        kind = "minor" if all(finding.minor for finding in rest) else "more"
+        count = f"One {kind} finding concerns" if len(rest) == 1 else f"{len(rest)} {kind} findings concern"
+        return f"{count} {columns}."
+
+    def _no_findings(self) -> list[str]:
         if not (compared := sum(c.synthetic is not None for c in self.comparisons)):
             return ["There are too few people or episodes to compare effects, subgroups or distributions."]
         return [
@@ -191,7 +197,7 @@ class Evaluation(Shown):
             ],
             "utility": json.loads(json.dumps(asdict(self.utility))),
             "fidelity": {
-                name: {k: v for k, v in row.items() if k not in ("name", "lead")}
+                name: {k: v for k, v in row.items() if k not in ("name", "lead", "columns")}
                 for name, row in fidelity.items()
             },
             "classifier_columns": {name: share for m in self.fidelity for name, share in m.lead},

@@ -110,5 +110,5 @@ def side_by_side(runs: Sequence[Run], results: Sequence[Evaluation]) -> SideBySi
     result = SideBySide(tuple(runs), tuple(results), runs[0].owner / "comparison.html")
     head = f'<meta charset="utf-8"><title>Runs side by side</title><style>{STYLE}</style>'
     body = f"<h1>Runs side by side</h1>\n{result._repr_html_()}"
-    write_report(result.report, f'<!doctype html>\n<html lang="en">{head}\n{body}\n</html>\n')
+    write_report(runs[0], result.report.name, f'<!doctype html>\n<html lang="en">{head}\n{body}\n</html>\n')
     return result
