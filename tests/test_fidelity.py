@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 from itertools import combinations
 
@@ -178,7 +179,7 @@ def test_what_misleads_an_agent_is_caught_though_the_averages_pass(name, whole_e
     assert {other for other in PLANTED if measures[other].close is False} == {name}
     assert measures["reward_error"].close
     result = Evaluation("trajectory", Utility(None, skipped="None."), tuple(measures.values()))
-    assert result.verdict()[0].startswith(words)
+    assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["verdict"][0].startswith(words)
 
 
 @pytest.mark.parametrize(

@@ -197,7 +197,7 @@ def _estimated(name: str, scores: Scores, column: str) -> Measure:
 
 
 def _measured(name: str, scores: list[float]) -> Measure:
-    real, synthetic, *public_only = (score if math.isfinite(score) else None for score in scores)
+    real, synthetic, *public_only = (float(score) if math.isfinite(score) else None for score in scores)
     if synthetic is None:
         few = "numeric columns vary" if name == "correlation" else "steps can be compared"
         return Measure(name, skipped=f"Too few {few}.")
