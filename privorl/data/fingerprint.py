@@ -38,7 +38,12 @@ def raw_fingerprint(source: Any, data: Episodes) -> str:
         return _digest(data, "")
     from pandas.util import hash_pandas_object
 
-    rows = np.concatenate([hash_pandas_object(frame, index=False, categorize=False) for frame in frames])
+    def hashes(frame: Any) -> np.ndarray:
+        # A column that is not read may hold anything, such as lists.
+        plain = frame.apply(lambda column: column.map(repr) if column.dtype == object else column)
+        return hash_pandas_object(plain, index=False).to_numpy()
+
+    rows = np.concatenate([hashes(frame) for frame in frames])
     return hashlib.sha256(np.sort(rows).tobytes()).hexdigest()
 
 

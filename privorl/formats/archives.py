@@ -89,6 +89,13 @@ class Archive(ABC):
         """The types of the rows, where each can have its own."""
         return {}
 
+    def is_gapped(self, name: str) -> bool:
+        """Whether only some steps have it, so that a single unit may be why it is there."""
+        return False
+
+    def is_ragged(self, name: str) -> bool:
+        return self.header(name) == ((), np.dtype(object))
+
     def is_list(self, name: str) -> bool:
         """Whether the array has rows, with a single value in each."""
         shape = self.header(name)[0]
@@ -266,12 +273,19 @@ class MemoryArchive(Archive):
     def attribute(self, name: str) -> Any:
         return self.values.get(name)
 
+    def is_gapped(self, name: str) -> bool:
+        return isinstance(self.values[name], _Gapped)
+
     def variants(self, name: str) -> Variants:
         rows = map(np.asarray, self.values[name]) if isinstance(self.values[name], list | tuple) else ()
         found: Variants = {}
         for i, row in enumerate(rows):
             found.setdefault((row.dtype, row.shape), f"{self.place}, row {i}")
         return found
+
+
+class _Gapped(list):
+    """The values of a key that only some steps have."""
 
 
 def _flattened(value: Any, name: str, tuples: bool) -> Iterator[tuple[str, Any]]:
@@ -282,7 +296,11 @@ def _flattened(value: Any, name: str, tuples: bool) -> Iterator[tuple[str, Any]]
     if listed and len(value) and all(isinstance(step, Mapping) for step in value):
         # Gymnasium gives some infos only on the steps where they apply.
         absent = False if name.startswith("info") else None
-        value = {key: [step.get(key, absent) for step in value] for key in set().union(*value)}
+        everywhere = set(value[0]).intersection(*value)
+        value = {
+            key: (list if key in everywhere else _Gapped)(step.get(key, absent) for step in value)
+            for key in set().union(*value)
+        }
     parts: list[tuple[Any, Any]]
     if isinstance(value, Mapping):
         # Iterating over a TensorDict gives its rows.

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from privorl.data.episodes import Episodes, concatenate, with_values_of
+from privorl.data.fingerprint import READING_KEYS
 from privorl.data.layout import Column
 from privorl.data.limits import check_size
 from privorl.errors import InputError
@@ -42,6 +43,15 @@ def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
             cause = f'its column "{odd.name}" differs' if odd else "it has other columns"
             raise InputError(
                 f"{name} cannot join {names[0]}: {cause}. Give parts with the same columns and spaces."
+            )
+        if _terms(part) != _terms(first):
+            raise InputError(
+                f"{name} cannot join {names[0]}: it was read by another schema. Use one for all."
+            )
+        if part.person_ids is not None and len(set(part.person_ids)) < len(part.person_ids):
+            raise InputError(
+                f'{name} has ids that differ only in leading zeros or spaces, such as "7" and "07", and across '
+                "parts those are one person. Spell each person's id one way."
             )
         if part.layout.env_spec != layout.env_spec:
             layout = layout.model_copy(update={"env_spec": None, "eval_env_spec": None})
@@ -83,7 +93,9 @@ def _refuse_odd_unit(parts: Sequence[Episodes], names: Sequence[str]) -> None:
         arrays = (part.observations, part.actions, part.rewards)
         return {
             "its numbers have another precision. Pass --precision": [array.dtype for array in arrays],
-            "it names another environment. Save all parts with one": part.layout.env_spec,
+            "it names another environment or other packages. Save all parts alike": part.layout.model_dump(
+                exclude={"observations", "actions"}
+            ),
             "it has other arrays, or another format. Save all parts alike": dict(part.reading),
         }
 
@@ -94,6 +106,12 @@ def _refuse_odd_unit(parts: Sequence[Episodes], names: Sequence[str]) -> None:
                 f"{name} cannot join {names[0]}, since a part that is one episode or person has to be stored "
                 f"as the others are: {causes[0]}."
             )
+
+
+def _terms(part: Episodes) -> object:
+    """What a table's schema says of more than its columns."""
+    schema = part.layout.table
+    return schema and schema.model_dump(exclude={"header", *READING_KEYS})
 
 
 def _described(column: Column) -> Column:

@@ -78,12 +78,21 @@ def find_keys(archive: Archive, options: Options, convention: Convention | None,
         given["person"] = [options.person] if options.person and options.person != NONE else []
     weak = "|".join(WEAK_NAMES.values())
     kept = [name for name in archive.names if name not in left_out]
-    free = [name for name in kept if not re.fullmatch(weak, spelled(name)) or archive.is_list(name)]
+    # One odd row must not cost an array its role. Reading a ragged one refuses it.
+    free = [
+        n for n in kept if not re.fullmatch(weak, spelled(n)) or archive.is_list(n) or archive.is_ragged(n)
+    ]
     possible = (each for each in CONVENTIONS if isinstance(archive, Hdf5Archive) or not each.only_hdf5)
     convention = convention or next((each for each in possible if _shows(each, free)), USUAL)
     found = _find_roles(_find_given(archive, given, options), convention, free)
 
     roles = {role: "+".join(names) for role, names in found.items() if names}
+    for role, name in roles.items() if flat else ():
+        if role not in given and name in archive.names and archive.is_gapped(name):
+            raise InputError(
+                f'{archive.place}: only some steps have "{name}", and one of them must not decide how all are '
+                f"read. Pass --names {role}={name} to read it, or --names unread={name}."
+            )
     # An id that lies among the observations is none of them.
     kept = [name for name in kept if name not in (roles.get("person"), roles.get("episode_ids"))]
     parts = {role: _parts(found[role], _GROUPS[role], kept) for role in _GROUPS if role in roles}

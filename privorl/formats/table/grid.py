@@ -52,6 +52,8 @@ class Grid:
     # Each row's person, or else its episode. Until the ids are read, each row counts as one.
     owners: np.ndarray | None = None
     max_exceptions: int = 0
+    # Whether the files that it was stacked from spell or order their columns differently.
+    headers_differ: bool = False
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -158,6 +160,7 @@ def stacked(grids: Sequence[Grid]) -> Grid:
     return replace(
         first,
         place="The tables",
+        headers_differ=len({tuple(grid.spelling.items()) for grid in grids}) > 1,
         columns={name: _joined(name, grids) for name in names},
         lines=np.concatenate([grid.lines for grid in grids]),
         notes=[f"{place}: {note}" for note, place in notes.items()],

@@ -19,7 +19,7 @@ from privorl.formats.table.files import Source
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import read_categories, read_flags, read_ids
 from privorl.formats.table.order import Arrangement, arrange
-from privorl.formats.table.rows import read_rows, take_out_codes
+from privorl.formats.table.rows import read_rows, refuse_odd_header, take_out_codes
 from privorl.formats.table.text import as_text, escape, show, unescape
 from privorl.formats.table.write import written_header
 
@@ -56,6 +56,7 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, np.ndarra
     people = None if ids is None else ids.codes
     episode = people if schema.episode is None else read_ids(grid, schema.episode, schema.exact_ids).codes
     grid.owners = episode if people is None else people
+    refuse_odd_header(grid)
     time_type = schema.time_type or (None if schema.time is None else time_type_of(grid, schema.time))
     # Checked again, since the rules have to fit the type of time that the table has.
     schema = validate(dict(schema) | {"time_type": time_type, "header": tuple(grid.spelling.items())})

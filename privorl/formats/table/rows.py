@@ -14,7 +14,7 @@ from privorl.formats.table.files import Source, open_grid, tables_in
 from privorl.formats.table.grid import Grid, stacked
 from privorl.formats.table.header import has_units_row
 from privorl.formats.table.labels import finder
-from privorl.formats.table.text import show
+from privorl.formats.table.text import clean, show
 
 
 def read_rows(sources: Sequence[Source], schema: Schema) -> Grid:
@@ -25,13 +25,26 @@ def read_rows(sources: Sequence[Source], schema: Schema) -> Grid:
     if schema.person_from_file:
         name, ids = str(schema.person), np.repeat(_file_ids(files), [len(each) for each in grids])
         grid.columns[name] = pd.Series(ids, dtype="category")
-        grid.spelling = {name: name} | grid.spelling
+        # A file's own header would show its person in the release.
+        grid.spelling, grid.headers_differ = {each: clean(each) for each in schema.names}, False
         grid.reading["people"] = "each file is one"
     if schema.time is not None:
         _skip_untimed(grid, schema, schema.time)
     if not len(grid):
         raise InputError(f"{grid.place}: there are no rows to read below the header. Export the table again.")
     return grid
+
+
+def refuse_odd_header(grid: Grid) -> None:
+    """The release has the first file's header. Where a file is one unit, that could show the unit."""
+    if not grid.headers_differ or grid.sources is None:
+        return
+    owners = np.zeros(len(grid)) if grid.owners is None else grid.owners
+    if pd.Series(owners).groupby(grid.sources.codes).nunique().min() == 1:
+        raise InputError(
+            "The tables spell or order their columns differently, and one of them holds a single person or "
+            "episode. Give all of them the same header."
+        )
 
 
 def _without_units(grid: Grid, schema: Schema) -> Grid:
@@ -73,7 +86,10 @@ def take_out_codes(grid: Grid, schema: Schema) -> dict[str, np.ndarray]:
     for name, entry in schema.measured.items():
         if codes := (*entry.words, *entry.missing_values, *schema.missing_values):
             places = grid.cells(name).map(finder(codes, grid.decimal_comma(schema.decimal)), float)
-            grid.columns[name] = grid.columns[name].mask(~np.isnan(places))
+            column = grid.columns[name]
+            # Otherwise one blank would turn everybody's whole numbers into floats.
+            column = column.convert_dtypes() if column.dtype.kind in "iub" else column
+            grid.columns[name] = column.mask(~np.isnan(places))
             if entry.words:
                 numbers[name] = pd.Series(places).map(dict(enumerate(entry.words.values()))).to_numpy(float)
     return numbers
