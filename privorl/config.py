@@ -14,9 +14,9 @@ from privorl.errors import InputError
 Level = Literal["transition", "trajectory"]
 # By name, so that reading settings needs no torch. Each takes (inputs, outputs, horizon, width, depth).
 DENOISERS = {
-    "mlp": "privorl.models.mlp:MlpDenoiser",
-    "transformer": "privorl.models.transformer:TransformerDenoiser",
-    "unet": "privorl.models.unet:UnetDenoiser",
+    "mlp": "privorl.model.mlp:MlpDenoiser",
+    "transformer": "privorl.model.transformer:TransformerDenoiser",
+    "unet": "privorl.model.unet:UnetDenoiser",
 }
 
 

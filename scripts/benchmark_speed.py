@@ -27,12 +27,12 @@ from studies.commands import PARTS, compare
 from torch.utils.flop_counter import FlopCounterMode
 
 from privorl.config import make_config
-from privorl.estimation.budget import divide_budget
-from privorl.estimation.encoding import estimate_encoding
-from privorl.estimation.training import draw_batch, fragments_per_unit, model_objective
-from privorl.models.generator import Batch, Featurizer, Generator
-from privorl.models.optimiser import Optimiser
-from privorl.models.random import Seeded
+from privorl.method.budget import divide_budget
+from privorl.method.encoding.measure import estimate_encoding
+from privorl.method.training import draw_batch, fragments_per_unit, model_objective
+from privorl.model.generator import Batch, Featurizer, Generator
+from privorl.model.optimiser import Optimiser
+from privorl.model.random import Seeded
 from privorl.privacy.clipping import add_clipped
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import DpSgd

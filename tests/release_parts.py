@@ -8,15 +8,15 @@ import numpy as np
 from privorl.config import make_config
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, numbers
-from privorl.models.encoding import Encoding, Scale
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.rollout import Trained
+from privorl.model.encoding import Encoding, Scale
+from privorl.model.generator import Featurizer, Generator
 from privorl.privacy.plan import Fixed, Gaussian, Plan, total_epsilon
 from privorl.release.claims import STATISTICS
 from privorl.release.label import Provenance
 from privorl.release.model import save_model
 from privorl.release.write import write_release
 from privorl.runtime.files import sha256
+from privorl.sampling.rollout import Trained
 
 LAYOUT = Layout(observations=numbers("position", 3), actions=numbers("push", 2, -1, 1))
 NOT_PRIVATE = Plan(

@@ -16,8 +16,8 @@ from scipy import integrate, optimize, special, stats
 import privorl
 from privorl.config import Config
 from privorl.data.layout import Column
-from privorl.estimation.budget import divide_budget
-from privorl.estimation.planning import Allocation, calibrate
+from privorl.method.budget import divide_budget
+from privorl.method.planning import Allocation, calibrate
 from privorl.privacy import plan as plan_module
 from privorl.privacy import second_accountant, selection
 from privorl.privacy.accountant import composed_epsilon

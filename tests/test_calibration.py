@@ -11,13 +11,13 @@ import toy
 import privorl
 from privorl.data.rules import episode_rows, parse_rule
 from privorl.data.schema import validate
-from privorl.estimation.calibration import measure
-from privorl.estimation.pool import Pool
-from privorl.estimation.rules import find_rules
 from privorl.formats.table import to_frame
-from privorl.models.calibration import pick
-from privorl.models.encoding import Encoding, Scale
+from privorl.method.calibration import measure
+from privorl.method.pool import Pool
+from privorl.method.rules import find_rules
+from privorl.model.encoding import Encoding, Scale
 from privorl.privacy.curator import Curator
+from privorl.sampling.calibration import pick
 from privorl.sources import load
 
 SCHEMA = {

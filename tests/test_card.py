@@ -21,8 +21,8 @@ from released_files import unpack
 
 import privorl
 from privorl.data.layout import Column, Layout
-from privorl.estimation.budget import size_warnings
 from privorl.evaluation.features import usable_steps
+from privorl.method.budget import size_warnings
 from privorl.privacy.plan import Budget, Gaussian
 from privorl.release.card import render_card
 from privorl.release.label import make_label, read_label

@@ -11,11 +11,11 @@ from hypothesis import strategies as st
 from opacus import GradSampleModule
 from torch import nn
 
-from privorl.models.discriminator import Discriminator
-from privorl.models.fragments import FragmentDataset
-from privorl.models.generator import Generator
-from privorl.models.optimiser import Optimiser
-from privorl.models.random import Seeded
+from privorl.model.discriminator import Discriminator
+from privorl.model.fragments import FragmentDataset
+from privorl.model.generator import Generator
+from privorl.model.optimiser import Optimiser
+from privorl.model.random import Seeded
 from privorl.privacy import clipping
 from privorl.privacy.clipping import add_clipped
 from privorl.privacy.sums import Products

@@ -14,13 +14,13 @@ from privorl.cli.commands import app
 from privorl.config import make_config
 from privorl.data.schema import validate
 from privorl.errors import InputError
-from privorl.models.continuation import continue_episodes
-from privorl.models.encoding import Encoding, Scale
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.random import Seeded
-from privorl.models.rollout import Trained
+from privorl.model.encoding import Encoding, Scale
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.random import Seeded
 from privorl.release.model import save_model
 from privorl.release.write import write_release
+from privorl.sampling.continuation import continue_episodes
+from privorl.sampling.rollout import Trained
 
 DECLARED = {
     "rules": list(LAWS),

@@ -6,8 +6,8 @@ import toy
 from scipy import stats
 
 import privorl
-from privorl.models.discriminator import Discriminator
-from privorl.models.generator import Generator
+from privorl.model.discriminator import Discriminator
+from privorl.model.generator import Generator
 from privorl.privacy.noise import BLOCK, SecureStream
 from privorl.runtime.cluster import Cluster, choose_device
 

@@ -7,7 +7,7 @@ import toy
 from scipy import stats
 
 from privorl.errors import InputError
-from privorl.models.optimiser import Optimiser
+from privorl.model.optimiser import Optimiser
 from privorl.privacy.dpsgd import DpSgd, Objective
 from privorl.privacy.sums import Histogram, Histograms
 from privorl.runtime import checkpoints

@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from privorl.data.layout import Column
-from privorl.models.encoding import LARGEST_SCORE, Codec, Scale
+from privorl.model.codec import LARGEST_SCORE, Codec
+from privorl.model.encoding import Scale
 
 COLUMNS = (
     Column(name="plain"),

@@ -8,8 +8,8 @@ import toy
 import privorl
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.estimation.scales import blind
-from privorl.models.encoding import Codec
+from privorl.method.encoding.scales import blind
+from privorl.model.codec import Codec
 
 
 def codes(count, missing=False):

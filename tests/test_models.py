@@ -5,19 +5,21 @@ import toy
 from scipy import stats
 
 from privorl.config import Config
-from privorl.estimation.pretraining import pretrain
-from privorl.models import curiosity, edm, fragments, sampler, trajectories
-from privorl.models.conditional import ConditionalDiffusion, ConditionalModel, draw
-from privorl.models.discriminator import Discriminator
-from privorl.models.fragments import FragmentDataset
-from privorl.models.generator import Generator
-from privorl.models.mlp import FoldedMlp
-from privorl.models.optimiser import Optimiser
-from privorl.models.random import Seeded
-from privorl.models.rollout import sample
-from privorl.models.transitions import _without_strays
+from privorl.method import curiosity
+from privorl.method.pretraining import pretrain
+from privorl.model import edm, fragments
+from privorl.model.conditional import ConditionalDiffusion, ConditionalModel, draw
+from privorl.model.discriminator import Discriminator
+from privorl.model.fragments import FragmentDataset
+from privorl.model.generator import Generator
+from privorl.model.mlp import FoldedMlp
+from privorl.model.optimiser import Optimiser
+from privorl.model.random import Seeded
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
+from privorl.sampling import sampler, trajectories
+from privorl.sampling.rollout import sample
+from privorl.sampling.transitions import _without_strays
 
 
 @pytest.mark.parametrize(("solver", "steps"), [(edm.multistep, 12), (edm.heun, 32)])
@@ -146,7 +148,7 @@ def test_classes_are_drawn_from_the_logits_that_were_trained(horizon, monkeypatc
     random, seen = Seeded(0), []
     for weights in part.parameters():
         weights.data = 0.3 * random.normal(*weights.shape)
-    monkeypatch.setattr("privorl.models.conditional.draw", lambda x, u: seen.append(x) or draw(x, u))
+    monkeypatch.setattr("privorl.model.conditional.draw", lambda x, u: seen.append(x) or draw(x, u))
     link, previous = random.normal(9, 4), (2 * random.uniform(9, 3)).long()
     classes = part.sample(link, previous, random)[1][:, None]
     before = torch.cat([previous[:, None, None], classes[:, :, :-1]], 2)

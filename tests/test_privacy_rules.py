@@ -26,10 +26,10 @@ from scipy import stats
 import privorl
 from privorl.data.episodes import concatenate
 from privorl.data.options import Options
-from privorl.estimation import planning
-from privorl.estimation.rejection import TRIAL
-from privorl.models.discriminator import Discriminator
-from privorl.models.generator import Generator
+from privorl.method import planning
+from privorl.method.rejection import TRIAL
+from privorl.model.discriminator import Discriminator
+from privorl.model.generator import Generator
 from privorl.privacy import selection
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import GRADIENT, DpSgd

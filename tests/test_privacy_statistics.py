@@ -9,9 +9,9 @@ from scipy import stats
 
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.estimation.budget import selection_warnings
-from privorl.estimation.planning import calibrated
-from privorl.models.discriminator import Discriminator
+from privorl.method.budget import selection_warnings
+from privorl.method.planning import calibrated
+from privorl.model.discriminator import Discriminator
 from privorl.privacy import selection
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget

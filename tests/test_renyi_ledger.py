@@ -14,7 +14,7 @@ import privorl
 from privorl.cli.commands import app
 from privorl.config import make_config
 from privorl.errors import InputError
-from privorl.estimation.budget import divide_budget
+from privorl.method.budget import divide_budget
 from privorl.privacy.plan import Budget, Fixed, Gaussian, by_kind, freeze, total_divergence
 from privorl.privacy.selection import fixed_steps, make_plan
 from privorl.run.account import FIXED_SHARE

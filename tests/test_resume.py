@@ -113,15 +113,15 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
     faults = [
         ("privorl.run.ledger.charge", 1, signal.SIGKILL, killed),
         ("privorl.privacy.curator.Curator.sum", 3, signal.SIGKILL, killed),  # the statistics
-        ("privorl.models.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
-        ("privorl.models.optimiser.Optimiser.step", 9, signal.SIGINT, interrupted),
+        ("privorl.model.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
+        ("privorl.model.optimiser.Optimiser.step", 9, signal.SIGINT, interrupted),
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, signal.SIGINT, interrupted),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, "disk", 1),
         ("pathlib.Path.replace", 3, signal.SIGKILL, killed),  # halfway through saving a checkpoint
-        ("privorl.estimation.marginals.correct", 1, signal.SIGKILL, killed),
+        ("privorl.method.marginals.correct", 1, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),  # the critic
-        ("privorl.models.rollout.sample", 2, signal.SIGKILL, killed),
+        ("privorl.sampling.rollout.sample", 2, signal.SIGKILL, killed),
         ("privorl.formats.minari.write.MinariWriter.write", 2, signal.SIGKILL, killed),
         ("privorl.formats.minari.write.MinariWriter.write", 2, "disk", 1),
         ("privorl.run.sample.save_model", 1, "disk", 1),

@@ -8,13 +8,13 @@ from toy_cohort import SCALES, drawn, model
 from privorl.data.rules import breaches, parse_rule
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
-from privorl.models.discriminator import Discriminator
-from privorl.models.encoding import Scale
-from privorl.models.exchange import exchange
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.random import Seeded
-from privorl.models.rollout import sample, unfiltered
-from privorl.models.rows import Draft, RowFormat
+from privorl.model.discriminator import Discriminator
+from privorl.model.encoding import Scale
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.random import Seeded
+from privorl.sampling.exchange import exchange
+from privorl.sampling.rollout import sample, unfiltered
+from privorl.sampling.rows import Draft, RowFormat
 
 
 def change(frame, name):

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import privorl
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.estimation.lengths import estimate_lengths
-from privorl.estimation.pool import Pool
-from privorl.estimation.scales import estimate_scales
-from privorl.estimation.significance import FALSE_ALARM, threshold
+from privorl.method.encoding.lengths import estimate_lengths
+from privorl.method.encoding.scales import estimate_scales
+from privorl.method.pool import Pool
+from privorl.method.significance import FALSE_ALARM, threshold
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 FIXTURE = HealthCheck.function_scoped_fixture

@@ -18,16 +18,15 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 import privorl
-from privorl import pipeline
 from privorl.config import DENOISERS, Config
 from privorl.data.layout import numbers
 from privorl.data.schema import validate
-from privorl.estimation import warm_start
-from privorl.estimation.locating import locate
-from privorl.estimation.pool import Pool
-from privorl.estimation.scales import raw_columns
-from privorl.models.optimiser import Optimiser
-from privorl.models.random import Seeded
+from privorl.method import pipeline, warm_start
+from privorl.method.encoding.locating import locate
+from privorl.method.encoding.scales import raw_columns
+from privorl.method.pool import Pool
+from privorl.model.optimiser import Optimiser
+from privorl.model.random import Seeded
 from privorl.privacy import units
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import DpSgd, Objective

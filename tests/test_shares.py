@@ -9,9 +9,9 @@ import toy
 from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout, numbers
-from privorl.estimation.marginals import correct, measure_marginals
-from privorl.models.encoding import Encoding, Scale
-from privorl.models.generator import Featurizer, Generator
+from privorl.method.marginals import correct, measure_marginals
+from privorl.model.encoding import Encoding, Scale
+from privorl.model.generator import Featurizer, Generator
 
 MACHINE = numbers("state", 2)
 PATIENT = (Column(name="dose"), Column(name="ward", kind="category", values=(0, 1)))

@@ -28,7 +28,7 @@ import privorl
 from privorl.data.fingerprint import fingerprint
 from privorl.data.layout import Column
 from privorl.data.options import Options
-from privorl.estimation import budget as budgets
+from privorl.method import budget as budgets
 from privorl.privacy import dpsgd, sums
 from privorl.privacy.plan import Budget, Gaussian
 from privorl.privacy.selection import select

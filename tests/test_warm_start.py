@@ -10,12 +10,12 @@ import privorl
 from privorl.config import make_config
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout, numbers
-from privorl.estimation.budget import allocate, sized
-from privorl.estimation.encoding import estimate_encoding
-from privorl.estimation.pool import Pool
-from privorl.estimation.world import fit_world
-from privorl.models.returns import match_returns
+from privorl.method.budget import allocate, sized
+from privorl.method.encoding.measure import estimate_encoding
+from privorl.method.pool import Pool
+from privorl.method.world.fit import fit_world
 from privorl.privacy.plan import Budget
+from privorl.sampling.returns import match_returns
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 LAYOUT = Layout(observations=numbers("state", 3), actions=numbers("push", 1, -1, 1))

@@ -9,12 +9,12 @@ import torch
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column, Layout
-from privorl.estimation.rejection import discriminator_objective
-from privorl.estimation.training import model_objective
-from privorl.models.discriminator import Discriminator
-from privorl.models.encoding import Encoding, Scale
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.optimiser import Optimiser
+from privorl.method.rejection import discriminator_objective
+from privorl.method.training import model_objective
+from privorl.model.discriminator import Discriminator
+from privorl.model.encoding import Encoding, Scale
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.optimiser import Optimiser
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import DpSgd
 from privorl.privacy.plan import Gaussian, Plan

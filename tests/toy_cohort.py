@@ -9,13 +9,13 @@ from release_parts import provenance
 from privorl.config import Config
 from privorl.data.schema import validate
 from privorl.formats.table import to_frame
-from privorl.models.encoding import Encoding, Scale
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.hazards import hazards
-from privorl.models.random import Seeded
-from privorl.models.rollout import Trained, sample
+from privorl.model.encoding import Encoding, Scale
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.random import Seeded
 from privorl.release.model import save_model
 from privorl.release.write import write_release
+from privorl.sampling.hazards import hazards
+from privorl.sampling.rollout import Trained, sample
 from privorl.sources import load
 
 SCHEMA = {

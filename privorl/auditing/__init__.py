@@ -17,7 +17,7 @@ from privorl.auditing.sums import audit_sums
 from privorl.config import named_data
 from privorl.data.options import Options
 from privorl.errors import InputError
-from privorl.estimation.budget import divide_budget
+from privorl.method.budget import divide_budget
 from privorl.privacy.curator import Curator
 from privorl.privacy.units import Units
 from privorl.run.job import check_whole, prepare

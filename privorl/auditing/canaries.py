@@ -10,7 +10,7 @@ from privorl.auditing.bound import Bound, ceiling, guess_counts, lower_bound
 from privorl.auditing.result import CanaryAudit
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, numbers
-from privorl.models.optimiser import Optimiser
+from privorl.model.optimiser import Optimiser
 from privorl.privacy.dpsgd import DpSgd, Objective
 from privorl.privacy.plan import Gaussian, Plan, total_epsilon
 from privorl.privacy.units import Sample, Units

@@ -13,13 +13,13 @@ from privorl.auditing.result import RATES, Attack, MembershipAudit
 from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.data.windows import episode_of
-from privorl.estimation.encoding import estimate_encoding
-from privorl.estimation.planning import Allocation, calibrate
-from privorl.estimation.training import model_objective
-from privorl.models.fragments import FragmentDataset
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.optimiser import Optimiser
-from privorl.models.random import Seeded
+from privorl.method.encoding.measure import estimate_encoding
+from privorl.method.planning import Allocation, calibrate
+from privorl.method.training import model_objective
+from privorl.model.fragments import FragmentDataset
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.optimiser import Optimiser
+from privorl.model.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Unit

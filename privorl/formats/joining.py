@@ -50,8 +50,8 @@ def join(parts: Sequence[Episodes], names: Sequence[str]) -> Episodes:
             )
         if part.person_ids is not None and len(set(part.person_ids)) < len(part.person_ids):
             raise InputError(
-                f'{name} has ids that differ only in leading zeros or spaces, such as "7" and "07", and across '
-                "parts those are one person. Spell each person's id one way."
+                f'{name} has ids that differ only in leading zeros or spaces, such as "7" and "07", and '
+                "across parts those are one person. Spell each person's id one way."
             )
         if part.layout.env_spec != layout.env_spec:
             layout = layout.model_copy(update={"env_spec": None, "eval_env_spec": None})

@@ -90,8 +90,8 @@ def find_keys(archive: Archive, options: Options, convention: Convention | None,
     for role, name in roles.items() if flat else ():
         if role not in given and name in archive.names and archive.is_gapped(name):
             raise InputError(
-                f'{archive.place}: only some steps have "{name}", and one of them must not decide how all are '
-                f"read. Pass --names {role}={name} to read it, or --names unread={name}."
+                f'{archive.place}: only some steps have "{name}", and one of them must not decide how all '
+                f"are read. Pass --names {role}={name} to read it, or --names unread={name}."
             )
     # An id that lies among the observations is none of them.
     kept = [name for name in kept if name not in (roles.get("person"), roles.get("episode_ids"))]

@@ -11,11 +11,9 @@ from pydantic import BaseModel, model_validator
 from privorl.config import Config
 from privorl.data.layout import Layout
 from privorl.errors import InputError
-from privorl.models.calibration import Calibration
-from privorl.models.discriminator import Discriminator
-from privorl.models.encoding import Encoding
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.rollout import Trained
+from privorl.model.discriminator import Discriminator
+from privorl.model.encoding import Encoding
+from privorl.model.generator import Featurizer, Generator
 from privorl.release.dictionary import Times
 from privorl.release.label import MODEL, WEIGHTS, portable, strict_json
 from privorl.runtime.checkpoints import (
@@ -26,6 +24,8 @@ from privorl.runtime.checkpoints import (
     save_record,
     save_tensors,
 )
+from privorl.sampling.calibration import Calibration
+from privorl.sampling.rollout import Trained
 
 # Format 2 adds the columns' spans, the returns, the laws, the calibration and their settings.
 # Format 3 adds tied times, and transitions with their own time.

@@ -21,10 +21,7 @@ from privorl.formats.minari.write import MinariWriter
 from privorl.formats.table import is_table
 from privorl.formats.table.continued import ContinuedWriter
 from privorl.formats.table.read import read_with_ids
-from privorl.models.continuation import continue_episodes
-from privorl.models.random import Random, Seeded
-from privorl.models.rollout import Trained
-from privorl.models.sampler import chunk_size
+from privorl.model.random import Random, Seeded
 from privorl.privacy.noise import SecureStream
 from privorl.release.label import CARD, CONTINUATION, MINARI, Label, write_json
 from privorl.release.wording import NOUNS
@@ -32,6 +29,9 @@ from privorl.run.folder import Run, keep_out_of_git
 from privorl.runtime.files import expanded, new_folder
 from privorl.runtime.notebook import Shown
 from privorl.runtime.progress import progress
+from privorl.sampling.continuation import continue_episodes
+from privorl.sampling.rollout import Trained
+from privorl.sampling.sampler import chunk_size
 
 FORMAT = 1
 TABLE = "continued.csv"

@@ -11,21 +11,18 @@ import numpy as np
 import torch
 
 from privorl.data.episodes import Episodes
-from privorl.estimation.budget import divide_budget, size_warnings, sized
-from privorl.estimation.marginals import PILOT_STEPS, pilot_rates
-from privorl.estimation.pretraining import PRETRAINING_ROWS
-from privorl.estimation.rejection import discriminator_objective
-from privorl.estimation.scales import blind
-from privorl.estimation.training import model_objective
-from privorl.estimation.warm_start import rows_read
-from privorl.models.calibration import POOL
-from privorl.models.discriminator import Discriminator
-from privorl.models.encoding import Encoding
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.optimiser import Optimiser
-from privorl.models.random import Seeded
-from privorl.models.rollout import sample
-from privorl.models.sampler import LARGEST_BATCH
+from privorl.method.budget import divide_budget, size_warnings, sized
+from privorl.method.encoding.scales import blind
+from privorl.method.marginals import PILOT_STEPS, pilot_rates
+from privorl.method.pretraining import PRETRAINING_ROWS
+from privorl.method.rejection import discriminator_objective
+from privorl.method.training import model_objective
+from privorl.method.warm_start import rows_read
+from privorl.model.discriminator import Discriminator
+from privorl.model.encoding import Encoding
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.optimiser import Optimiser
+from privorl.model.random import Seeded
 from privorl.privacy.dpsgd import DpSgd, Objective
 from privorl.privacy.plan import Fixed, Plan
 from privorl.privacy.selection import make_plan, public_layout
@@ -38,6 +35,9 @@ from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.notebook import Shown
 from privorl.runtime.notices import headed
+from privorl.sampling.calibration import POOL
+from privorl.sampling.rollout import sample
+from privorl.sampling.sampler import LARGEST_BATCH
 
 # What an episode costs in Minari's HDF5 layout, however short it is.
 EPISODE_BYTES, EPISODE_SECONDS = 1800, 0.001

@@ -13,15 +13,15 @@ from privorl.data.expressions import quote
 from privorl.data.options import READING, Options
 from privorl.data.schema import Schema
 from privorl.formats.environment import Declared
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.random import Seeded
-from privorl.models.rollout import Trained, unfiltered
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.random import Seeded
 from privorl.release.label import MODEL, Label, read_label
 from privorl.release.model import ModelCard, load_model
 from privorl.release.wording import NOUNS
 from privorl.runtime.checkpoints import load_record, load_tensors
 from privorl.runtime.files import expanded
 from privorl.runtime.notebook import Shown
+from privorl.sampling.rollout import Trained, unfiltered
 from privorl.sources import load
 
 CHANGED_CELLS = "Not private: reading changed or left out some cells. `privorl inspect` shows which."

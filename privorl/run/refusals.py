@@ -14,11 +14,11 @@ from privorl.data.expressions import quote
 from privorl.data.rules import declared_rules, episode_rows
 from privorl.data.schema import require_person
 from privorl.errors import InputError, PrivorlError
-from privorl.estimation.budget import UNITS, divide_budget
-from privorl.estimation.encoding import describe_lacking_ranges
-from privorl.estimation.pool import Pool
-from privorl.estimation.ranges import Range
-from privorl.estimation.scales import find_ranges, needs_range, raw_columns
+from privorl.method.budget import UNITS, divide_budget
+from privorl.method.encoding.measure import describe_lacking_ranges
+from privorl.method.encoding.ranges import Range
+from privorl.method.encoding.scales import find_ranges, needs_range, raw_columns
+from privorl.method.pool import Pool
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import MOST_STEPS, OverBudgetError, Plan
 from privorl.privacy.selection import THRESHOLD_SHARE, Selection, make_plan, undeclared_columns

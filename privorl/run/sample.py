@@ -15,10 +15,8 @@ from privorl.data.episodes import ARRAYS, Episodes
 from privorl.data.options import Options
 from privorl.data.rules import Rule, parse_rule
 from privorl.errors import InputError
-from privorl.models import rollout
-from privorl.models.encoding import Encoding
-from privorl.models.random import Seeded
-from privorl.models.rollout import Draw, Trained, chunk_size
+from privorl.model.encoding import Encoding
+from privorl.model.random import Seeded
 from privorl.release.label import Provenance
 from privorl.release.model import save_model
 from privorl.release.verify import require_verified
@@ -32,6 +30,8 @@ from privorl.runtime.files import expanded, refuse_existing
 from privorl.runtime.notices import headed
 from privorl.runtime.progress import progress, say
 from privorl.runtime.threads import sleeping_threads
+from privorl.sampling import rollout
+from privorl.sampling.rollout import Draw, Trained, chunk_size
 
 MOST_SEED = 2**32 - 1
 

@@ -15,14 +15,14 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from privorl import pipeline
 from privorl.data.fingerprint import fingerprint, raw_fingerprint
 from privorl.data.options import Options
 from privorl.errors import InputError, PrivorlError
-from privorl.estimation.budget import selection_warnings
-from privorl.estimation.encoding import blank_warnings
 from privorl.formats.environment import Declared
-from privorl.models.random import Seeded
+from privorl.method import pipeline
+from privorl.method.budget import selection_warnings
+from privorl.method.encoding.measure import blank_warnings
+from privorl.model.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget
 from privorl.privacy.selection import Selection, fixed_steps

@@ -2,10 +2,9 @@
 
 import torch
 
-from privorl import pipeline
 from privorl.data.episodes import Episodes, concatenate
-from privorl.models.random import Seeded
-from privorl.models.rollout import chunk_size, released
+from privorl.method import pipeline
+from privorl.model.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Plan
 from privorl.run.job import Job
@@ -15,6 +14,7 @@ from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.sites import ALONE, Sites
 from privorl.runtime.threads import sleeping_threads
+from privorl.sampling.rollout import chunk_size, released
 
 
 def trial(

@@ -13,9 +13,9 @@ from torch.nn.functional import cross_entropy, hardswish, layer_norm, scaled_dot
 from baselines.marginals import Bins
 from privorl.data.episodes import Episodes
 from privorl.data.windows import Windows, windows
-from privorl.estimation.planning import Allocation, calibrated
-from privorl.models.networks import POSITION_FEATURES, FourierFeatures, output_layer, position_features
-from privorl.models.optimiser import Optimiser
+from privorl.method.planning import Allocation, calibrated
+from privorl.model.networks import POSITION_FEATURES, FourierFeatures, output_layer, position_features
+from privorl.model.optimiser import Optimiser
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import Objective
 from privorl.privacy.plan import Budget

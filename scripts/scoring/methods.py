@@ -80,12 +80,12 @@ def _world_model_only(cell: Cell, seed: int) -> Episodes:
     """The world model's own rollouts. It also gets the budget that every later stage would have had."""
     from privorl.config import make_config
     from privorl.data.layout import Layout
-    from privorl.estimation.budget import allocate
-    from privorl.estimation.encoding import estimate_encoding
-    from privorl.estimation.planning import Allocation, calibrated
-    from privorl.estimation.pool import Pool
-    from privorl.estimation.warm_start import MOST_ROUNDS, TEMPERATURES, matched_rollouts
-    from privorl.estimation.world import fit_world
+    from privorl.method.budget import allocate
+    from privorl.method.encoding.measure import estimate_encoding
+    from privorl.method.planning import Allocation, calibrated
+    from privorl.method.pool import Pool
+    from privorl.method.warm_start import MOST_ROUNDS, TEMPERATURES, matched_rollouts
+    from privorl.method.world.fit import fit_world
     from privorl.privacy.curator import Curator
     from privorl.privacy.plan import Budget, Gaussian
     from privorl.runtime.checkpoints import Checkpoints

@@ -17,10 +17,10 @@ import privorl
 from privorl.evaluation import fidelity
 from privorl.formats.flat.write import TransitionWriter
 from privorl.formats.minari.write import MinariWriter
-from privorl.models.generator import Featurizer, Generator
-from privorl.models.random import Seeded
-from privorl.models.rollout import sample
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.random import Seeded
 from privorl.run.folder import Run
+from privorl.sampling.rollout import sample
 from privorl.tasks import collect
 
 STEPS, LENGTH = 500_000, 100

@@ -1,1 +1,0 @@
-"""Queries for the curator, and what is made of their noisy answers."""

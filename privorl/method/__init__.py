@@ -1,0 +1,1 @@
+"""The mechanisms that make a model. `pipeline.py` puts them in order."""

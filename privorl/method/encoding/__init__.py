@@ -1,0 +1,1 @@
+"""What has to be measured before a model can be built: ranges, scales, lengths and laws."""

@@ -1,0 +1,103 @@
+"""All that the model has to know of the data before it is built."""
+
+import math
+from collections.abc import Collection
+
+from privorl.config import Level
+from privorl.data.declarations import amended
+from privorl.data.layout import Layout
+from privorl.errors import InputError
+from privorl.method.encoding.laws import find_laws
+from privorl.method.encoding.lengths import estimate_lengths
+from privorl.method.encoding.scales import blind, estimate_scales, needs_range
+from privorl.method.pool import Pool
+from privorl.model.encoding import Encoding, Scale
+from privorl.privacy.curator import Curator
+
+SHOWN_COLUMNS = 6
+
+
+class NoRangeError(InputError):
+    pass
+
+
+def estimate_encoding(curator: Curator) -> Encoding:
+    def estimate() -> Encoding:
+        layout, scales = estimate_scales(Pool(curator, "ranges"), curator.layout)
+        sizes = {}
+        if (unit := curator.plan.unit) != "transition":
+            sizes = estimate_lengths(Pool(curator, "lengths"), unit == "person", layout.max_steps)
+        ties = layout.table is not None and layout.table.repeated_times == "keep"
+        encoding = Encoding(layout=layout, scales=scales, ties=ties, **sizes)
+        laws = find_laws(Pool(curator, "laws"), encoding) if curator.plan.has("laws") else ()
+        return encoding.model_copy(update={"laws": laws})
+
+    return curator.checkpoints.record("measured", Encoding, estimate)
+
+
+def complete_encoding(curator: Curator, level: Level) -> Encoding:
+    """With a range for every column. A run that lacks one stops here, until the owner declares bounds."""
+    measured = estimate_encoding(curator)
+
+    def complete() -> Encoding:
+        encoding = with_declarations(measured, curator.declared)
+        found = [i for i, scale in enumerate(encoding.scales) if scale.span]
+        if lacking := describe_lacking_ranges(encoding.layout, found):
+            raise NoRangeError(
+                f"Noise hid the range of {lacking}, and add --resume to finish this run at no new charge."
+            )
+        # Columns that only now have bounds are scaled by those.
+        columns = zip(encoding.layout.columns, encoding.scales, strict=True)
+        scales = tuple(scale if scale.span else blind(encoding.layout, column) for column, scale in columns)
+        return encoding.model_copy(update={"scales": scales, "own_times": level == "transition"})
+
+    return curator.checkpoints.record("encoding", Encoding, complete)
+
+
+def describe_lacking_ranges(layout: Layout, found: Collection[int]) -> str:
+    """The columns with neither a found range nor bounds, and how to declare those. Empty if none."""
+    lacking = [c for i, c in enumerate(layout.columns) if i not in found and needs_range(layout, c)]
+    if not lacking:
+        return ""
+    schema = layout.table
+    names = list(
+        dict.fromkeys(str(schema.time) if schema and c.clock else _name(layout, c.name) for c in lacking)
+    )
+    listed = ", ".join(f'"{name}"' for name in names[:SHOWN_COLUMNS])
+    listed += f" and {len(names) - SHOWN_COLUMNS} more" * (len(names) > SHOWN_COLUMNS)
+    if schema is None:
+        example = ",".join(dict.fromkeys(f"{name.split('[')[0]}=LOW:HIGH" for name in names))
+        return f'{listed}. Declare bounds with --bounds "{example}", or with --env'
+    timed = f', as in time = {{ column = "{schema.time}", min = ..., max = ... }}' * (schema.time in names)
+    return f"{listed}. Declare a min and a max for each in the schema{timed}"
+
+
+def blank_warnings(encoding: Encoding) -> tuple[str, ...]:
+    return tuple(
+        f'Too few have a value of "{column.name}" to show its range, so it is left blank.'
+        for column, scale in zip(encoding.layout.columns, encoding.scales, strict=True)
+        if not scale.continuous and not scale.atoms
+    )
+
+
+def _name(layout: Layout, column: str) -> str:
+    reward = layout.table and layout.table.reward
+    return reward.column if reward and column == layout.reward.name else column
+
+
+def with_declarations(encoding: Encoding, declared: Layout) -> Encoding:
+    """With the rules, bounds and words as they stand now. A resumed run may have corrected them."""
+    layout = amended(encoding.layout, declared)
+    scales = tuple(
+        _cut(scale, column.low, column.high)
+        for scale, column in zip(encoding.scales, layout.columns, strict=True)
+    )
+    return encoding.model_copy(update={"layout": layout, "scales": scales})
+
+
+def _cut(scale: Scale, low: float | None, high: float | None) -> Scale:
+    def inside(value: float) -> float:
+        return min(max(value, -math.inf if low is None else low), math.inf if high is None else high)
+
+    limits = {"low": inside(scale.low), "high": inside(scale.high), "atoms": tuple(map(inside, scale.atoms))}
+    return scale.model_copy(update=limits)

@@ -1,0 +1,1 @@
+"""The world model: small regressions whose rollouts teach the diffusion model."""

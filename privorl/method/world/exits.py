@@ -1,0 +1,56 @@
+"""Finds the limits at which episodes terminate, such as the edge of a track.
+
+A rare cause of termination is lost in the noise of the ending's regression, and an agent that never meets it
+walks straight into it. A histogram of final states sees it in far fewer units.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from privorl.data.episodes import Episodes
+from privorl.method.moments import Means
+from privorl.method.significance import threshold
+from privorl.method.world.model import World
+from privorl.method.world.parts import Exit
+
+# On scores that are ±1 at the ends of a span. The last bin is open.
+EDGES, WIDTH = np.linspace(0.6, 1.3, 15), 0.05
+# A limit is known only roughly, so an episode may spend this share of the usual length beyond it.
+LINGERING = 0.05
+# From a chunk and its last rows, the scores of the final states and whether they terminated.
+Endings = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray]]
+
+
+def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]:
+    """The outermost piles of terminal states, where a vote confirms that who gets there soon terminates."""
+    count = len(world.state.codec.numbers)
+
+    def piles(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        scores, terminated = endings(chunk, rows)
+        bins = np.searchsorted(EDGES, np.hstack([scores[:, :count], -scores[:, :count]]))
+        return terminated, (bins[..., None] == np.arange(1, len(EDGES) + 1)).reshape(len(rows), -1)
+
+    found = means.clipped(piles, 0.7 * means.pool.left, 2**0.5)
+    shares, exits, sizes = found.value.reshape(2 * count, -1), [], []
+    # In pairs of bins, since a pile may lie on an edge.
+    pairs = shares[:, :-1] + shares[:, 1:]
+    for end, sure in enumerate(pairs > threshold(2**0.5 * found.noise, pairs.size)):
+        if sure.any():
+            near = slice(max(last := np.flatnonzero(sure)[-1], 1) - 1, last + 2)
+            limit = np.average(EDGES[near] + WIDTH / 2, weights=shares[end, near].clip(0))
+            exits.append(Exit(end % count, 1 if end < count else -1, float(limit) - WIDTH / 4))
+            sizes.append(pairs[end, last])
+    if not exits:
+        return ()
+
+    def votes(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        (scores, terminated), states = endings(chunk, rows), world.state.inputs(chunk.observations)
+        ended = np.column_stack([own.passed(scores) for own in exits]) * terminated
+        steps = np.add.reduceat(np.column_stack([own.passed(states) for own in exits]), chunk.offsets[:-1])
+        soon = (ended > 0) & (steps <= LINGERING * world.encoding.mean_length)
+        return np.ones((len(rows), 1)), np.where(soon, 1.0, -1.0 * (steps > 0))
+
+    agreed = means.clipped(votes, means.pool.left, min(len(exits), 2) ** 0.5)
+    least = np.maximum(np.array(sizes) / 4, 2 * agreed.noise)
+    return tuple(own for own, kept in zip(exits, agreed.value[0] > least, strict=True) if kept)

@@ -1,0 +1,136 @@
+"""A small model of starts, actions, dynamics, endings and rewards, whose rollouts start the diffusion."""
+
+import numpy as np
+import torch
+from scipy.special import softmax
+
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Column
+from privorl.method.world.columns import Columns
+from privorl.method.world.linear import Basis, choose
+from privorl.method.world.parts import Exit, Part, States, Steps, Value
+from privorl.model.encoding import Encoding, Scale
+
+PROPOSALS = 5
+
+
+class World:
+    starts: States
+    exits: tuple[Exit, ...] = ()
+    # If set, the policy proposes several actions, and weighs each by exp(its next state's value).
+    value: Value | None = None
+    # Of the policy. Below 1, it strays less from its usual action.
+    temperature: float = 1.0
+    # Whether actions stop at their spans. A linear policy would push far harder than any real one did.
+    saturates: bool = False
+
+    def __init__(self, encoding: Encoding, episodic: bool) -> None:
+        self.encoding, self.episodic = encoding, episodic
+        layout, scales, split = encoding.layout, encoding.scales, len(encoding.layout.observations)
+        state = self.state = Columns(layout.observations, scales[:split], laws=encoding.laws)
+        action = Columns(layout.actions, scales[split:-1])
+        # Rewards are simplest in their own units.
+        reward = Columns([layout.reward], [scales[-1].model_copy(update={"knee": None})])
+        change = Columns(layout.observations, scales[:split], changing=True, laws=encoding.laws)
+        ending = Columns([Column(name="terminated", kind="category", values=(0, 1))], [Scale()])
+        self._reward = Columns([layout.reward], scales[-1:])
+        self._action_spans = np.reshape([s.span or (-np.inf, np.inf) for s in scales[split:-1]], (-1, 2)).T
+        clock = [True] * episodic
+
+        def time(steps: Steps) -> np.ndarray:
+            return (2 * steps.time[:, None] / len(encoding.lengths) - 1)[:, : len(clock)]
+
+        def situation(steps: Steps) -> np.ndarray:
+            past = np.hstack([action.inputs(steps.last_action), reward.inputs(steps.last_reward)])
+            past = past * (steps.time[:, None] > 0) if episodic else past[:, :0]
+            return np.hstack([state.inputs(steps.state), past, time(steps)])
+
+        def choice(steps: Steps) -> np.ndarray:
+            return np.hstack([state.inputs(steps.state), action.inputs(steps.action)])
+
+        def outcome(steps: Steps) -> np.ndarray:
+            return np.hstack([state.inputs(steps.after), time(steps)])
+
+        def whole(steps: Steps) -> np.ndarray:
+            return np.hstack([steps.terminated, choice(steps), state.inputs(steps.after)])
+
+        def basis(interacting: list[bool], others: list[bool]) -> Basis:
+            return Basis(np.array(interacting + others, bool), len(interacting))
+
+        known, history = state.numeric + action.numeric, (action.numeric + reward.numeric) * episodic
+        self.policy = Part(action, situation, basis(state.numeric, history + clock))
+        self.dynamics = Part(change, choice, basis(known, []))
+        self.ending = Part(ending, outcome, basis(state.numeric, clock))
+        self.reward = Part(reward, whole, basis([False, *known, *state.numeric], []))
+
+    def expected(self, steps: Steps) -> np.ndarray:
+        """The next state with no noise, and with its classes as they were."""
+        columns, numbers = self.dynamics.columns, self.dynamics.numbers
+        values = numbers.mean(self.dynamics.inputs(steps)) if numbers else np.zeros((len(steps.state), 0))
+        classes = columns.codec.classes(torch.from_numpy(steps.state)).numpy().clip(0)
+        return columns.decode(values, classes, steps.state.astype(np.float64))
+
+    def blank(self, states: np.ndarray) -> Steps:
+        count = len(states)
+        actions = np.zeros((count, len(self.encoding.layout.actions)))
+        return Steps(states, np.zeros(count, np.int64), actions, np.zeros((count, 1)))
+
+    def marginal_scores(self, states: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+        """The numbers of the state and the reward, each from about -1 to 1."""
+        pairs = (self.state, states), (self._reward, rewards)
+        return np.hstack([columns.codec.scores(torch.from_numpy(raw)).numpy() for columns, raw in pairs])
+
+    def act(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
+        static = np.array([column.static for column in self.encoding.layout.actions], bool)
+        actions = self.policy.draw(steps, rng, self.temperature)
+        if self.saturates:
+            actions = actions.clip(*self._action_spans)
+        return np.where(static & (steps.time[:, None] > 0), steps.last_action, actions)
+
+    def proposals(
+        self, steps: Steps, value: Value, rng: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Actions as (row, proposal, column), and the values of the states that they lead to."""
+        tried = steps.take(np.arange(len(steps.time)).repeat(PROPOSALS))
+        tried.action = self.act(tried, rng)
+        values = value.features(self.state.inputs(self.expected(tried))) @ value.weights
+        return tried.action.reshape(len(steps.time), PROPOSALS, -1), values.reshape(-1, PROPOSALS)
+
+    def complete(self, steps: Steps, rng: np.random.Generator) -> Steps:
+        if self.value:
+            actions, values = self.proposals(steps, self.value, rng)
+            steps.action = actions[np.arange(len(values)), choose(softmax(values, 1), rng)]
+        else:
+            steps.action = self.act(steps, rng)
+        steps.after = self.dynamics.draw(steps, rng)
+        steps.terminated = self.ending.draw(steps, rng)
+        if self.exits:
+            scores = self.state.inputs(steps.after)
+            steps.terminated[np.any([own.passed(scores) for own in self.exits], 0)] = 1
+        steps.reward = self.reward.draw(steps, rng)
+        return steps
+
+    def rollouts(self, count: int, rng: np.random.Generator) -> Episodes:
+        """Episodes, or single transitions. An episode is truncated as the noisy lengths say."""
+        chances = np.array(self.encoding.lengths if self.episodic else [(0.0, 1.0)])
+        truncation = chances[:, 1] / chances.sum(1)[::-1].cumsum()[::-1]
+        truncation[-1] = 1
+        steps, going = self.blank(self.starts.draw(count, rng)), np.arange(count)
+        taken: list[tuple[np.ndarray, ...]] = []
+        for chance in truncation:
+            self.complete(steps, rng)
+            taken.append((going, steps.state, steps.action, steps.reward, steps.after, steps.terminated))
+            on = (steps.terminated[:, 0] == 0) & (rng.random(len(going)) >= chance)
+            going, steps = (
+                going[on],
+                Steps(steps.after[on], steps.time[on] + 1, steps.action[on], steps.reward[on]),
+            )
+            if not len(going):
+                break
+        episode, *arrays = (np.concatenate(column) for column in zip(*taken, strict=True))
+        order, lengths = np.argsort(episode, kind="stable"), np.bincount(episode)
+        state, action, reward, after, terminated = (array[order] for array in arrays)
+        ended = terminated[lengths.cumsum() - 1, 0] > 0
+        return Episodes(
+            self.encoding.layout, state, action, reward[:, 0], after, lengths, ended, np.ones_like(ended)
+        )

@@ -1,0 +1,1 @@
+"""The stored model: codecs, networks and EDM."""

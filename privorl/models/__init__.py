@@ -1,1 +1,0 @@
-"""Encoding, diffusion, curiosity, critic and rollout. No I/O and no privacy logic."""

@@ -1,0 +1,1 @@
+"""Draws from a model, which it never changes."""

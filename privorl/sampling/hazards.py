@@ -1,0 +1,57 @@
+"""Fits how often episodes end at each time, so that their lengths match the noisy histogram."""
+
+import torch
+from torch import Tensor
+
+from privorl.model.conditional import CONTINUES, TERMINATES
+from privorl.model.generator import Generator
+
+MOST_NUDGE = 8.0
+
+
+class HazardFit:
+    """Sets the model's hazard offsets at a time, from the logits of all the episodes that reach it."""
+
+    def __init__(self, model: Generator) -> None:
+        self.model, self.decisiveness = model, 0.0
+        self.targets = hazards(model.featurizer.encoding.lengths).to(model.featurizer.device)
+
+    def leave_room(self, ending: int, overruns: Tensor) -> None:
+        """At each time, this share of the steps that continue is made to end by the last time."""
+        continuing, own = self.targets[:, CONTINUES], self.targets[:, ending]
+        room = torch.minimum(continuing * overruns / (1 - overruns).clamp(min=1e-3), 0.999 * own)
+        continuing += room
+        own -= room
+
+    def __call__(self, time: int, logits: Tensor) -> None:
+        offsets = _match(logits, self.targets[time])
+        # The more the state decides whether an episode ends, the less may a noisy histogram overrule it.
+        spread = (logits[:, TERMINATES] - logits[:, CONTINUES]).std(correction=0)
+        self.decisiveness = max(self.decisiveness, float(spread))
+        if self.targets[time, CONTINUES] > 0:
+            centre, room = float(offsets[CONTINUES]), MOST_NUDGE / (1 + self.decisiveness)
+            offsets[TERMINATES].clamp_(centre - room, centre + room)
+        self.model.hazard_offsets[time] = offsets
+
+
+def hazards(lengths: tuple[tuple[float, float], ...]) -> Tensor:
+    """For each time, the chances that an episode still going continues, terminates and is truncated."""
+    ending = torch.tensor(lengths, dtype=torch.float64)
+    reaching = ending.sum(1).flip(0).cumsum(0).flip(0)
+    continuing = torch.cat([reaching[1:], reaching.new_zeros(1)])
+    return (torch.cat([continuing[:, None], ending], 1) / reaching[:, None]).float()
+
+
+def _match(logits: Tensor, target: Tensor) -> Tensor:
+    """Offsets under which the rows' mean probabilities are the target's, by proportional fitting."""
+    offsets = torch.zeros_like(target)
+    possible = target > 0
+    if possible.sum() > 1:
+        logits, wanted, found = logits[:, possible], target[possible], offsets[possible]
+        for _ in range(40):
+            correction = (wanted / (logits + found).softmax(-1).mean(0).clamp(min=1e-20)).log()
+            found += correction
+            if correction.abs().max() < 0.01:
+                break
+        offsets[possible] = found
+    return offsets
