@@ -29,7 +29,7 @@ from scoring.steps import Job
 from scoring.store import PUBLISHED, Release, Store, score_step
 
 from privorl.errors import InputError, PrivorlError
-from privorl.evaluation.agents import find_agent
+from privorl.evaluation.agents.training import find_agent
 
 RELEASES, QUICK_RELEASES = 5, 3
 REAL_SEEDS = 3

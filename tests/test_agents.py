@@ -9,10 +9,11 @@ from toy_world import LENGTH, Line, spec, walks
 
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.evaluation import fqe, learners
-from privorl.evaluation.agents import CONTINUOUS, DISCRETE, train, train_and_score
-from privorl.evaluation.environment import Simulator
-from privorl.evaluation.features import Features, action_codec, usable_steps
+from privorl.evaluation.agents import fqe, learners
+from privorl.evaluation.agents.actions import action_codec
+from privorl.evaluation.agents.simulator import Simulator
+from privorl.evaluation.agents.training import CONTINUOUS, DISCRETE, train, train_and_score
+from privorl.evaluation.features import Features, usable_steps
 
 
 @pytest.mark.parametrize(

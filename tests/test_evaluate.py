@@ -22,14 +22,15 @@ import privorl
 from privorl.cli.commands import app
 from privorl.data.layout import Column
 from privorl.errors import InputError, PrivorlError
-from privorl.evaluation import figures, learners
-from privorl.evaluation import utility as utilities
-from privorl.evaluation.environment import Simulator
-from privorl.evaluation.measures import measure
-from privorl.evaluation.report import render
-from privorl.evaluation.result import Evaluation
-from privorl.evaluation.share import is_precise, share_interval
-from privorl.evaluation.utility import SeedMean, Utility, by_fqe, in_simulator
+from privorl.evaluation.agents import learners
+from privorl.evaluation.agents import utility as utilities
+from privorl.evaluation.agents.share import is_precise, share_interval
+from privorl.evaluation.agents.simulator import Simulator
+from privorl.evaluation.agents.utility import SeedMean, Utility, by_fqe, in_simulator
+from privorl.evaluation.comparisons.measures import measure
+from privorl.evaluation.report import plots
+from privorl.evaluation.report.page import render
+from privorl.evaluation.report.result import Evaluation
 from privorl.tasks import cache_folder
 
 HOSTILE = "$\\x$<script>价"
@@ -39,7 +40,7 @@ QUICK = {"agents": ["bc"], "seeds": 1, "updates": 5, "whole_episodes": True}
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    monkeypatch.setattr(figures, "TSNE_POINTS", 20)
+    monkeypatch.setattr(plots, "TSNE_POINTS", 20)
     monkeypatch.setattr(learners, "BATCH", 64)
 
 
@@ -57,7 +58,7 @@ def test_the_interval_is_students():
 
 
 def test_the_ends_of_a_shares_interval_are_where_a_paired_t_test_turns(monkeypatch):
-    monkeypatch.setattr("privorl.evaluation.share.UNSEEN_STRAY", 0)
+    monkeypatch.setattr("privorl.evaluation.agents.share.UNSEEN_STRAY", 0)
     synthetic, real = np.array([41.0, 60, 52, 70]), np.array([80.0, 95, 77, 99])
     for end in share_interval(synthetic, real):
         assert stats.ttest_rel(synthetic, end * real).pvalue == pytest.approx(0.05)
@@ -113,7 +114,9 @@ def test_seeds_are_added_until_the_share_is_precise_or_the_time_is_up(monkeypatc
 
 
 def test_a_share_is_given_only_with_an_interval_that_tells_good_from_bad(monkeypatch):
-    monkeypatch.setattr("privorl.evaluation.report.draw", lambda *_: {"returns": figures.Picture("", "", "")})
+    monkeypatch.setattr(
+        "privorl.evaluation.report.page.draw", lambda *_: {"returns": plots.Picture("", "", "")}
+    )
     for spread, seeds, told in (1, 6, True), (25, 4, False), (0, 1, False):
         result = scripted(monkeypatch, spread, seeds=seeds)
         stored = result.to_dict()["utility"]["agents"][0]
@@ -154,7 +157,7 @@ def test_only_the_same_real_data_and_settings_are_recalled_and_the_real_data_nev
 def test_workers_start_from_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os\n"
-        "from privorl.evaluation.trials import Trial, run_all\n"
+        "from privorl.evaluation.agents.trials import Trial, run_all\n"
         "print(os.getpid() in run_all([Trial(os.getpid), Trial(os.getpid)]))\n"
     )
     if len(os.sched_getaffinity(0)) < 2 if hasattr(os, "sched_getaffinity") else os.cpu_count() < 2:
@@ -213,7 +216,7 @@ def test_decision_transformer_is_refused_where_it_cannot_work():
 
 def test_the_reward_is_drawn_over_the_columns_that_decide_it():
     data = walks(100)
-    picture = figures.draw(Utility(None), data, walks(100, 1), None, True)["rewards"]
+    picture = plots.draw(Utility(None), data, walks(100, 1), None, True)["rewards"]
     texts = set(ElementTree.fromstring(base64.b64decode(picture.address.partition(",")[2])).itertext())
     assert {"x", "move", "real", "synthetic", "synthetic minus real"} <= texts and "noise" not in texts
 
@@ -271,7 +274,7 @@ def test_a_run_is_evaluated_with_no_other_argument_and_only_owner_changes(table_
 
 
 def test_no_agents_gives_the_rest_of_the_report(table_run, monkeypatch):
-    monkeypatch.setattr("privorl.evaluation.utility.run_all", None)
+    monkeypatch.setattr("privorl.evaluation.agents.utility.run_all", None)
     done = CliRunner().invoke(app, ["evaluate", str(table_run.path), "--no-agents", "--json"])
     stored = json.loads(done.stdout)
     assert stored["utility"]["agents"] == [] and stored["verdict"][0] == stored["findings"][0]["text"]

@@ -9,11 +9,11 @@ from toy_world import LENGTH, walks
 
 from privorl.data.episodes import Episodes, as_transitions
 from privorl.data.layout import Column, Layout
-from privorl.evaluation.fidelity import correlation, marginal
-from privorl.evaluation.measures import DEFINITIONS, measure
-from privorl.evaluation.probes import halves
-from privorl.evaluation.result import Evaluation
-from privorl.evaluation.utility import Utility
+from privorl.evaluation.agents.utility import Utility
+from privorl.evaluation.comparisons.fidelity import correlation, marginal
+from privorl.evaluation.comparisons.measures import DEFINITIONS, measure
+from privorl.evaluation.comparisons.probes import halves
+from privorl.evaluation.report.result import Evaluation
 
 
 def measured(real, synthetic, whole_episodes=True):

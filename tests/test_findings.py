@@ -11,8 +11,8 @@ from toy_panel import SCHEMA, judge, panel
 from toy_world import walks
 
 import privorl
-from privorl.evaluation import estimates
-from privorl.evaluation.measures import measure
+from privorl.evaluation.comparisons import estimates
+from privorl.evaluation.comparisons.measures import measure
 
 
 def pick(result, kind, outcome, by=None, **facts):

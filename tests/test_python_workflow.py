@@ -22,9 +22,9 @@ import privorl
 from privorl.cli.commands import app
 from privorl.data.layout import Column, Layout
 from privorl.errors import InputError
-from privorl.evaluation.agents import find_agent, train
+from privorl.evaluation.agents.policy import TrainedPolicy
+from privorl.evaluation.agents.training import find_agent, train
 from privorl.evaluation.forecast import resized
-from privorl.evaluation.policy import TrainedPolicy
 from privorl.runtime.progress import progress
 from privorl.runtime.quiet import import_d3rlpy
 

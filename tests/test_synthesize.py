@@ -14,7 +14,7 @@ from minari.data_collector import EpisodeBuffer
 
 import privorl
 from privorl.config import make_config
-from privorl.evaluation.agents import train
+from privorl.evaluation.agents.training import train
 from privorl.run.ledger import default_ledger
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -65,7 +65,7 @@ def test_dict_and_discrete_spaces_come_back_in_plain_minari_and_sample_draws_mor
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_the_kitchen_config_runs_on_data_with_the_real_spaces(tmp_path):
-    from privorl.evaluation.environment import make_env
+    from privorl.evaluation.agents.simulator import make_env
 
     env = make_env("FrankaKitchen-v1")
     for name in ("partial", "complete"):

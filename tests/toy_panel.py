@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 
 import privorl
-from privorl.evaluation.comparisons import compare
+from privorl.evaluation.agents.utility import Utility
+from privorl.evaluation.comparisons.rows import compare
 from privorl.evaluation.frame import frames
 from privorl.evaluation.laws import broken_laws
-from privorl.evaluation.result import Evaluation
-from privorl.evaluation.utility import Utility
+from privorl.evaluation.report.result import Evaluation
 
 YEARS = [70, 71, 72, 73, 75, 77, 78, 80]
 SCHEMA = {

@@ -16,15 +16,15 @@ from privorl.data.fingerprint import matches
 from privorl.data.options import Options
 from privorl.data.rules import first_steps_meet, parse_rule, with_own_times
 from privorl.errors import InputError
-from privorl.evaluation.comparisons import compare
-from privorl.evaluation.environment import Simulator
+from privorl.evaluation.agents.simulator import Simulator
+from privorl.evaluation.agents.utility import Utility, by_fqe, in_simulator
+from privorl.evaluation.comparisons.measures import measure
+from privorl.evaluation.comparisons.rows import compare
 from privorl.evaluation.frame import frames
 from privorl.evaluation.laws import broken_laws
-from privorl.evaluation.measures import measure
-from privorl.evaluation.report import render, write_report
-from privorl.evaluation.result import Evaluation
-from privorl.evaluation.side_by_side import distinct_runs, side_by_side
-from privorl.evaluation.utility import Utility, by_fqe, in_simulator
+from privorl.evaluation.report.page import render, write_report
+from privorl.evaluation.report.result import Evaluation
+from privorl.evaluation.report.side_by_side import distinct_runs, side_by_side
 from privorl.formats.table import is_table
 from privorl.formats.table.text import show
 from privorl.release.label import MODEL

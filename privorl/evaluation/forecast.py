@@ -19,10 +19,10 @@ from privorl.data.episodes import Episodes, as_transitions
 from privorl.data.limits import check_size
 from privorl.data.options import Options
 from privorl.errors import InputError
-from privorl.evaluation import fidelity
-from privorl.evaluation.agents import find_agent
+from privorl.evaluation.agents.training import find_agent
+from privorl.evaluation.agents.utility import by_fqe, in_simulator
+from privorl.evaluation.comparisons import fidelity
 from privorl.evaluation.evaluate import NO_ENV, check_counts, find_simulator
-from privorl.evaluation.utility import by_fqe, in_simulator
 from privorl.privacy.plan import Unit
 from privorl.privacy.units import Units
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, attack_curve

@@ -10,8 +10,7 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.data.rules import row_times
 from privorl.data.times import DAY, moments
-from privorl.evaluation.features import has_reward
-from privorl.evaluation.fidelity import subsample
+from privorl.evaluation.features import has_reward, subsample
 
 MAX_ROWS = 60_000
 MAX_CELLS = 1_500_000

@@ -3,8 +3,8 @@
 from functools import cache
 
 from privorl.data.episodes import Episodes
-from privorl.evaluation.agents import train_and_score
-from privorl.evaluation.environment import Simulator
+from privorl.evaluation.agents.simulator import Simulator
+from privorl.evaluation.agents.training import train_and_score
 from scoring.cells import SAMPLE_LOGS, real_data
 
 # Raise it with any change to how agents are trained or played. Stored scores are then redone.

@@ -5,10 +5,10 @@ import argparse
 import numpy as np
 
 from privorl.data.episodes import Episodes
-from privorl.evaluation import fqe
-from privorl.evaluation.agents import train
-from privorl.evaluation.environment import Policy, Simulator
-from privorl.evaluation.utility import DISCOUNT
+from privorl.evaluation.agents import fqe
+from privorl.evaluation.agents.simulator import Policy, Simulator
+from privorl.evaluation.agents.training import train
+from privorl.evaluation.agents.utility import DISCOUNT
 from privorl.tasks import collect
 from privorl.tasks.maze import MazeEnv
 

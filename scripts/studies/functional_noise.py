@@ -16,8 +16,8 @@ from scipy.optimize import brentq
 from scipy.signal import lfilter
 
 import privorl
-from privorl.evaluation.agents import train_and_score
-from privorl.evaluation.environment import Simulator
+from privorl.evaluation.agents.simulator import Simulator
+from privorl.evaluation.agents.training import train_and_score
 from studies.results import record, recorded
 
 LENGTH, EPISODES, SEEDS, DELTA = 50, 1000, 3, 1e-6

@@ -14,7 +14,7 @@ from benchmark_speed import peak_megabytes
 from scoring import ROOT
 
 import privorl
-from privorl.evaluation import fidelity
+from privorl.evaluation.comparisons import fidelity
 from privorl.formats.flat.write import TransitionWriter
 from privorl.formats.minari.write import MinariWriter
 from privorl.model.generator import Featurizer, Generator

@@ -23,7 +23,7 @@ from scoring.panels import PANELS
 
 import privorl
 from privorl.data.options import Options
-from privorl.evaluation import fidelity
+from privorl.evaluation.comparisons import fidelity
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.selection import Count, fixed_steps
 from privorl.run.job import prepare

@@ -11,7 +11,7 @@ from scoring import ROOT
 
 import privorl
 from privorl.data.episodes import Episodes
-from privorl.evaluation.fidelity import marginal
+from privorl.evaluation.comparisons.fidelity import marginal
 
 SCHEMAS = ROOT / "configs" / "schemas"
 FILES = {"tuna": "tuna/Tuna.csv", "pbcseq": "pbcseq/pbcseq.csv"}

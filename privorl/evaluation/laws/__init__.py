@@ -8,7 +8,7 @@ from scipy import special
 
 from privorl.data.rules import parse_rule
 from privorl.errors import InputError
-from privorl.evaluation.estimates import totals
+from privorl.evaluation.comparisons.estimates import totals
 from privorl.evaluation.frame import Frame
 from privorl.evaluation.laws.candidate import DIRTY, MIN_ROWS, Candidate, Kind, toml_line
 from privorl.evaluation.laws.columns import changes, orders, ranges

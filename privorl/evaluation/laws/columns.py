@@ -6,8 +6,8 @@ from itertools import permutations
 
 import numpy as np
 
-from privorl.evaluation.estimates import totals
-from privorl.evaluation.fidelity import subsample
+from privorl.evaluation.comparisons.estimates import totals
+from privorl.evaluation.features import subsample
 from privorl.evaluation.frame import Frame
 from privorl.evaluation.laws.candidate import (
     DIRTY,

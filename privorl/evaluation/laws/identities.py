@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from privorl.evaluation.fidelity import subsample
+from privorl.evaluation.features import subsample
 from privorl.evaluation.frame import Frame, Variable
 from privorl.evaluation.laws.candidate import (
     DIRTY,

@@ -3,8 +3,10 @@
 import numpy as np
 import torch
 
-from privorl.evaluation.features import DiscreteActions, TrainingSet, moments
-from privorl.evaluation.learners import build, d3rlpy, decaying_adam, encoder
+from privorl.evaluation.agents.actions import DiscreteActions
+from privorl.evaluation.agents.inputs import TrainingSet
+from privorl.evaluation.agents.learners import build, d3rlpy, decaying_adam, encoder
+from privorl.evaluation.features import moments
 
 CONTEXT = 8
 BATCH = 64

@@ -35,7 +35,8 @@ def _memory() -> Any:
 
 
 def run_all(trials: list[Trial], parallel: bool = True, title: str = "Training agents") -> list[float]:
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    folder = Path(__file__).parent
+    sources = [path.read_bytes() for path in (*sorted(folder.glob("*.py")), folder.parent / "features.py")]
     code, remembered = joblib.hash([version("d3rlpy"), version("torch"), sources]), _memory()
     known = sum(t.key is not None and remembered.check_call_in_cache(t.key, code, t.run) for t in trials)
     if known:

@@ -13,7 +13,9 @@ from torch import Tensor
 
 from privorl.data.layout import Column, Layout
 from privorl.errors import InputError
-from privorl.evaluation.features import MAX_FEATURE, Actor, DiscreteActions
+from privorl.evaluation.agents.actions import DiscreteActions
+from privorl.evaluation.agents.inputs import Actor
+from privorl.evaluation.features import MAX_FEATURE
 from privorl.runtime.files import creating, expanded
 from privorl.runtime.quiet import silenced
 

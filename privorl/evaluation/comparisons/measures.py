@@ -8,11 +8,16 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from privorl.data.episodes import Episodes
+from privorl.evaluation.comparisons.fidelity import correlation, ks_complement, marginal
+from privorl.evaluation.comparisons.misleading import (
+    Scores,
+    ending_faults,
+    rewards_beyond,
+    tail_reward_errors,
+)
+from privorl.evaluation.comparisons.probes import MIN_ROWS, NOT_MEASURED, Probes, halves
 from privorl.evaluation.features import has_reward
-from privorl.evaluation.fidelity import correlation, ks_complement, marginal
 from privorl.evaluation.frame import ending_name
-from privorl.evaluation.misleading import Scores, ending_faults, rewards_beyond, tail_reward_errors
-from privorl.evaluation.probes import MIN_ROWS, NOT_MEASURED, Probes, halves
 
 # A classifier whose AUC is less than this above real against real has no lead to explain.
 LEAST_AUC_LEAD = 0.05

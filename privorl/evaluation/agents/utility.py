@@ -14,12 +14,12 @@ from privorl.data.episodes import Episodes
 from privorl.data.fingerprint import fingerprint
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.evaluation import fqe
-from privorl.evaluation.agents import Agent, discount_for, find_agent, train, train_and_score
-from privorl.evaluation.environment import Policy, Simulator
+from privorl.evaluation.agents import fqe
+from privorl.evaluation.agents.share import CONFIDENCE, Interval, is_precise, is_undecided, share_interval
+from privorl.evaluation.agents.simulator import Policy, Simulator
+from privorl.evaluation.agents.training import Agent, discount_for, find_agent, train, train_and_score
+from privorl.evaluation.agents.trials import Trial, run_all
 from privorl.evaluation.features import has_reward, usable_steps
-from privorl.evaluation.share import CONFIDENCE, Interval, is_precise, is_undecided, share_interval
-from privorl.evaluation.trials import Trial, run_all
 from privorl.runtime.progress import say
 
 # Without --seeds, each agent starts with this many. It gets more until its share is precise, or a limit.

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from sklearn.tree import DecisionTreeRegressor
 
-from privorl.evaluation import direct
-from privorl.evaluation.adam import FlatAdam
-from privorl.evaluation.environment import Policy
-from privorl.evaluation.features import Actor, TrainingSet, moments
-from privorl.evaluation.fidelity import subsample
+from privorl.evaluation.agents import gradients
+from privorl.evaluation.agents.adam import FlatAdam
+from privorl.evaluation.agents.inputs import Actor, TrainingSet
+from privorl.evaluation.agents.simulator import Policy
+from privorl.evaluation.features import moments, subsample
 from privorl.runtime.quiet import import_d3rlpy
 
 if TYPE_CHECKING:
@@ -152,7 +152,7 @@ def streamline(impl: Any) -> None:
         # d3rlpy walks each network twice an update to switch modes, and these behave alike in both.
         network.train = lambda mode=True, network=network: network
     if isinstance(impl, algos.qlearning.torch.DiscreteCQLImpl):
-        impl.inner_update = direct.DiscreteCql(impl)
+        impl.inner_update = gradients.DiscreteCql(impl)
     if not hasattr(impl, "update_critic_target"):
         return
     targets, sources = (
@@ -162,7 +162,7 @@ def streamline(impl: Any) -> None:
     impl.modules.targ_q_funcs.requires_grad_(False)
     impl.update_critic_target = partial(torch._foreach_lerp_, targets, sources, TAU)
     if isinstance(impl, algos.qlearning.torch.IQLImpl):
-        impl.inner_update = direct.Iql(impl)
+        impl.inner_update = gradients.Iql(impl)
 
 
 def scaled_rewards(rewards: np.ndarray, terminals: np.ndarray, discount: float) -> np.ndarray:

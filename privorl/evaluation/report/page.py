@@ -4,10 +4,10 @@ import jinja2
 
 from privorl.data.episodes import Episodes
 from privorl.errors import PrivorlError
-from privorl.evaluation.comparisons import MATTERS, Comparison
-from privorl.evaluation.figures import draw
-from privorl.evaluation.findings import leading, number, percent
-from privorl.evaluation.result import PASTE, WARNING, Evaluation, share_cell, with_interval
+from privorl.evaluation.comparisons.rows import MATTERS, Comparison
+from privorl.evaluation.report.findings import leading, number, percent
+from privorl.evaluation.report.plots import draw
+from privorl.evaluation.report.result import PASTE, WARNING, Evaluation, share_cell, with_interval
 from privorl.run.folder import Run
 from privorl.runtime.files import write_whole
 
@@ -43,7 +43,7 @@ def render(
     result: Evaluation, title: str, real: Episodes, synthetic: Episodes, public_only: Episodes | None
 ) -> str:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("privorl.evaluation", "."),
+        loader=jinja2.PackageLoader("privorl.evaluation.report", "."),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -51,7 +51,7 @@ def render(
     templates.filters |= {"number": number, "percent": percent, "with_interval": with_interval, "bars": _bars}
     templates.filters["share_cell"] = share_cell
     pictures = draw(result.utility, real, synthetic, public_only, result.level == "trajectory")
-    return templates.get_template("report.html.jinja").render(
+    return templates.get_template("page.html.jinja").render(
         title=title,
         result=result,
         utility=result.utility,

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from privorl.evaluation.comparisons import Comparison, Term
+from privorl.evaluation.comparisons.measures import Measure
+from privorl.evaluation.comparisons.rows import Comparison, Term
 from privorl.evaluation.laws import Law
-from privorl.evaluation.measures import Measure
 from privorl.formats.table.text import show
 
 # The most findings of each topic in a verdict, so that one kind of fault cannot hide another.

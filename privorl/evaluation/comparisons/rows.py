@@ -6,8 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from privorl.evaluation import estimates
-from privorl.evaluation.estimates import Estimate
+from privorl.evaluation.comparisons import estimates
+from privorl.evaluation.comparisons.estimates import Estimate
 from privorl.evaluation.features import Features, common_values, moments
 from privorl.evaluation.frame import Frame
 

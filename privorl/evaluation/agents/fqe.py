@@ -14,11 +14,11 @@ from torch import nn
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout
-from privorl.evaluation.adam import FlatAdam
-from privorl.evaluation.direct import Mlp
-from privorl.evaluation.environment import Policy
+from privorl.evaluation.agents.adam import FlatAdam
+from privorl.evaluation.agents.gradients import Mlp
+from privorl.evaluation.agents.simulator import Policy
+from privorl.evaluation.agents.threads import one_fast_thread
 from privorl.evaluation.features import Features, moments
-from privorl.evaluation.threads import one_fast_thread
 
 UPDATES = 4000
 BATCH = 256

@@ -11,9 +11,11 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.evaluation.environment import EPISODES, Policy, Simulator
-from privorl.evaluation.features import TrainingSet, is_discrete, usable_steps
-from privorl.evaluation.threads import one_fast_thread
+from privorl.evaluation.agents.actions import is_discrete
+from privorl.evaluation.agents.inputs import TrainingSet
+from privorl.evaluation.agents.simulator import EPISODES, Policy, Simulator
+from privorl.evaluation.agents.threads import one_fast_thread
+from privorl.evaluation.features import usable_steps
 
 # Of a score's episodes, each late checkpoint plays this many, and the final policy plays the rest.
 CHECKPOINT_EPISODES = 10
@@ -57,7 +59,7 @@ def find_agent(name: Any, actions: Sequence[Column]) -> Agent:
     if isinstance(name, Agent):
         return name
     if not isinstance(name, str | None):
-        from privorl.evaluation.custom import describe
+        from privorl.evaluation.agents.custom import describe
 
         title, needs_episodes = describe(name, is_discrete(actions))
         return Agent(title, "custom:fit", needs_episodes=needs_episodes, config=name)

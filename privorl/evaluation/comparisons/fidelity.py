@@ -4,6 +4,7 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
+from privorl.evaluation.features import subsample
 
 # Enough for an error of about 0.003 in either score.
 MAX_ROWS = 200_000
@@ -21,13 +22,6 @@ def step_table(data: Episodes) -> np.ndarray:
     following = data.next_observations[rows]
     following[data.at_ends(~data.has_final)[rows]] = np.nan
     return np.column_stack([data.observations[rows], data.actions[rows], data.rewards[rows], following])
-
-
-def subsample(count: int, limit: int, seed: int = 0) -> np.ndarray:
-    """At most `limit` rising indices below `count`."""
-    if count <= limit:
-        return np.arange(count)
-    return np.sort(np.random.default_rng(seed).choice(count, limit, replace=False))
 
 
 def ks_complement(real: np.ndarray, synthetic: np.ndarray) -> float:

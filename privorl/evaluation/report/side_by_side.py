@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from privorl.errors import InputError
-from privorl.evaluation.findings import leading
-from privorl.evaluation.measures import DEFINITIONS
-from privorl.evaluation.report import write_report
-from privorl.evaluation.result import WARNING, Evaluation, share_cell, with_interval
+from privorl.evaluation.comparisons.measures import DEFINITIONS
+from privorl.evaluation.report.findings import leading
+from privorl.evaluation.report.page import write_report
+from privorl.evaluation.report.result import WARNING, Evaluation, share_cell, with_interval
 from privorl.release.markup import printable
 from privorl.run.folder import Run
 from privorl.runtime.files import resolved

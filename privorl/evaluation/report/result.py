@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privorl.errors import InputError
-from privorl.evaluation.agents import letters
-from privorl.evaluation.comparisons import Comparison
-from privorl.evaluation.estimates import Estimate
-from privorl.evaluation.features import Actor
-from privorl.evaluation.findings import Finding, find, leading, listed, number, percent
+from privorl.evaluation.agents.inputs import Actor
+from privorl.evaluation.agents.share import Interval
+from privorl.evaluation.agents.training import letters
+from privorl.evaluation.agents.utility import AgentResult, Recipe, SeedMean, Utility
+from privorl.evaluation.comparisons.estimates import Estimate
+from privorl.evaluation.comparisons.measures import Measure
+from privorl.evaluation.comparisons.rows import Comparison
 from privorl.evaluation.laws import Law
-from privorl.evaluation.measures import Measure
-from privorl.evaluation.share import Interval
-from privorl.evaluation.utility import AgentResult, Recipe, SeedMean, Utility
+from privorl.evaluation.report.findings import Finding, find, leading, listed, number, percent
 from privorl.formats.table.text import show
 from privorl.runtime.notebook import Shown
 
 if TYPE_CHECKING:
-    from privorl.evaluation.policy import TrainedPolicy
+    from privorl.evaluation.agents.policy import TrainedPolicy
 
 FORMAT = 1
 WARNING = "Not private: these results come straight from the real data. Do not publish them with the release."
@@ -85,7 +85,7 @@ class Evaluation(Shown):
 
         It has the release's guarantee. Training is repeated from the seed, so it takes some seconds.
         """
-        from privorl.evaluation.policy import TrainedPolicy
+        from privorl.evaluation.agents.policy import TrainedPolicy
 
         if self.recipe is None:
             raise InputError(f"No agent was trained, so there is no policy. {self.utility.skipped}")

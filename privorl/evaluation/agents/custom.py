@@ -8,10 +8,11 @@ import numpy as np
 
 from privorl.data.layout import Column, Layout, numbers
 from privorl.errors import InputError
-from privorl.evaluation.environment import Policy
-from privorl.evaluation.features import Actor, DiscreteActions, TrainingSet
-from privorl.evaluation.learners import d3rlpy
-from privorl.evaluation.transformer import TARGET_QUANTILE
+from privorl.evaluation.agents.actions import DiscreteActions
+from privorl.evaluation.agents.inputs import Actor, TrainingSet
+from privorl.evaluation.agents.learners import d3rlpy
+from privorl.evaluation.agents.simulator import Policy
+from privorl.evaluation.agents.transformer import TARGET_QUANTILE
 from privorl.runtime.quiet import silenced
 
 _TRANSFORMER = d3rlpy.algos.TransformerConfig

@@ -1,0 +1,1 @@
+"""The same statistics of the real and the synthetic data. No agent is involved."""

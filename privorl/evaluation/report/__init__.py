@@ -1,0 +1,1 @@
+"""The results as a verdict, as JSON and as a page with plots."""
