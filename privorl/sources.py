@@ -13,7 +13,6 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.data.limits import check_values
 from privorl.data.options import Options
-from privorl.data.schema import read_schema
 from privorl.errors import InputError
 from privorl.formats.archives import reading
 from privorl.formats.environment import with_environment
@@ -23,6 +22,7 @@ from privorl.formats.keys import NONE
 from privorl.formats.minari import local_store
 from privorl.formats.saving import check_target, save
 from privorl.formats.unread import person_doubt, possible_people
+from privorl.rules import checked_schema
 from privorl.runtime.files import expanded, resolved
 
 __all__ = ["check_target", "inspect", "is_several", "load", "read", "save"]
@@ -129,7 +129,7 @@ def _read_several(data: Sequence[Any], schema: Any, options: Options) -> Episode
 
         found = [_find(x) if path else x for x, path in zip(data, named, strict=True)]
         if all(table.is_table(x) if isinstance(x, Path) else hasattr(x, "columns") for x in found):
-            episodes = table.read_table(found, read_schema(schema))
+            episodes = table.read_table(found, checked_schema(schema))
             return episodes if options.env is None else with_environment(episodes, options.env)
     return join([_read(part, schema, options) for part in data], names)
 

@@ -9,7 +9,8 @@ import pytest
 import toy
 
 import privorl
-from privorl.data.rules import episode_rows, parse_rule
+from privorl.config import Config
+from privorl.data.rows import episode_rows
 from privorl.data.schema import validate
 from privorl.formats.table import to_frame
 from privorl.method.calibration import measure
@@ -17,6 +18,8 @@ from privorl.method.pool import Pool
 from privorl.method.rules import find_rules
 from privorl.model.encoding import Encoding, Scale
 from privorl.privacy.curator import Curator
+from privorl.release.model import ModelCard
+from privorl.rules import parse_rule
 from privorl.sampling.calibration import pick
 from privorl.sources import load
 
@@ -129,7 +132,7 @@ def test_a_strangers_model_cannot_hold_rules_that_would_stall_sampling():
     long, tiny = " and ".join(["age * born == 17"] * 50), {"step": 1e-320}
     for found in ({"rules": (long,)}, {"rules": ("age > 0",) * 65}, {"times": tiny}):
         with pytest.raises(ValueError, match=r"too long|at most 64|out of range"):
-            Encoding(**fields, **found)
+            ModelCard(encoding=Encoding(**fields, **found), config=Config(), warnings=())
 
 
 class Stop(Exception):

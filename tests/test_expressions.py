@@ -13,13 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import ExpressionError, Rows, Scope, evaluate, variable
-from privorl.data.expressions.conflicts import Domain, conflict
 from privorl.data.layout import Column, Layout, numbers
-from privorl.data.rules import episode_rows, named_rows, parse_rule
-from privorl.data.schema import read_schema
+from privorl.data.rows import Rows, episode_rows, named_rows
 from privorl.data.times import TimeGrid, days
 from privorl.errors import InputError
+from privorl.rules import ExpressionError, Scope, checked_schema, evaluate, parse_rule, variable
+from privorl.rules.conflicts import Domain, conflict
 
 SEEDED = settings(derandomize=True, deadline=None, database=None, max_examples=150)
 WARDS = ("east", "west wing", "O'Hare")
@@ -304,14 +303,14 @@ COLUMNS = {
 )
 def test_impossible_rules_are_refused_by_name(rules):
     with pytest.raises(InputError, match="no row with values can meet") as error:
-        read_schema(COLUMNS | {"rules": ["x != 7", *rules]})
+        checked_schema(COLUMNS | {"rules": ["x != 7", *rules]})
     assert all(rule in str(error.value) for rule in rules) and "x != 7" not in str(error.value)
 
 
 def test_narrow_rules_are_accepted():
     rules = ["x == y * share + 0.1", "0 < share < 1e-12", "abs(year - born - age) <= 0", "x * x == 2"]
     rules += ["x == 0.1 + 0.2 or dose == 40", "missing(age) or age == 47", "y > previous(y)"]
-    assert read_schema(COLUMNS | {"rules": rules}).rules == tuple(rules)
+    assert checked_schema(COLUMNS | {"rules": rules}).rules == tuple(rules)
 
 
 @pytest.mark.parametrize(

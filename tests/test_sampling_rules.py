@@ -5,13 +5,13 @@ import toy
 from pydantic import ValidationError
 from toy_cohort import SCALES, drawn, model
 
-from privorl.data.rules import breaches, parse_rule
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
 from privorl.model.discriminator import Discriminator
 from privorl.model.encoding import Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
+from privorl.rules import breaches, parse_rule
 from privorl.sampling.exchange import exchange
 from privorl.sampling.rollout import sample, unfiltered
 from privorl.sampling.rows import Draft, RowFormat

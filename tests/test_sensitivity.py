@@ -20,10 +20,10 @@ from hypothesis import strategies as st
 import privorl
 from privorl.config import DENOISERS, Config
 from privorl.data.layout import numbers
+from privorl.data.rows import row_columns
 from privorl.data.schema import validate
 from privorl.method import pipeline, warm_start
 from privorl.method.encoding.locating import locate
-from privorl.method.encoding.scales import raw_columns
 from privorl.method.pool import Pool
 from privorl.model.optimiser import Optimiser
 from privorl.model.random import Seeded
@@ -203,7 +203,7 @@ def test_one_unit_moves_every_sum_that_locates_a_column_by_at_most_its_sensitivi
         return ask(name, query, *rest)
 
     curator.sum = checked
-    locate(Pool(curator, "ranges"), lambda chunk, _: raw_columns(chunk), [0, 1, 5])
+    locate(Pool(curator, "ranges"), lambda chunk, _: row_columns(chunk), [0, 1, 5])
     assert kinds == {Histograms, Products}
 
 

@@ -7,9 +7,9 @@ from test_sampling_rules import LAWS, wary
 from toy_cohort import drawn, model, release, table
 
 import privorl
-from privorl.data.rules import parse_rule
 from privorl.errors import InputError
 from privorl.release.card import render_card
+from privorl.rules import parse_rule
 from privorl.run.folder import Run
 
 # Each rule, and the same in pandas.

@@ -21,6 +21,7 @@ from privorl.data.schema import Schema, read_schema
 from privorl.errors import InputError
 from privorl.formats.table import TableWriter, read_written
 from privorl.release.write import write_release
+from privorl.rules import checked_schema
 from privorl.sources import inspect
 
 TABLE = """\
@@ -108,7 +109,7 @@ def test_the_new_keys_survive_storage_and_are_absent_when_unused(files):
 )
 def test_a_faulty_declaration_is_named(keys, message):
     with pytest.raises(InputError, match=message):
-        read_schema(PLAIN | keys)
+        checked_schema(PLAIN | keys)
 
 
 def test_a_rule_must_fit_the_type_of_time_that_the_table_has():

@@ -61,7 +61,7 @@ def table(people=40, seed=0):
 
 def model(level="trajectory", schema=None, config=None, **found):
     """With random weights, which keep no rule of their own accord."""
-    # Not through read_schema, which would refuse the impossible rules that some tests need.
+    # Not through checked_schema, which would refuse the impossible rules that some tests need.
     layout = load(table(), validate(SCHEMA | (schema or {}))).layout
     scales = tuple(SCALES.get(column.name, Scale()) for column in layout.columns)
     encoding = Encoding(layout=layout, scales=scales, **{"lengths": ((0.025, 0.1),) * 8} | found)

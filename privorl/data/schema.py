@@ -18,8 +18,6 @@ from pydantic import (
 )
 
 from privorl.data.about import About
-from privorl.data.expressions import ExpressionError, Node, Scope, quote, variable
-from privorl.data.expressions.conflicts import Domain, conflict
 from privorl.data.keys import Keys, Text
 from privorl.data.times import DAY, Bound, TimeGrid
 from privorl.errors import InputError
@@ -224,18 +222,6 @@ class Schema(Keys, frozen=True):
             found[self.time] = self.time_description
         return {name: text for name, text in found.items() if text}
 
-    def scope(self) -> Scope:
-        """The names that rules and derived columns may use."""
-        columns = {name: _variable(name, entry) for name, entry in self.entries.items()}
-        if self.reward is not None:
-            columns[self.reward.column] = variable(self.reward.column, self.reward.type)
-        if self.time is not None:
-            columns[self.time] = variable(self.time, self.time_type or "time")
-        columns |= {name: variable(name, "flag") for name in (self.terminated, self.truncated) if name}
-        reason = "is an id, and synthetic rows get new ones. Leave it out"
-        ids = {name: reason for name in (self.person, self.episode) if name}
-        return Scope(columns, {name: entry.expression for name, entry in self.derived.items()}, ids)
-
     @model_validator(mode="before")
     @classmethod
     def _not_newer(cls, data: Any) -> Any:
@@ -321,17 +307,9 @@ class Schema(Keys, frozen=True):
         return self
 
     @model_validator(mode="after")
-    def _expressions_fit(self) -> Self:
+    def _derived_are_named(self) -> Self:
         if not all(name.strip() for name in self.derived):
             raise ValueError("a derived column has a blank name. Name it")
-        scope = self.scope()
-        scope.derived()
-        for text in self.rules:
-            try:
-                if not scope.condition(text).columns:
-                    raise ExpressionError("it names no column. A name goes without quotes, or in `backticks`")
-            except ExpressionError as error:
-                raise ValueError(f"rule {quote(text)}: {error}") from None
         return self
 
 
@@ -361,24 +339,14 @@ def _time_type(grid: Mapping[str, Any], declared: Any) -> Any:
     return declared or next(iter(types), None)
 
 
-def _variable(name: str, entry: Entry) -> Node:
-    if entry.type == "boolean":
-        return variable(name, "flag", (False, True))
-    if (entry.type, entry.min, entry.max) == ("integer", 0, 1):
-        return variable(name, "flag")
-    return variable(name, "label" if entry.type == "category" else entry.type, entry.values)
-
-
 def read_schema(schema: str | os.PathLike[str] | Mapping[str, Any] | Schema) -> Schema:
-    """Takes a TOML file, the same keys in a dict, or a Schema."""
+    """Takes a TOML file, the same keys in a dict, or a Schema. `checked_schema` also checks its rules."""
     if isinstance(schema, Schema):
         return schema
     place, keys = (
         ("The schema", schema) if isinstance(schema, Mapping) else (str(schema), _toml(Path(schema)))
     )
-    found = validate(keys, place)
-    _refuse_conflicts(place, found)
-    return found
+    return validate(keys, place)
 
 
 def validate(keys: Mapping[str, Any], place: str = "The schema") -> Schema:
@@ -396,36 +364,6 @@ def require_person(schema: Schema | None) -> None:
             "that tells people apart, so that all of a person's rows are protected together, or person = "
             '{ from = "file" } if each file is one person. If no column tells people apart, write '
             "person = false: then only single episodes or transitions are protected."
-        )
-
-
-def _refuse_conflicts(place: str, schema: Schema) -> None:
-    scope = schema.scope()
-    trees = {text: scope.condition(text) for text in schema.rules}
-    rules = [text for text, tree in trees.items() if schema.max_steps != 1 or not tree.uses_previous]
-    domains = {name: Domain(values=(0, 1)) for name in (schema.terminated, schema.truncated) if name}
-    for name, entry in schema.entries.items():
-        values, whole = scope.columns[name].values, entry.type == "integer"
-        domains[name] = Domain(
-            entry.min, entry.max, values, whole, entry.missing, "==" if entry.static else None
-        )
-    if reward := schema.reward:
-        domains[reward.column] = Domain(
-            reward.min, reward.max, None, reward.type == "integer", reward.missing
-        )
-    if schema.time is not None:
-        grid, change = schema.time_grid or TimeGrid(), ">=" if schema.repeated_times == "keep" else ">"
-        domains[schema.time] = Domain(grid.first, grid.last, grid.values, grid.whole, change=change)
-    found = [quote(rules[i]) for i in conflict([trees[text] for text in rules], domains)]
-    if found:
-        what = (
-            f"rule {found[0]}"
-            if len(found) == 1
-            else f"rules {', '.join(found[:-1])} and {found[-1]} together"
-        )
-        raise InputError(
-            f"{place}: no row with values can meet {what}, given the columns' types, bounds and values. "
-            "Correct the rule, or the columns."
         )
 
 

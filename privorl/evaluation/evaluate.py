@@ -14,7 +14,7 @@ from privorl import sources
 from privorl.data.episodes import Episodes, as_transitions
 from privorl.data.fingerprint import matches
 from privorl.data.options import Options
-from privorl.data.rules import first_steps_meet, parse_rule, with_own_times
+from privorl.data.rows import with_own_times
 from privorl.errors import InputError
 from privorl.evaluation.agents.simulator import Simulator
 from privorl.evaluation.agents.utility import Utility, by_fqe, in_simulator
@@ -30,6 +30,7 @@ from privorl.formats.table.text import show
 from privorl.release.label import MODEL
 from privorl.release.model import ModelCard
 from privorl.release.verify import require_verified
+from privorl.rules import first_steps_meet, parse_rule
 from privorl.run.folder import Run
 from privorl.runtime.checkpoints import load_record
 from privorl.runtime.files import expanded

@@ -8,7 +8,7 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
-from privorl.data.rules import row_times
+from privorl.data.rows import row_times
 from privorl.data.times import DAY, moments
 from privorl.evaluation.features import has_reward, subsample
 

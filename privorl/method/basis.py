@@ -4,6 +4,7 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
+from privorl.data.rows import row_matrix
 from privorl.method.moments import power
 from privorl.model.statistics import (
     MOST_KEYS,
@@ -13,7 +14,6 @@ from privorl.model.statistics import (
     Term,
     emphasis,
     episode_values,
-    row_values,
     scores,
     statistics,
 )
@@ -44,7 +44,7 @@ def standardise(pool: Episodes, episodic: bool, most_terms: int) -> Calibration:
 
 
 def _basis(pool: Episodes, episodic: bool, most_terms: int) -> Basis:
-    rows, columns, states = row_values(pool, episodic), pool.layout.columns, len(pool.layout.observations)
+    rows, columns, states = row_matrix(pool, episodic), pool.layout.columns, len(pool.layout.observations)
     ranked = []
     for index, column in enumerate(columns):
         role = 0 if index >= states else 1 if column.clock or column.static else 2

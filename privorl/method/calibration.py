@@ -5,12 +5,13 @@ from scipy.special import softmax
 from scipy.stats import norm
 
 from privorl.data.episodes import Episodes
+from privorl.data.rows import row_matrix
 from privorl.method.basis import standardise
 from privorl.method.pilot import stored_pilot
 from privorl.method.pool import Pool
 from privorl.model.generator import Generator
 from privorl.model.random import Random
-from privorl.model.statistics import MOST_TERMS, is_key, row_values
+from privorl.model.statistics import MOST_TERMS, is_key
 from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Products
 from privorl.sampling.calibration import POOL, Calibration, balance
@@ -29,7 +30,7 @@ def calibrate(model: Generator, curator: Curator, random: Random) -> Calibration
     if not curator.plan.has("calibration"):
         return None
     pilot = stored_pilot(model, PILOT_STEPS, random, curator.checkpoints, "calibration-pilot")
-    if not np.nan_to_num(np.diff(row_values(pilot, False), axis=0)).any():
+    if not np.nan_to_num(np.diff(row_matrix(pilot, False), axis=0)).any():
         return None
     encoding, episodic = model.featurizer.encoding, model.featurizer.autoregressive
     per_unit = encoding.episodes_per_unit if episodic else encoding.steps_per_unit

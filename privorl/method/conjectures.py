@@ -8,10 +8,9 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Value
-from privorl.data.rules import row_times
+from privorl.data.rows import row_matrix, row_times
 from privorl.data.times import TimeGrid
 from privorl.model.encoding import Encoding
-from privorl.model.statistics import row_values
 
 MOST_CELLS, MOST_CLASSES = 150, 24
 MOST_NUMBERS = 24
@@ -45,7 +44,7 @@ class Number(NamedTuple):
 
 def combinations(pool: Episodes, encoding: Encoding, episodic: bool, least: float) -> list[str]:
     """That two classes never meet in a row, or never follow each other, as they do in `least` of the rows."""
-    rows, later = row_values(pool, False)[:ROWS], ~np.roll(pool.at_ends(np.ones(len(pool), bool)), 1)[:ROWS]
+    rows, later = row_matrix(pool, False)[:ROWS], ~np.roll(pool.at_ends(np.ones(len(pool), bool)), 1)[:ROWS]
     classes = [
         (column, _classes(column, scale.atoms * (not scale.continuous), rows[:, n]))
         for n, (column, scale) in enumerate(zip(pool.layout.columns, encoding.scales, strict=True))
@@ -125,7 +124,7 @@ def bounds(pool: Episodes, episodic: bool) -> list[Bound]:
 
 
 def number_columns(pool: Episodes, episodic: bool) -> list[Number]:
-    schema, rows, found = pool.layout.table, row_values(pool, episodic)[:ROWS], []
+    schema, rows, found = pool.layout.table, row_matrix(pool, episodic)[:ROWS], []
     assert schema is not None
     whole_time = all(column.kind == "integer" for column in pool.layout.columns if column.clock)
     for index, (column, x) in enumerate(zip(pool.layout.columns, rows.T, strict=True)):

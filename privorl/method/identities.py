@@ -6,10 +6,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from privorl.data.episodes import Episodes
+from privorl.data.rows import row_matrix
 from privorl.method.conjectures import Bound, Number, number_columns, weighted_sum
 from privorl.method.moments import Mean, power, spectrum
 from privorl.method.pool import Pool
-from privorl.model.statistics import row_values
 from privorl.privacy.sums import Products
 
 ROUNDS, MOST_INPUTS = 3, 5
@@ -26,7 +26,7 @@ def identities(pool: Pool, pilot: Episodes, episodic: bool) -> list[Bound]:
     centres, sizes = np.array([(np.nanmean(x.values), np.nanstd(x.values)) for x in numbers]).T
 
     def factors(chunk: Episodes, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        z = (row_values(chunk, episodic)[:, [x.column for x in numbers]] - centres) / sizes
+        z = (row_matrix(chunk, episodic)[:, [x.column for x in numbers]] - centres) / sizes
         rows = np.flatnonzero(np.isfinite(z).all(1))
         x = np.hstack([np.ones((len(rows), 1)), z[rows]]) @ white
         # An identity holds under any weights, so each row is given the same norm (Tyler 1987).

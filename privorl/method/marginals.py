@@ -10,7 +10,6 @@ from torch import Tensor
 
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column
-from privorl.data.rules import declared_rules
 from privorl.method.significance import beyond_noise, threshold
 from privorl.model.codec import UNKNOWN, Codec
 from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES, ConditionalModel
@@ -19,6 +18,7 @@ from privorl.model.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Histogram, Histograms, Noisy
 from privorl.privacy.units import Units
+from privorl.rules import declared_rules
 from privorl.runtime.checkpoints import Checkpoints, Tensors
 from privorl.runtime.progress import track
 from privorl.sampling.rollout import unfiltered

@@ -9,8 +9,7 @@ import numpy as np
 from pydantic import BaseModel
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import Rows
-from privorl.data.rules import episode_rows, parse_rule
+from privorl.data.rows import Rows, episode_rows
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
 from privorl.method import conjectures
@@ -24,6 +23,7 @@ from privorl.model.generator import Generator
 from privorl.model.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Products
+from privorl.rules import parse_rule
 from privorl.runtime.progress import say
 
 # Each round's share of the budget. Fewer conjectures are left in each, so a unit's vote counts for more.

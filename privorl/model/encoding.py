@@ -6,7 +6,6 @@ from pydantic import BaseModel, Field, model_validator
 
 from privorl.data.layout import Layout
 from privorl.data.limits import MAX_CHOICES, MAX_VALUE
-from privorl.data.rules import parse_rule
 from privorl.data.times import TimeGrid
 
 # Found rules are few and short. A model may come from anywhere, and long ones would stall sampling.
@@ -73,10 +72,7 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     own_times: bool = False
 
     @model_validator(mode="after")
-    def _laws_fit(self) -> Self:
-        for text in self.rules:
-            if len(list(parse_rule(text, self.layout).tree.walk())) > MOST_NODES:
-                raise ValueError("a found rule is too long")
+    def _grid_fits(self) -> Self:
         if (
             self.times
             and self.times.step

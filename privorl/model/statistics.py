@@ -7,6 +7,7 @@ import numpy as np
 from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from privorl.data.episodes import Episodes
+from privorl.data.rows import by_length, row_matrix
 
 Matrix = tuple[tuple[float, ...], ...]
 # Products grow with the square of the terms, so those of the least use have their means matched alone.
@@ -17,7 +18,7 @@ EMPHASIS = 2.0
 
 
 class Term(BaseModel, frozen=True, extra="forbid"):
-    """A standard score: of a column of `row_values`, or of whether that is, or is above, `value`."""
+    """A standard score: of a column of `row_matrix`, or of whether that is, or is above, `value`."""
 
     column: NonNegativeInt
     kind: Literal["number", "missing", "is", "above"]
@@ -70,24 +71,8 @@ class _Block(NamedTuple):
     key: np.ndarray | int
 
 
-def row_values(data: Episodes, episodic: bool) -> np.ndarray:
-    """The layout's columns side by side. In whole episodes, the clock's start gives way to the time."""
-    rows = np.hstack([data.observations, data.actions, data.rewards[:, None]], dtype=np.float64)
-    clock = {column.clock: n for n, column in enumerate(data.layout.observations) if column.clock}
-    if clock and episodic:
-        for own in by_length(data):
-            rows[own, clock["start"]] += rows[own, clock["gap"]].cumsum(1)
-    return rows
-
-
 def episode_values(data: Episodes) -> np.ndarray:
     return np.column_stack([data.lengths, data.terminated, data.returns])
-
-
-def by_length(data: Episodes) -> Iterator[np.ndarray]:
-    """The rows (episode, step) of equally long episodes."""
-    for length in np.unique(data.lengths):
-        yield data.offsets[:-1][data.lengths == length, None] + np.arange(length)
 
 
 def scores(terms: tuple[Term, ...], rows: np.ndarray) -> np.ndarray:
@@ -100,7 +85,7 @@ def scores(terms: tuple[Term, ...], rows: np.ndarray) -> np.ndarray:
 
 def statistics(basis: Basis, data: Episodes) -> np.ndarray:
     """A vector for each episode, or for each row where the basis is not of episodes."""
-    rows = row_values(data, basis.episodic)
+    rows = row_matrix(data, basis.episodic)
     z, marginals = scores(basis.terms, rows), scores(basis.marginals, rows)
     if not basis.episodic:
         return np.hstack([block.sums for block in _blocks(basis, z[:, None], marginals[:, None])])

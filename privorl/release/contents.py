@@ -15,9 +15,8 @@ import numpy as np
 from h5py import h5a, h5d, h5g, h5i, h5l, h5o, h5s
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import quote
 from privorl.data.layout import FOR_EVALUATION, Column, Layout
-from privorl.data.rules import declared_rules, episode_rows, first_steps_meet, parse_rule
+from privorl.data.rows import episode_rows
 from privorl.data.schema import Schema
 from privorl.formats import record
 from privorl.formats.coding import Coding
@@ -26,6 +25,7 @@ from privorl.formats.spaces import leaves
 from privorl.formats.table import TableWriter, read_written
 from privorl.formats.table.write import written_header
 from privorl.release.label import MINARI, MODEL, TABLE, TRANSITIONS, Label, strict_json
+from privorl.rules import declared_rules, first_steps_meet, parse_rule, quote
 
 METADATA, EPISODES = f"{MINARI}/metadata.json", f"{MINARI}/main_data.hdf5"
 # Minari's metadata that is free, or has a check of its own.

@@ -17,6 +17,7 @@ from privorl.formats.table.text import WITHHELD
 from privorl.formats.table.write import written_header
 from privorl.release.label import MODEL, Level
 from privorl.release.markup import cell, plain
+from privorl.rules import derived_columns
 
 MOST_CODES = 200
 # An array whose columns differ more often than this gets one row, and model.json has the rest.
@@ -107,7 +108,7 @@ def _grid(schema: Schema) -> Iterator[str]:
 
 
 def _derived(schema: Schema) -> Iterator[Entry]:
-    for name, node in schema.scope().derived().items():
+    for name, node in derived_columns(schema).items():
         kind = {"flag": "boolean", "label": "category", "time": "number"}.get(node.kind, node.kind)
         formula = cell(schema.derived[name].expression)
         yield Entry(_name(name, schema), "derived", kind, formula, TABLE_ONLY, _description(name, schema))

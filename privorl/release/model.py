@@ -12,10 +12,11 @@ from privorl.config import Config
 from privorl.data.layout import Layout
 from privorl.errors import InputError
 from privorl.model.discriminator import Discriminator
-from privorl.model.encoding import Encoding
+from privorl.model.encoding import MOST_NODES, Encoding
 from privorl.model.generator import Featurizer, Generator
 from privorl.release.dictionary import Times
 from privorl.release.label import MODEL, WEIGHTS, portable, strict_json
+from privorl.rules import declared_rules, parse_rule
 from privorl.runtime.checkpoints import (
     Tensors,
     load_record,
@@ -51,6 +52,14 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     def _calibration_fits(self) -> Self:
         if self.calibration:
             self.calibration.basis.check(len(self.encoding.layout.columns), self.config.level == "trajectory")
+        return self
+
+    @model_validator(mode="after")
+    def _rules_fit(self) -> Self:
+        layout = self.encoding.layout
+        declared_rules(layout)  # which refuses faulty ones
+        if any(parse_rule(text, layout).tree.size > MOST_NODES for text in self.encoding.rules):
+            raise ValueError("a found rule is too long")
         return self
 
 

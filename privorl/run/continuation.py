@@ -12,10 +12,8 @@ import pandas as pd
 from privorl import sources
 from privorl.data.declarations import emptied, with_gaps
 from privorl.data.episodes import Episodes
-from privorl.data.histories import shared_layout, with_given
 from privorl.data.layout import Layout
 from privorl.data.options import Options
-from privorl.data.schema import read_schema
 from privorl.errors import InputError
 from privorl.formats.minari.write import MinariWriter
 from privorl.formats.table import is_table
@@ -25,7 +23,9 @@ from privorl.model.random import Random, Seeded
 from privorl.privacy.noise import SecureStream
 from privorl.release.label import CARD, CONTINUATION, MINARI, Label, write_json
 from privorl.release.wording import NOUNS
+from privorl.rules import checked_schema
 from privorl.run.folder import Run, keep_out_of_git
+from privorl.run.histories import shared_layout, with_given
 from privorl.runtime.files import expanded, new_folder
 from privorl.runtime.notebook import Shown
 from privorl.runtime.progress import progress
@@ -157,7 +157,7 @@ def _read(given: Any, options: Options, layout: Layout) -> tuple[Episodes, pd.Da
         raise InputError("The run was made from arrays, and --given is a table. Give data like the run's.")
     if tabular:
         data, ids = read_with_ids(
-            source, layout.table if options.schema is None else read_schema(options.schema)
+            source, layout.table if options.schema is None else checked_schema(options.schema)
         )
     else:
         data, ids = (

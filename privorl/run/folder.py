@@ -9,7 +9,6 @@ from typing import Any
 from pydantic import BaseModel
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import quote
 from privorl.data.options import READING, Options
 from privorl.data.schema import Schema
 from privorl.formats.environment import Declared
@@ -18,6 +17,7 @@ from privorl.model.random import Seeded
 from privorl.release.label import MODEL, Label, read_label
 from privorl.release.model import ModelCard, load_model
 from privorl.release.wording import NOUNS
+from privorl.rules import quote
 from privorl.runtime.checkpoints import load_record, load_tensors
 from privorl.runtime.files import expanded
 from privorl.runtime.notebook import Shown

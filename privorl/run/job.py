@@ -15,7 +15,7 @@ from privorl.data.episodes import Episodes, concatenate, with_values_of
 from privorl.data.layout import Column, Layout
 from privorl.data.limits import MAX_STEPS, check_categories
 from privorl.data.options import Options
-from privorl.data.rules import with_own_times
+from privorl.data.rows import with_own_times
 from privorl.errors import InputError
 from privorl.privacy.plan import Budget
 from privorl.privacy.selection import public_layout

@@ -10,20 +10,20 @@ import numpy as np
 from scipy.special import ndtri
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import quote
-from privorl.data.rules import declared_rules, episode_rows
+from privorl.data.rows import episode_rows, row_columns
 from privorl.data.schema import require_person
 from privorl.errors import InputError, PrivorlError
 from privorl.method.budget import UNITS, divide_budget
 from privorl.method.encoding.measure import describe_lacking_ranges
 from privorl.method.encoding.ranges import Range
-from privorl.method.encoding.scales import find_ranges, needs_range, raw_columns
+from privorl.method.encoding.scales import find_ranges, needs_range
 from privorl.method.pool import Pool
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import MOST_STEPS, OverBudgetError, Plan
 from privorl.privacy.selection import THRESHOLD_SHARE, Selection, make_plan, undeclared_columns
 from privorl.privacy.sums import Noisy, Query
 from privorl.privacy.units import Units
+from privorl.rules import declared_rules, quote
 from privorl.run.job import Job
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
@@ -62,7 +62,7 @@ def refuse_contradictions(data: Episodes) -> None:
                 f"{check}. That is most of the {data.steps:,} rows. Correct the schema. {NOT_CHARGED}"
             )
     if data.layout.table is None:
-        for column, values in zip(data.layout.columns, raw_columns(data), strict=True):
+        for column, values in zip(data.layout.columns, row_columns(data), strict=True):
             low, high = (
                 (-np.inf if column.low is None else column.low),
                 (np.inf if column.high is None else column.high),
@@ -118,7 +118,7 @@ def _rare_values(units: Units, plan: Plan) -> list[str]:
     sizes = units.sizes(np.arange(len(units)))
     chances = np.repeat(1 / sizes, sizes)
     rare = []
-    for place, (column, codes) in enumerate(zip(layout.columns, raw_columns(units.data), strict=True)):
+    for place, (column, codes) in enumerate(zip(layout.columns, row_columns(units.data), strict=True)):
         if column.declared or (layout.table and place < len(layout.observations)):
             continue
         known = codes >= 0
@@ -133,7 +133,7 @@ def _rare_values(units: Units, plan: Plan) -> list[str]:
 
 def _lost_ranges(units: Units, plan: Plan) -> list[str]:
     data, layout = units.data, units.data.layout
-    unbounded = [x for c, x in zip(layout.columns, raw_columns(data), strict=True) if needs_range(layout, c)]
+    unbounded = [x for c, x in zip(layout.columns, row_columns(data), strict=True) if needs_range(layout, c)]
     longest = units.sizes(np.arange(len(units))).max()
     fewest = min(
         (
@@ -146,7 +146,7 @@ def _lost_ranges(units: Units, plan: Plan) -> list[str]:
         return []
     selection = Selection(count=len(units), layout=layout, plan=plan)
     rehearsal = _Rehearsal.following(selection, data, Checkpoints(None, Cluster()))
-    columns = raw_columns(data)
+    columns = row_columns(data)
     found = [
         place
         for place, reach in find_ranges(Pool(rehearsal, "ranges"), layout).items()

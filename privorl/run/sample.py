@@ -13,7 +13,6 @@ from pydantic import BaseModel
 from privorl.config import Level
 from privorl.data.episodes import ARRAYS, Episodes
 from privorl.data.options import Options
-from privorl.data.rules import Rule, parse_rule
 from privorl.errors import InputError
 from privorl.model.encoding import Encoding
 from privorl.model.random import Seeded
@@ -21,6 +20,7 @@ from privorl.release.label import Provenance
 from privorl.release.model import save_model
 from privorl.release.verify import require_verified
 from privorl.release.write import refuse_inside_release, write_release
+from privorl.rules import Rule, parse_rule
 from privorl.run.continuation import Continuation, continue_given
 from privorl.run.folder import Run
 from privorl.run.job import check_whole

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.data.expressions import quote
-from privorl.data.rules import Rule, breaches, declared_rules, parse_rule
 from privorl.errors import InputError
 from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES
 from privorl.model.generator import Generator
 from privorl.model.random import Random
+from privorl.rules import Rule, breaches, declared_rules, parse_rule, quote
 from privorl.sampling.clock import Clock
 from privorl.sampling.drawing import draw_starts
 from privorl.sampling.exchange import exchange

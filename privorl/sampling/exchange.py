@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from privorl.data.rules import Rule, breaches
 from privorl.model.random import Random
+from privorl.rules import Rule, breaches
 from privorl.sampling.rows import Draft, RowFormat
 
 ROUNDS, PARTNERS = 2, 6

@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from privorl.data.expressions import Node, Rows, evaluate
-from privorl.data.expressions.scope import COMPARISONS
-from privorl.data.rules import Rule, breaches
+from privorl.data.rows import Rows
 from privorl.data.times import DAY
 from privorl.model.encoding import Encoding
 from privorl.model.random import Random
+from privorl.rules import Node, Rule, breaches, evaluate
+from privorl.rules.scope import COMPARISONS
 from privorl.sampling.clock import Clock
 from privorl.sampling.rows import Draft, RowFormat, present
 

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from privorl.data.episodes import Episodes, concatenate
-from privorl.data.rules import Rule
 from privorl.model.discriminator import Discriminator
 from privorl.model.generator import Generator
 from privorl.model.random import Random
+from privorl.rules import Rule
 from privorl.sampling.calibration import POOL, Calibration, pick
 from privorl.sampling.constraints import Constraints
 from privorl.sampling.drawing import Draw, join

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.data.expressions import Node, Rows
 from privorl.data.layout import Layout
-from privorl.data.rules import named_rows
+from privorl.data.rows import Rows, named_rows
 from privorl.model.conditional import TERMINATES, TRUNCATES
+from privorl.rules import Node
 
 
 @dataclass(frozen=True)

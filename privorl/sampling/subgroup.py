@@ -6,10 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.data.expressions import Node, quote
-from privorl.data.rules import Rule, first_steps_meet
 from privorl.errors import InputError
 from privorl.model.discriminator import Discriminator
+from privorl.rules import Node, Rule, first_steps_meet, quote
 from privorl.sampling.constraints import Constraints
 from privorl.sampling.drawing import Draw, enough, join
 from privorl.sampling.sampler import Sampler, chunk_size

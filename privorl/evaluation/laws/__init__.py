@@ -6,7 +6,6 @@ from itertools import chain
 import numpy as np
 from scipy import special
 
-from privorl.data.rules import parse_rule
 from privorl.errors import InputError
 from privorl.evaluation.comparisons.estimates import totals
 from privorl.evaluation.frame import Frame
@@ -15,6 +14,7 @@ from privorl.evaluation.laws.columns import changes, orders, ranges
 from privorl.evaluation.laws.combinations import MAX_CELLS, cells, limited_numbers
 from privorl.evaluation.laws.identities import identities
 from privorl.evaluation.laws.times import time_laws
+from privorl.rules import parse_rule
 
 # For each law, of which there may be a thousand.
 FALSE_ALARM = 1e-5

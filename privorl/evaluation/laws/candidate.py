@@ -10,10 +10,10 @@ from typing import Any, Literal
 
 import numpy as np
 
-from privorl.data.expressions import ExpressionError
-from privorl.data.expressions.syntax import label, parse
 from privorl.data.times import moments
 from privorl.evaluation.frame import Frame, Variable
+from privorl.rules import ExpressionError
+from privorl.rules.syntax import label, parse
 
 Kind = Literal["time", "range", "change", "identity", "order", "combination"]
 

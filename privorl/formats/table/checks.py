@@ -5,16 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from privorl.data.episodes import Check
-from privorl.data.expressions import Node, Rows, evaluate, quote
-from privorl.data.expressions.syntax import label
 from privorl.data.layout import Layout
-from privorl.data.rules import declared_rules
+from privorl.data.rows import Rows
 from privorl.data.times import DAY
 from privorl.formats.table import spellings
 from privorl.formats.table.figures import scan_dates, scan_numbers
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.order import Arrangement
 from privorl.formats.table.text import WITHHELD, as_text, show, unescape
+from privorl.rules import Node, declared_rules, derived_columns, evaluate, quote
+from privorl.rules.syntax import label
 
 
 def check_declared(
@@ -49,7 +49,7 @@ def check_declared(
             found.append(
                 ("grid", name, f"have a {show(name)} off its grid", within & ~times.allows(rows[name]))
             )
-    for name, tree in schema.scope().derived().items():
+    for name, tree in derived_columns(schema).items():
         if name in grid.columns:
             words = f"have another {show(name)} than its expression gives"
             found.append(("derived", name, words, _differs(grid, name, tree, rows, order.rows)))

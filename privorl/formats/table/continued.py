@@ -6,8 +6,8 @@ import numpy as np
 import pandas as pd
 
 from privorl.data.episodes import Episodes
-from privorl.data.histories import is_given
 from privorl.data.layout import Layout
+from privorl.data.rows import row_steps
 from privorl.formats.table.write import TableWriter, frame, written_header
 
 # Which continuation of its episode a row belongs to, from 0, and whether the row is a real one.
@@ -31,5 +31,5 @@ class ContinuedWriter(TableWriter):
         for name in {None, self._schema.person, self._schema.episode} & header.keys():
             table[header[name]] = self.ids[name].to_numpy()[rows] if name in self.ids else rows
         table[self.names[-2]] = np.repeat(numbers, chunk.lengths)
-        table[self.names[-1]] = is_given(chunk, known).astype(int)
+        table[self.names[-1]] = (row_steps(chunk) < np.repeat(known, chunk.lengths)).astype(int)
         self._append(table, header=False)

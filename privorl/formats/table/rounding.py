@@ -5,13 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import Rows
 from privorl.data.layout import Column
-from privorl.data.rules import declared_rules, episode_rows
+from privorl.data.rows import Rows, episode_rows
 from privorl.data.schema import Schema
 from privorl.data.times import DAY, FIRST_DAY, LAST_DAY
 from privorl.errors import PrivorlError
 from privorl.formats.table.text import show
+from privorl.rules import declared_rules
 
 DIGITS, DERIVED_DIGITS = 6, 12
 

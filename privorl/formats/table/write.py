@@ -9,13 +9,13 @@ import numpy as np
 import pandas as pd
 
 from privorl.data.episodes import Episodes
-from privorl.data.expressions import Node, evaluate
 from privorl.data.layout import Column, Layout, Value
 from privorl.data.schema import Schema
 from privorl.data.times import moments
 from privorl.errors import InputError
 from privorl.formats.table.rounding import tidy, written_rows
 from privorl.formats.table.text import WITHHELD, clean, escape
+from privorl.rules import Node, derived_columns, evaluate
 
 
 def to_frame(episodes: Episodes, first_id: int = 0) -> pd.DataFrame:
@@ -92,7 +92,7 @@ def frame(episodes: Episodes, first_id: int, as_text: bool, real: bool = False) 
             columns[name] = _labels(categories[name], rows.columns[name], as_text, mark)
         else:
             columns[name] = _figures(rows[name], is_date, name in whole, as_text)
-    for name, tree in schema.scope().derived().items():
+    for name, tree in derived_columns(schema).items():
         columns[name] = _derived(tree, evaluate(tree, rows), whole, as_text, mark)
     columns |= {
         name: rows[name].astype(np.int64)

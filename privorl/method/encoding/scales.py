@@ -8,6 +8,7 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
+from privorl.data.rows import row_columns
 from privorl.method.encoding.ranges import Range, estimate_ranges, with_rare_rewards
 from privorl.method.pool import Pool
 from privorl.method.significance import threshold
@@ -29,10 +30,6 @@ ANCHOR_SHARE, ATOM_SHARE = 0.02, 0.1
 BLANK = Scale(span=(0.0, 0.0), continuous=False)
 # Seconds in the usual spacings of dates.
 SPACINGS = np.r_[1:60, 60:3600:60, 3600:172_801:1800]
-
-
-def raw_columns(chunk: Episodes) -> list[np.ndarray]:
-    return [*chunk.observations.T, *chunk.actions.T, chunk.rewards]
 
 
 def bounds(layout: Layout, column: Column) -> tuple[float | None, float | None]:
@@ -58,7 +55,7 @@ def find_ranges(pool: Pool, layout: Layout) -> dict[int, Range]:
         return {}
 
     def values(chunk: Episodes, _: np.ndarray) -> list[np.ndarray]:
-        raw = raw_columns(chunk)
+        raw = row_columns(chunk)
         return [raw[i] for i in numbers]
 
     rewards = pool.part(0.1) if numbers[-1] == len(columns) - 1 else None
@@ -189,7 +186,7 @@ class _Estimate:
 
     def histogram(self, chunk: Episodes) -> Histogram:
         """The last bin holds exact zeros."""
-        x, edges = raw_columns(chunk)[self.index], self._edges()
+        x, edges = row_columns(chunk)[self.index], self._edges()
         rows = np.flatnonzero(~np.isnan(x))
         bins = np.where(x[rows] == 0, len(edges) - 1, np.searchsorted(edges[1:-1], x[rows]))
         return Histogram(len(edges), bins, rows)
@@ -226,7 +223,7 @@ class _Estimate:
         return found[(low <= found) & (found <= high)] + 0.0
 
     def details(self, chunk: Episodes, owners: np.ndarray) -> Iterator[Histogram]:
-        x, candidates = raw_columns(chunk)[self.index], np.append(self._candidates(), np.inf)
+        x, candidates = row_columns(chunk)[self.index], np.append(self._candidates(), np.inf)
         rows = np.flatnonzero(~np.isnan(x))
         places = np.searchsorted((candidates[:-1] + candidates[1:]) / 2, x[rows]).clip(
             max=len(candidates) - 1

@@ -12,10 +12,11 @@ from fractions import Fraction
 
 import numpy as np
 
-from privorl.data.expressions.evaluation import Rows, evaluate
-from privorl.data.expressions.inequalities import ONE, Either, Formula, Inequality, Linear, Search, combine
-from privorl.data.expressions.scope import COMPARISONS
-from privorl.data.expressions.syntax import Label, Node
+from privorl.data.rows import Rows
+from privorl.rules.evaluation import evaluate
+from privorl.rules.inequalities import ONE, Either, Formula, Inequality, Linear, Search, combine
+from privorl.rules.scope import COMPARISONS
+from privorl.rules.syntax import Label, Node
 
 _OPPOSITE = dict(zip(COMPARISONS, ("!=", "==", ">=", ">", "<=", "<"), strict=True))
 _CALENDAR = {"month": (1, 12), "day": (1, 31), "weekday": (1, 7), "hour": (0, 23)}

@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from privorl.data.expressions.syntax import (
+from privorl.rules.syntax import (
     MAX_DEPTH,
     ExpressionError,
     Kind,

@@ -1,15 +1,14 @@
 """Works out a tree for many rows at once. True is 1, false is 0, and what is missing or unknown is NaN."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from privorl.data.expressions.scope import COMPARISONS
-from privorl.data.expressions.syntax import Node, label
+from privorl.data.rows import Rows
 from privorl.data.times import DAY, moments
+from privorl.rules.scope import COMPARISONS
+from privorl.rules.syntax import Node, label
 
 # Two sides are equal within this share of their terms' sizes, as 0.1 + 0.2 and 0.3 are.
 TOLERANCE = 1e-13
@@ -43,28 +42,13 @@ _CALENDAR: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 
 
-@dataclass(frozen=True)
-class Rows:
-    """Columns by name. One that is not given is missing in every row."""
-
-    size: int
-    columns: Mapping[str, np.ndarray]
-    # The values of the columns that hold a category's index.
-    labels: Mapping[str, tuple[bool | float | str, ...]] = field(default_factory=dict)
-    # Each row's row before, or "above" where the rows follow each other.
-    previous: "Rows | Literal['above'] | None" = None
-    # The rows that start an episode, and so have none before them.
-    first: np.ndarray | None = None
-
-    def __getitem__(self, name: str) -> np.ndarray:
-        """Floats, or objects for a category with text among its values."""
-        if name not in self.columns:
-            return np.full(self.size, np.nan)
-        values = np.asarray(self.columns[name], np.float64)
-        if name not in self.labels:
-            return values
-        table = _table(self.labels[name])
-        return table[np.where((values >= 0) & (values < len(table)), values, -1).astype(np.int64)]
+def _column(rows: Rows, name: str) -> np.ndarray:
+    """A category gives its values: floats, or objects if there is text among them."""
+    values = rows[name]
+    if name not in rows.labels or name not in rows.columns:
+        return values
+    table = _table(rows.labels[name])
+    return table[np.where((values >= 0) & (values < len(table)), values, -1).astype(np.int64)]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -139,7 +123,7 @@ class _Evaluation:
                 np.array(node.value, object if node.kind == "text" else float), self.rows.size
             )
         if op == "column":
-            return self.rows[str(node.value)]
+            return _column(self.rows, str(node.value))
         if op == "derived":
             values = self.value(args[0])
             return values if values.dtype == object else _unless(np.isinf(values), values)

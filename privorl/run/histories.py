@@ -6,8 +6,9 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.data.rules import declared_rules, episode_rows
+from privorl.data.rows import episode_rows, row_steps
 from privorl.errors import InputError
+from privorl.rules import breaches, declared_rules
 
 
 def shared_layout(model: Layout, given: Episodes) -> Layout:
@@ -67,19 +68,12 @@ def with_given(given: Episodes, drawn: Episodes, going: np.ndarray) -> Episodes:
     result = _spliced(given, drawn, lengths)
     # The model took a category that it does not know for a missing one, which meets any rule.
     if rules := declared_rules(layout):
-        rows = episode_rows(result)
-        broken = ~np.logical_and.reduce([rule.holds(rows) for rule in rules]) & ~is_given(
-            result, given.lengths
-        )
+        drawn_rows = row_steps(result) >= np.repeat(given.lengths, result.lengths)
+        broken = breaches(rules, episode_rows(result)).any(0) & drawn_rows
         if broken.any():
             failed = np.logical_or.reduceat(broken, result.offsets[:-1])
             return _spliced(given, drawn, np.where(failed, given.lengths, lengths))
     return result
-
-
-def is_given(data: Episodes, given_lengths: np.ndarray) -> np.ndarray:
-    """A flag for each step."""
-    return np.arange(data.steps) < np.repeat(data.offsets[:-1] + given_lengths, data.lengths)
 
 
 def _spliced(given: Episodes, drawn: Episodes, lengths: np.ndarray) -> Episodes:
