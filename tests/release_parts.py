@@ -11,7 +11,6 @@ from privorl.data.layout import Layout, numbers
 from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.privacy.plan import Fixed, Gaussian, Plan, total_epsilon
-from privorl.release.claims import STATISTICS
 from privorl.release.label import Provenance
 from privorl.release.model import save_model
 from privorl.release.write import write_release
@@ -19,6 +18,7 @@ from privorl.runtime.files import sha256
 from privorl.sampling.rollout import Trained
 
 LAYOUT = Layout(observations=numbers("position", 3), actions=numbers("push", 2, -1, 1))
+PURPOSES = {"model": "Trains the model.", "ranges": "Finds the ranges.", "unplanned": "Never runs."}
 NOT_PRIVATE = Plan(
     unit="trajectory", epsilon=None, delta=1e-6, mechanisms=(Gaussian(name="model", noise_multiplier=0),)
 )
@@ -29,7 +29,7 @@ def small_plan(unit):
     mechanisms = (
         Fixed(name="count", epsilon=0.1),
         Gaussian(name="model", noise_multiplier=2.0, sample_rate=0.2, steps=4),
-        *(Gaussian(name=name, noise_multiplier=30) for name in (*STATISTICS, "lengths")),
+        *(Gaussian(name=name, noise_multiplier=30) for name in ("ranges", "shares", "lengths")),
     )
     return Plan(unit=unit, epsilon=total_epsilon(mechanisms, 1e-6), delta=1e-6, mechanisms=mechanisms)
 
@@ -54,11 +54,11 @@ def saver(origin):
     scales, each = (Scale(),) * len(origin.layout.columns), origin.episodes_per_unit or 1
     encoding = Encoding(layout=origin.layout, scales=scales, episodes_per_unit=each)
     trained = Trained(Generator(Featurizer(encoding, config(origin.level))))
-    return lambda folder: save_model(folder, trained, origin.warnings)
+    return lambda folder: save_model(folder, trained, origin)
 
 
 def provenance(level="trajectory", **changes):
-    parts = {"plan": small_plan(level), "layout": LAYOUT, "run_id": "r1"}
+    parts = {"plan": small_plan(level), "layout": LAYOUT, "run_id": "r1", "purposes": PURPOSES}
     parts |= {"settings": config(level).model_dump(), "reading": {"format": "flat arrays", "ends": "flags"}}
     return Provenance(level=level, **parts | changes)
 

@@ -22,11 +22,11 @@ from released_files import unpack
 import privorl
 from privorl.data.layout import Column, Layout
 from privorl.evaluation.features import usable_steps
-from privorl.method.budget import size_warnings
-from privorl.privacy.plan import Budget, Gaussian
+from privorl.privacy.plan import Gaussian
 from privorl.release.card import render_card
 from privorl.release.label import make_label, read_label
 from privorl.release.markup import cell, code, plain, printable
+from privorl.release.match import Match
 from privorl.release.verify import verify
 from privorl.release.write import write_release
 from privorl.runtime.quiet import import_d3rlpy
@@ -75,9 +75,11 @@ def test_users_names_stay_text_in_the_card():
         warnings=(name,),
         settings={name: name},
         reading={name: name},
+        purposes={"model": name},
+        match=(Match(about=name, distance=0.5),),
     )
     page = MarkdownIt().enable("table").render(render_card(make_label(origin, 1, 1), layout))
-    assert page.count("&lt;script&gt;") == page.count("{{ 7 * 7 }}") == 9
+    assert page.count("&lt;script&gt;") == page.count("{{ 7 * 7 }}") == 11
     assert (page.count("<script"), page.count("<img"), page.count("<h1>")) == (0, 0, 1)
 
 
@@ -103,12 +105,36 @@ def test_any_text_is_plain_prose_wherever_it_stands(text, frame):
 
 
 def test_notes_on_quality_stand_apart_from_warnings_on_the_guarantee():
-    small, loose = size_warnings(200, Budget(unit="person", epsilon=1, delta=0.01))
+    # privorl 0.1 stored the second, and its models are still sampled.
+    small, loose = "The data is too small for this budget.", "δ = 0.01 is too large for about 200 people."
     card = render_card(make_label(provenance(warnings=(small, loose)), 1, 1), LAYOUT)
     top, notes = card.split("## ")[0], card.split("## Notes on quality")[1].split("## ")[0]
     assert f"**Warning on the guarantee.** {loose}" in top and small not in top
     assert f"- {small}" in notes and loose not in notes
     assert "Warning" not in render_card(make_label(provenance(warnings=(small,)), 1, 1), LAYOUT)
+
+
+def test_the_card_has_the_methods_words_and_each_nested_setting():
+    settings = {"steps": 4, "tuning": {"tables": {"floor": 0.08}}}
+    label = make_label(provenance(settings=settings), 1, 1)
+    card = render_card(label, LAYOUT)
+    assert label.purposes.keys() == {"model", "ranges"} and "- `model`: Trains the model." in card
+    assert "- `count`: A noisy count" in card and "- `shares`: Sums of each unit's" in card
+    assert "- `tuning.tables.floor`: `0.08`" in card and "rows are too narrow" in card
+
+
+def test_a_poor_match_leads_the_card_and_the_summary_and_stays_with_the_whole_population(tmp_path):
+    distances = {"speed": 0.05, "where states lie": 0.31, "rewards": 0.15}
+    match = tuple(Match(about=about, distance=distance) for about, distance in distances.items())
+    release = make_release(tmp_path, "transition", match=match)
+    rows = "| where states lie | **poor** | 31% |\n| rewards | fair | 15% |\n| speed | close | 5% |\n"
+    assert rows in (release / "README.md").read_text()
+    more = privorl.sample(release, size=3, out=tmp_path / "more")
+    assert more.label.match == match and more.label.purposes == read_label(release).purposes
+    assert re.findall("Poor match, (.*): 31%", more.summary()) == ["where states lie"]
+    assert "rewards" not in more.summary() and verify(more).ok
+    part = privorl.sample(release, size=3, where="position[0] > 0", out=tmp_path / "part")
+    assert part.label.match == () and "What matches" not in (part.release / "README.md").read_text()
 
 
 def run_example(release, monkeypatch):

@@ -115,7 +115,7 @@ def test_arrays_go_on_from_their_final_observation(level, tmp_path):
     origin = provenance(level)
     encoding = Encoding(layout=origin.layout, scales=(Scale(),) * 6, lengths=((0, 0),) * 5 + ((0, 1),))
     trained = Trained(Generator(Featurizer(encoding, config)))
-    write_release(tmp_path / "release", origin, [chunk(level)], lambda to: save_model(to, trained, ()))
+    write_release(tmp_path / "release", origin, [chunk(level)], lambda to: save_model(to, trained, origin))
     real = chunk()
     if level == "transition":
         with pytest.raises(InputError, match="separate transitions"):

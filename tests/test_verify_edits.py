@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from dataclasses import replace as changed
 from pathlib import Path
 
 import h5py
@@ -48,6 +49,12 @@ def edit_json(path, change):
     content = json.loads(path.read_text(encoding="utf-8"))
     change(content)
     path.write_text(json.dumps(content))
+
+
+def check_plan(label, model, mechanisms):
+    """As if both the label and the model listed these mechanisms."""
+    update = {"mechanisms": mechanisms}
+    return claims.check_model(label.model_copy(update=update), changed(model, **update))
 
 
 def redraw_card(release):
@@ -189,7 +196,7 @@ def test_a_gaussian_vote_on_categories_needs_both_of_its_parts(tmp_path, vote, t
         vote = Gaussian(**{"name": "categories", "noise_multiplier": 9} | vote)
         threshold = Fixed(**{"name": "category-threshold", "epsilon": 2e-7, "delta": 1e-7} | threshold)
         mechanisms = (*label.mechanisms, vote, threshold)
-        return claims.check_model(label.model_copy(update={"mechanisms": mechanisms}), model)
+        return check_plan(label, model, mechanisms)
 
     assert check({}, {})
     with pytest.raises(ValueError, match=problem):
@@ -197,16 +204,28 @@ def test_a_gaussian_vote_on_categories_needs_both_of_its_parts(tmp_path, vote, t
 
 
 def test_steps_that_went_from_the_discriminator_to_the_model_are_covered(tmp_path):
-    label, model = read_label(release := make_release(tmp_path)), open_model(release)
+    label, model = read_label(release := make_release(tmp_path, purposes={})), open_model(release)
     others = [m for m in label.mechanisms if m.name != "model"]
 
     def check(**steps):
         training = (Gaussian(name=name, noise_multiplier=2, steps=count) for name, count in steps.items())
-        return claims.check_model(label.model_copy(update={"mechanisms": (*others, *training)}), model)
+        return check_plan(label, model, (*others, *training))
 
     assert check(model=6) and check(model=3, critic=1)
     with pytest.raises(ValueError, match="do not fit"):
         check(model=2, critic=1)
+
+
+@pytest.mark.parametrize("purposes", [{"model": "Trains."}, {}])
+def test_a_label_cannot_leave_out_a_mechanism_that_verify_has_never_heard_of(tmp_path, purposes):
+    plan = read_label(make_release(tmp_path / "short")).plan
+    mechanisms = (*plan.mechanisms, Gaussian(name="new", noise_multiplier=9))
+    longer = Plan(unit=plan.unit, epsilon=total_epsilon(mechanisms, 1e-6), delta=1e-6, mechanisms=mechanisms)
+    honest = make_release(tmp_path / "honest", plan=longer, purposes=purposes)
+    assert verify(honest).problems == []
+    forged = make_release(tmp_path / "forged", plan=plan, purposes=purposes)
+    shutil.copy(honest / "model.json", forged)
+    assert "disagree on the mechanisms" in only_problem(forged)
 
 
 def test_a_unit_that_the_model_rules_out_fails(tmp_path):

@@ -84,5 +84,7 @@ def release(run, level="trajectory", schema=None, **found):
     featurizer = generator.featurizer
     origin = provenance(level, layout=featurizer.encoding.layout, settings=featurizer.config.model_dump())
     chunks = [sample(generator, None, 5, Seeded(0)).episodes]
-    write_release(run / "release", origin, chunks, lambda folder: save_model(folder, Trained(generator), ()))
+    write_release(
+        run / "release", origin, chunks, lambda folder: save_model(folder, Trained(generator), origin)
+    )
     return run

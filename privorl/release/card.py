@@ -6,12 +6,11 @@ import jinja2
 
 from privorl.data.layout import Column, Layout
 from privorl.formats.coding import Coding
-from privorl.release import dictionary, spent
+from privorl.release import dictionary, earlier, match, spent
 from privorl.release.guarantee import round_up
-from privorl.release.label import FORMAT, TABLE, Label
+from privorl.release.label import FORMAT, TABLE, Label, flat_settings
 from privorl.release.markup import code, plain, quotation
 from privorl.release.wording import NOUNS
-from privorl.runtime.notices import on_guarantee
 
 LONGEST_LIST = 60
 
@@ -24,7 +23,7 @@ def render_card(label: Label, layout: Layout, times: dictionary.Times = dictiona
         keep_trailing_newline=True,
         undefined=jinja2.StrictUndefined,
     )
-    environment.tests["on_guarantee"] = on_guarantee
+    environment.tests["on_guarantee"] = earlier.on_guarantee
     environment.filters |= {
         "code": code,
         "plain": plain,
@@ -46,6 +45,10 @@ def render_card(label: Label, layout: Layout, times: dictionary.Times = dictiona
         spent=label.spent,
         spent_notes=spent.notes(label.spent, label.sites) if label.spent else (),
         times=times,
+        settings=flat_settings(label.settings),
+        matches=match.worst_first(label.match),
+        close=match.CLOSE,
+        fair=match.FAIR,
         noun=NOUNS[label.unit],
         table=TABLE if layout.table is not None else None,
         discrete=len(layout.actions) == 1 and layout.actions[0].kind == "category",

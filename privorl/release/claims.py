@@ -2,23 +2,19 @@
 
 import functools
 import math
+from collections.abc import Set
 
-from privorl.privacy.plan import Gaussian, check_size, total_epsilon
+from privorl.privacy.plan import Gaussian, Plan, check_size, total_epsilon
 from privorl.release import earlier, guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, RENYI_ORDERS
-from privorl.release.label import MODEL, Label, portable
+from privorl.release.label import MODEL, Label, flat_settings, portable
 from privorl.release.model import ModelFacts
 from privorl.release.spent import Spent
 
 # Room for another machine's floating point.
 TOLERANCE = 1e-4
-STATISTICS = ("ranges", "shares")
-FIRST_STATISTICS = ("histograms", "moments", "points")
-# Every private run has these, and `lengths` too unless its unit is a transition.
-ALWAYS = ("count", *STATISTICS, "model")
-# These see every unit, so no sample rate can lower their cost.
-FULL_DATA = {*STATISTICS, *FIRST_STATISTICS, "lengths", "laws", "world-model", "critic-calibration"}
-FULL_DATA |= {"rules", "calibration"}
+# The mechanism that made the weights.
+TRAINING = "model"
 _total_epsilon = functools.lru_cache(maxsize=16)(total_epsilon)
 
 
@@ -27,15 +23,15 @@ def at_least(what: str, stated: float | None, computed: float | None) -> None:
         raise ValueError(f"the label gives {stated} for {what}, but its mechanisms give {computed}")
 
 
-def _steps(label: Label, name: str) -> int:
-    return sum(m.steps for m in label.mechanisms if isinstance(m, Gaussian) and m.name == name)
+def _training_steps(label: Label) -> int:
+    return sum(m.steps for m in label.mechanisms if isinstance(m, Gaussian) and m.name == TRAINING)
 
 
 def recompute(label: Label) -> float:
     if not label.private or label.epsilon is None:
         raise ValueError("the run was not private, so there is no guarantee")
-    if not _steps(label, "model"):
-        raise ValueError('the label has no Gaussian "model" mechanism, so nothing accounts for the training')
+    if not _training_steps(label):
+        raise ValueError(f'the label has no Gaussian "{TRAINING}" mechanism to account for the training')
     check_size(label.mechanisms)
     return _total_epsilon(label.mechanisms, label.delta)
 
@@ -46,13 +42,17 @@ def check_claims(label: Label) -> str:
         _check_figures(label)
     elif label.epsilon is not None or label.attack or label.scales or label.renyi or label.spent:
         raise ValueError("the run was not private, and the label claims a guarantee")
-    for name, words in wording.statements(label.plan, label.format, label.sites).items():
+    for name, words in wording.statements(label.plan, label.purposes, label.format, label.sites).items():
         if getattr(label, name) != words:
             raise ValueError(f'"{name}" is not what label format {label.format} says of such a run')
     if label.format == 1 and (label.reading or label.about.model_dump() or label.where is not None):
         raise ValueError('label format 1 has no "reading", no "about" and no "where"')
     if label.format == 1 and (label.sites > 1 or label.earlier_releases):
         raise ValueError('label format 1 has no "sites" and no "earlier_releases"')
+    if label.format < 3 and (label.purposes or label.match):
+        raise ValueError(f'label format {label.format} has no "purposes" and no "match"')
+    if not all(map(label.plan.has, label.purposes)):
+        raise ValueError('"purposes" describes a mechanism that the label does not list')
     if label.spent:
         _check_total(label, label.spent)
     return "the figures and the statements follow from the mechanisms and the unit"
@@ -93,8 +93,9 @@ def _check_figures(label: Label) -> None:
 
 def check_model(label: Label, model: ModelFacts) -> str:
     # A model that is sampled again gains the settings that were added since its run.
-    names = {*label.settings, "level", "steps", *(model.settings if label.format == 1 else ())}
-    if changed := sorted(n for n in names if label.settings.get(n, ...) != model.settings.get(n, ())):
+    stated, stored = flat_settings(label.settings), flat_settings(model.settings)
+    names = {*stated, "level", "steps", *(stored if label.format == 1 else ())}
+    if changed := sorted(n for n in names if n not in stated or n not in stored or stated[n] != stored[n]):
         raise ValueError(f"the label and {MODEL} disagree on the settings {', '.join(changed)}")
     if label.sites != model.sites:
         raise ValueError(f"the label and {MODEL} disagree on the number of sites")
@@ -103,8 +104,8 @@ def check_model(label: Label, model: ModelFacts) -> str:
     if any({warning, portable(warning)}.isdisjoint(label.warnings) for warning in model.warnings):
         raise ValueError(f"the label leaves out a warning that is in {MODEL}")
     for name in "steps_per_episode", "episodes_per_unit":
-        stated = getattr(label, name)
-        if stated is not None and not math.isclose(stated, getattr(model, name), rel_tol=TOLERANCE):
+        mean = getattr(label, name)
+        if mean is not None and not math.isclose(mean, getattr(model, name), rel_tol=TOLERANCE):
             raise ValueError(f'the label and {MODEL} disagree on "{name}"')
     _check_unit(label, model)
     if label.private:
@@ -120,38 +121,34 @@ def _check_unit(label: Label, model: ModelFacts) -> None:
 
 
 def _check_mechanisms(label: Label, model: ModelFacts) -> None:
-    """The mechanisms must cover the work that the settings and the weights show."""
-    settings, first = model.settings, label.format == 1 or earlier.has_first_method(label.plan)
-    needed = [*ALWAYS, *FIRST_STATISTICS] if first else [*ALWAYS]
-    if label.unit != "transition":
-        needed.append("lengths")
-    # The first method trained a discriminator even where it then left it out of the release.
-    if model.has_discriminator or (first and settings["critic"] and model.layout.observations):
-        needed += ["critic", "critic-calibration"]
-    needed += ["rules"] * model.has_rules + ["calibration"] * model.is_calibrated
-    # The vote on categories is either fixed, or Gaussian with a fixed threshold.
-    fixed, full = {"count", "categories"}, FULL_DATA
-    if label.plan.has("category-threshold"):
-        fixed, full = {"count", "category-threshold"}, {*FULL_DATA, "categories"}
+    """The mechanisms must cover the work that the model shows."""
+    plan, steps = label.plan, model.settings["steps"]
+    if label.purposes:
+        _check_kinds(plan, needed=[], on_all_data=set())
+        fits = _training_steps(label) >= steps
+    else:
+        stored = plan, label.format, model.settings, model.parts
+        _check_kinds(plan, earlier.needed_mechanisms(*stored), earlier.ON_ALL_DATA)
+        fits = earlier.steps_fit(*stored)
+    if not fits:
+        raise ValueError(f"the steps of the mechanisms do not fit the {steps:,} steps of the settings")
+    if (label.purposes or model.mechanisms) and label.mechanisms != model.mechanisms:
+        raise ValueError(f"the label and {MODEL} disagree on the mechanisms")
+
+
+def _check_kinds(plan: Plan, needed: list[str], on_all_data: Set[str]) -> None:
+    """Beside those that are given, every run has the curator's count, and may have its vote on categories."""
+    needed, fixed = ["count", *needed], {"count", "categories"}
+    # The vote was once a fixed step. Now it is Gaussian, with a fixed threshold.
+    if plan.has("category-threshold"):
+        fixed, on_all_data = {"count", "category-threshold"}, {*on_all_data, "categories"}
         needed.append("categories")
-    if missing := [name for name in needed if not label.plan.has(name)]:
+    if missing := [name for name in needed if not plan.has(name)]:
         raise ValueError(f"the label has no mechanism for {', '.join(missing)}")
-    for m in label.mechanisms:
-        if m.name in full and not (isinstance(m, Gaussian) and m.sample_rate == 1):
+    for m in plan.mechanisms:
+        if m.name in on_all_data and not (isinstance(m, Gaussian) and m.sample_rate == 1):
             raise ValueError(f'"{m.name}" is not listed as a Gaussian mechanism on all the data')
         if m.name in fixed and not getattr(m, "epsilon", 0) > 0:
             raise ValueError(f'"{m.name}" is not listed with an ε of its own')
         if m.name in fixed - {"count"} and not getattr(m, "delta", 0) > 0:
             raise ValueError(f'"{m.name}" is not listed with a δ of its own')
-
-    steps, trained, judged = settings["steps"], _steps(label, "model"), _steps(label, "critic")
-    if first:
-        wanted = max(1, round(settings["critic"] * steps)) if "critic" in needed else 0
-        fits = (trained, judged) == (steps, wanted)
-    elif model.has_discriminator:
-        fits = trained >= steps and judged > 0
-    else:
-        # With no discriminator to train, its steps may have gone to the model.
-        fits = trained >= steps or trained + judged == steps
-    if not fits:
-        raise ValueError(f"the steps of the mechanisms do not fit the {steps:,} steps of the settings")

@@ -1,11 +1,29 @@
 """What labels of earlier formats said, where the present one differs. Verify needs it, so it only grows."""
 
+from typing import Any
+
 from privorl.privacy.plan import Plan
 
 # Formats 1 and 2.
 OTHER_RUNS = "Other runs on the same people. Each has its own ε and δ, and they add up."
 PART_OF_PERSON = "one step, k steps or whole episodes of a person whose other data the attacker knows"
 PART_OF_EPISODE = "one step or k steps of an episode whose other steps the attacker knows"
+
+# Format 2, and later labels of a model that is as old.
+MECHANISMS = {
+    "count": "A noisy count of the units (OpenDP), which sets the plan and the default output size.",
+    "ranges": "Noisy votes and histograms, which find each number's range, scale and recurring values.",
+    "lengths": "Noisy histograms of episodes' lengths, endings and returns, and of a unit's amount of data.",
+    "laws": "Noisy moments and a noisy vote, which find equations that every state meets.",
+    "world-model": "Noisy sums for a small model of the dynamics, on whose rollouts training starts.",
+    "shares": "Noisy counts of how often discrete values occur and repeat, which the model matches.",
+    "rules": "Noisy moments and noisy votes, which find rules and a grid for time that nearly all rows keep.",
+    "calibration": "Noisy means and products of the columns, which the synthetic rows are picked to match.",
+    "model": "DP-SGD on the diffusion model, which clips each unit's gradient and adds noise to the sum.",
+    "critic": "DP-SGD on a discriminator of real against synthetic states, which rejects poor samples. If it "
+    "fails its trial, its other steps train the diffusion model.",
+    "critic-calibration": "Noisy histograms of the discriminator's scores, which set its threshold.",
+}
 
 # Format 1.
 COMPOSITION = (
@@ -22,7 +40,7 @@ TREATED_AS_PUBLIC = (
 )
 # Too few: a change to each of two transitions is four units.
 OBSERVATION = ("one observation, which is in two transitions: as s and as s′", 2)
-MECHANISMS = {
+FIRST_MECHANISMS = {
     "count": "A noisy count of the units (OpenDP). It sets the sampling rate and the default output size.",
     "categories": "The choice of category values that the owner did not list (OpenDP). Rare ones drop out.",
     "ranges": "Noisy histograms over powers of two, which find each number column's range and skew.",
@@ -37,6 +55,50 @@ MECHANISMS = {
 }
 
 
-def has_first_method(plan: Plan) -> bool:
+def descriptions(plan: Plan, label_format: int) -> dict[str, str]:
+    """For a label with no `purposes`."""
+    return FIRST_MECHANISMS if _has_first_method(plan, label_format) else MECHANISMS
+
+
+def _has_first_method(plan: Plan, label_format: int) -> bool:
     """Whether these are format 1's mechanisms. A later label has them too if its model is that old."""
-    return plan.has("histograms")
+    return label_format == 1 or plan.has("histograms")
+
+
+def on_guarantee(warning: str) -> bool:
+    """privorl 0.1 warned of a δ that is now refused, and stored that among the notes on quality."""
+    return warning.startswith(("ε", "δ"))
+
+
+# These see every unit, so no sample rate can lower their cost.
+ON_ALL_DATA = frozenset({*FIRST_MECHANISMS, *MECHANISMS} - {"count", "categories", "model", "critic"})
+
+
+def needed_mechanisms(plan: Plan, label_format: int, settings: dict[str, Any], parts: set[str]) -> list[str]:
+    """Those that made a model of privorl 0.1, which does not list them itself.
+
+    `parts` has those of "observations", "critic", "rules" and "calibration" that the model has.
+    """
+    first = _has_first_method(plan, label_format)
+    needed = ["ranges", "shares", *sorted(parts & {"rules", "calibration"})]
+    if first:
+        needed += ["histograms", "moments", "points"]
+    if plan.unit != "transition":
+        needed.append("lengths")
+    # The first method trained a discriminator even where it then left it out of the release.
+    if "critic" in parts or (first and settings.get("critic") and "observations" in parts):
+        needed += ["critic", "critic-calibration"]
+    return needed
+
+
+def steps_fit(plan: Plan, label_format: int, settings: dict[str, Any], parts: set[str]) -> bool:
+    """Whether the steps of the model and the discriminator are those that the settings ask for."""
+    steps = settings["steps"]
+    trained, judged = (plan.gaussian(name).steps if plan.has(name) else 0 for name in ("model", "critic"))
+    if _has_first_method(plan, label_format):
+        judging = "critic" in needed_mechanisms(plan, label_format, settings, parts)
+        return (trained, judged) == (steps, max(1, round(settings["critic"] * steps)) if judging else 0)
+    if "critic" in parts:
+        return trained >= steps and judged > 0
+    # With no discriminator to train, its steps may have gone to the model.
+    return trained >= steps or trained + judged == steps

@@ -18,6 +18,7 @@ from privorl.errors import InputError
 from privorl.privacy.plan import Mechanism, Plan, Unit
 from privorl.release import guarantee, wording
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, AttackBound, GroupBound, Renyi
+from privorl.release.match import Match
 from privorl.release.spent import Spent
 from privorl.runtime.files import as_text
 
@@ -25,6 +26,8 @@ FORMAT = 3
 LABEL, CARD, TABLE = "privacy.json", "README.md", "synthetic.csv"
 MINARI, TRANSITIONS = "data", "transitions.hdf5"
 WEIGHTS, MODEL = "model.safetensors", "model.json"
+# Only in a release whose schema declares analyses.
+ANALYSES = "analyses.json"
 # It marks the output of `sample --given`, which has no label.
 CONTINUATION = "continuation.json"
 LARGEST_LABEL = 16 << 20
@@ -51,6 +54,10 @@ class Provenance(BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="const
     level: Level
     layout: Layout
     run_id: str
+    # What each of the plan's mechanisms is for, by its name, in a sentence or two for the card.
+    purposes: dict[str, str] = {}
+    # How well the synthetic data agrees with the run's noisy measurements.
+    match: tuple[Match, ...] = ()
     about: About = About()
     # For a subgroup, the rule that every first step meets.
     where: str | None = None
@@ -75,6 +82,8 @@ class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     # Only in a published copy, and in what is sampled from one.
     spent: Spent | None = None
     mechanisms: tuple[Mechanism, ...]
+    # The method's own words for its mechanisms. Empty for a model of privorl 0.1.
+    purposes: dict[str, str] = {}
     level: Level
     run_id: str
     about: About = About()
@@ -104,6 +113,7 @@ class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     steps_per_episode: float | None
     episodes_per_unit: float | None
     warnings: tuple[str, ...]
+    match: tuple[Match, ...] = ()
     settings: dict[str, Any]
     versions: dict[Word, Word]
     # The SHA-256 of every file but the label itself.
@@ -118,9 +128,11 @@ class Label(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return "no privacy" if self.epsilon is None else guarantee.terms(self.epsilon, self.delta)
 
 
-def _derived(plan: Plan, steps_per_episode: float | None, sites: int) -> dict[str, Any]:
+def _derived(
+    plan: Plan, purposes: dict[str, str], steps_per_episode: float | None, sites: int
+) -> dict[str, Any]:
     """The label's figures and sentences that follow from the plan."""
-    fields = wording.statements(plan, FORMAT, sites)
+    fields = wording.statements(plan, purposes, FORMAT, sites)
     if not plan.private:
         return fields
     curve, rate = guarantee.attack_curve(plan), FALSE_POSITIVE_RATE
@@ -134,13 +146,14 @@ def _derived(plan: Plan, steps_per_episode: float | None, sites: int) -> dict[st
 
 def with_total(label: Label, spent: Spent) -> Label:
     """The label of a published copy. It has the present format, since no earlier one has room for a total."""
-    derived = _derived(label.plan, label.steps_per_episode, label.sites)
+    derived = _derived(label.plan, label.purposes, label.steps_per_episode, label.sites)
     return label.model_copy(update={"format": FORMAT, "spent": spent, **derived})
 
 
 def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
     """A label that lists no files yet."""
     plan = provenance.plan
+    purposes = {name: words for name, words in provenance.purposes.items() if plan.has(name)}
     versions = {name: importlib.metadata.version(name) for name in LIBRARIES}
     return Label(
         private=plan.private,
@@ -149,6 +162,7 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
         delta=plan.delta,
         spent=provenance.spent,
         mechanisms=plan.mechanisms,
+        purposes=purposes,
         level=provenance.level,
         run_id=provenance.run_id,
         about=provenance.about,
@@ -163,11 +177,23 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
         steps_per_episode=provenance.steps_per_episode,
         episodes_per_unit=provenance.episodes_per_unit,
         warnings=portable(provenance.warnings),
+        match=provenance.match,
         settings=portable(provenance.settings),
         versions={"privorl": __version__, "python": platform.python_version(), **versions},
         files={},
-        **_derived(plan, provenance.steps_per_episode, provenance.sites),
+        **_derived(plan, purposes, provenance.steps_per_episode, provenance.sites),
     )
+
+
+def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Each value of a nested table under a dotted name, as TOML allows it to be written."""
+    flat = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= {f"{name}.{inner}": each for inner, each in flat_settings(value).items()}
+        else:
+            flat[name] = value
+    return flat
 
 
 def json_bytes(content: dict[str, Any]) -> bytes:

@@ -14,8 +14,9 @@ from privorl.errors import InputError
 from privorl.model.discriminator import Discriminator
 from privorl.model.encoding import MOST_NODES, Encoding
 from privorl.model.generator import Featurizer, Generator
+from privorl.privacy.plan import Mechanism
 from privorl.release.dictionary import Times
-from privorl.release.label import MODEL, WEIGHTS, portable, strict_json
+from privorl.release.label import MODEL, WEIGHTS, Provenance, portable, strict_json
 from privorl.rules import declared_rules, parse_rule
 from privorl.runtime.checkpoints import (
     Tensors,
@@ -29,7 +30,7 @@ from privorl.sampling.calibration import Calibration
 from privorl.sampling.rollout import Trained
 
 # Format 2 adds the columns' spans, the returns, the laws, the calibration and their settings.
-# Format 3 adds tied times, and transitions with their own time.
+# Format 3 adds tied times, transitions with their own time, and the mechanisms.
 MODEL_FORMAT = 3
 # What the header of the weights may hold.
 METADATA = {"format", "privorl_format"}
@@ -43,6 +44,8 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     warnings: tuple[str, ...]
     calibration: Calibration | None = None
     sites: int = 1
+    # Those that made the model, so that a label cannot leave one out.
+    mechanisms: tuple[Mechanism, ...] = ()
 
     @property
     def times(self) -> Times:
@@ -74,9 +77,9 @@ class ModelFacts:
     warnings: tuple[str, ...]
     steps_per_episode: float
     episodes_per_unit: float
-    has_discriminator: bool
-    has_rules: bool
-    is_calibrated: bool
+    mechanisms: tuple[Mechanism, ...]
+    # What shows the mechanisms of a model that does not list them. See earlier.needed_mechanisms.
+    parts: set[str]
     sites: int
 
 
@@ -84,14 +87,15 @@ def _networks(trained: Trained) -> torch.nn.Module:
     return torch.nn.ModuleDict({"model": trained.model, "critic": trained.discriminator})  # type: ignore[dict-item]
 
 
-def save_model(folder: Path, trained: Trained, warnings: tuple[str, ...], sites: int = 1) -> None:
+def save_model(folder: Path, trained: Trained, provenance: Provenance) -> None:
     featurizer = trained.model.featurizer
     card = ModelCard(
         encoding=featurizer.encoding,
         config=featurizer.config,
-        warnings=portable(warnings),
+        warnings=portable(provenance.warnings),
         calibration=trained.calibration,
-        sites=sites,
+        sites=provenance.sites,
+        mechanisms=provenance.plan.mechanisms,
     )
     save_record(folder / MODEL, card, MODEL_FORMAT)
     save_tensors(folder / WEIGHTS, _networks(trained).state_dict())
@@ -139,6 +143,12 @@ def open_model(release: Path) -> ModelFacts:
     trained = load_model(release, card)
     if not metadata(release / WEIGHTS).keys() <= METADATA:
         raise ValueError(f"{WEIGHTS} has other metadata than its format")
+    parts = {
+        "observations": encoding.layout.observations,
+        "critic": trained.discriminator is not None,
+        "rules": encoding.rules or encoding.times,
+        "calibration": card.calibration,
+    }
     return ModelFacts(
         layout=encoding.layout,
         times=card.times,
@@ -146,8 +156,7 @@ def open_model(release: Path) -> ModelFacts:
         warnings=card.warnings,
         steps_per_episode=encoding.mean_length,
         episodes_per_unit=encoding.episodes_per_unit,
-        has_discriminator=trained.discriminator is not None,
-        has_rules=bool(encoding.rules or encoding.times),
-        is_calibrated=card.calibration is not None,
+        mechanisms=card.mechanisms,
+        parts={name for name, part in parts.items() if part},
         sites=card.sites,
     )

@@ -13,14 +13,15 @@ from typing import Any, Protocol
 from privorl.errors import InputError, PrivorlError
 from privorl.release.card import render_card
 from privorl.release.contents import METADATA
+from privorl.release.earlier import on_guarantee
 from privorl.release.label import CARD, LABEL, Label, json_bytes, with_total
 from privorl.release.markup import printable
+from privorl.release.match import poor_matches
 from privorl.release.spent import Spent, summary
 from privorl.release.verify import Verification
 from privorl.release.wording import NOUNS
 from privorl.release.write import refuse_inside_release
 from privorl.runtime.files import expanded, new_folder, refuse_existing, sha256
-from privorl.runtime.notices import headed
 from privorl.runtime.progress import say
 
 
@@ -171,7 +172,10 @@ def _describe(label: Label, spent: Spent, sizes: dict[str, int], target: Target)
     lines += [f"This run's release verifies, at {label.terms} for one {NOUNS[label.unit]}."]
     if label.where is not None:
         lines.append(f"It is a subgroup, and its label and card show the rule: {printable(label.where)}")
-    lines += [headed(printable(warning)) for warning in label.warnings]
+    for warning in label.warnings:
+        kind = "Warning on the guarantee" if on_guarantee(warning) else "Note on quality"
+        lines.append(f"{kind}: {printable(warning)}")
+    lines += map(printable, poor_matches(label.match))
     lines += [f"These files will go to {target.location}:"]
     lines += [f"  {name:<24}{decimal(size):>10}" for name, size in sorted(sizes.items())]
     return "\n".join(filter(None, [*lines, target.remark]))

@@ -61,20 +61,8 @@ NOT_COVERED = (
     "Accuracy and fairness. Noise harms rare groups and rare events most.",
 )
 SITES_NOT_COVERED = "What the sites see of each other's timing, and whether one refuses to run or stops."
-MECHANISMS = {
-    "count": "A noisy count of the units (OpenDP), which sets the plan and the default output size.",
-    "ranges": "Noisy votes and histograms, which find each number's range, scale and recurring values.",
-    "lengths": "Noisy histograms of episodes' lengths, endings and returns, and of a unit's amount of data.",
-    "laws": "Noisy moments and a noisy vote, which find equations that every state meets.",
-    "world-model": "Noisy sums for a small model of the dynamics, on whose rollouts training starts.",
-    "shares": "Noisy counts of how often discrete values occur and repeat, which the model matches.",
-    "rules": "Noisy moments and noisy votes, which find rules and a grid for time that nearly all rows keep.",
-    "calibration": "Noisy means and products of the columns, which the synthetic rows are picked to match.",
-    "model": "DP-SGD on the diffusion model, which clips each unit's gradient and adds noise to the sum.",
-    "critic": "DP-SGD on a discriminator of real against synthetic states, which rejects poor samples. If it "
-    "fails its trial, its other steps train the diffusion model.",
-    "critic-calibration": "Noisy histograms of the discriminator's scores, which set its threshold.",
-}
+# The curator's own mechanisms. The method brings the words for all the others, as the label's `purposes`.
+COUNT = {"count": "A noisy count of the units (OpenDP), which sets the plan and the default output size."}
 VOTE = {
     "categories": "A noisy vote on category values that the owner did not list. Rare ones drop out.",
     "category-threshold": "The chance that the vote keeps a value that a single unit holds.",
@@ -85,10 +73,10 @@ UNNAMED = {
 }
 
 
-def statements(plan: Plan, label_format: int, sites: int = 1) -> dict[str, Any]:
+def statements(plan: Plan, purposes: dict[str, str], label_format: int, sites: int = 1) -> dict[str, Any]:
     """The label's fields that are sentences. A run without privacy states no guarantee."""
     first = label_format == 1
-    known = earlier.MECHANISMS if first or earlier.has_first_method(plan) else MECHANISMS
+    known = COUNT if purposes else earlier.descriptions(plan, label_format)
     known = known | VOTE if plan.has("category-threshold") else known
     guarantee = {
         "definition": "approximate differential privacy",
@@ -102,7 +90,7 @@ def statements(plan: Plan, label_format: int, sites: int = 1) -> dict[str, Any]:
     described = plan.mechanisms if plan.private else ()
     return {
         **(guarantee if plan.private else dict.fromkeys(guarantee)),
-        "descriptions": {m.name: known.get(m.name, UNNAMED[m.kind]) for m in described},
+        "descriptions": {m.name: (known | purposes).get(m.name, UNNAMED[m.kind]) for m in described},
         "trust_model": TRUST_MODEL if sites == 1 else SEVERAL_SITES.format(sites),
         "treated_as_public": earlier.TREATED_AS_PUBLIC if first else TREATED_AS_PUBLIC,
         "not_covered": not_covered + (SITES_NOT_COVERED,) * (sites > 1),

@@ -15,6 +15,8 @@ from privorl.formats.environment import Declared
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
 from privorl.release.label import MODEL, Label, read_label
+from privorl.release.markup import printable
+from privorl.release.match import poor_matches
 from privorl.release.model import ModelCard, load_model
 from privorl.release.wording import NOUNS
 from privorl.rules import quote
@@ -149,6 +151,7 @@ class Run(Shown, os.PathLike):
             "steps",
             "where",
             "warnings",
+            "match",
             "run_id",
             "sites",
         }
@@ -169,5 +172,6 @@ class Run(Shown, os.PathLike):
             f"{label.terms} for one {NOUNS[label.unit]}" if label.private else "NONE. Do not share this."
         )
         lines = [f"Wrote {size} to {self.release}", f"Guarantee: {guarantee}"]
+        lines += map(printable, poor_matches(label.match))
         source = self.source()
         return "\n".join([*lines, CHANGED_CELLS] if source and source.changed_cells else lines)

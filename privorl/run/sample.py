@@ -90,14 +90,15 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
     forced, steps = (
         sum(x) for x in zip(*((int(t["forced"]), len(t["rewards"])) for t in stored()), strict=True)
     )
-    earlier = provenance.warnings
+    # The model keeps no warning that is about these samples alone.
+    of_model = provenance
     if forced:
         warning = (
             f"{forced:,} of {steps:,} steps may be less realistic than the rest. They would have "
             'been drawn again with more time, which the setting "effort" allows.'
         )
         say(headed(warning))
-        provenance = provenance.model_copy(update={"warnings": (*earlier, warning)})
+        provenance = provenance.model_copy(update={"warnings": (*provenance.warnings, warning)})
 
     with progress("Writing the release", len(names)) as advance:
 
@@ -110,7 +111,7 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
             run.path / "release",
             provenance,
             chunks(),
-            lambda folder: save_model(folder, trained, earlier, provenance.sites),
+            lambda folder: save_model(folder, trained, of_model),
         )
     for name in names:
         saved.discard(name)
@@ -174,12 +175,15 @@ def _new_release(
     provenance = Provenance(
         plan=label.plan,
         where=where,
+        # The measurements are of everybody, so they say nothing of a subgroup.
+        match=label.match if where is None else (),
         layout=old._card.encoding.layout,
         warnings=old._card.warnings,
         **label.model_dump(
             include={
                 "level",
                 "run_id",
+                "purposes",
                 "about",
                 "reading",
                 "public_data",
