@@ -119,7 +119,7 @@ def test_features_tell_gaps_and_categories_apart():
 def test_actions_survive_encoding(kinds, values):
     rows = np.array(values, float)[:, : len(kinds)]
     codec = action_codec([Column(name="a", kind=kind) for kind in kinds], rows)
-    np.testing.assert_allclose(codec.decode(codec.encode(rows)), rows, atol=1e-4)
+    np.testing.assert_allclose(codec.decode(torch.from_numpy(codec.encode(rows))), rows, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -196,7 +196,7 @@ def test_configs_that_need_more_than_a_batch_are_trained_too(runs, config):
 @pytest.mark.parametrize("actions", [slice(None), slice(1, 2)])
 def test_a_saved_policy_acts_alike_without_privorl(actions, tmp_path):
     data = toy.walks(50)
-    data.observations[::7, 1] = np.nan
+    data.observations[::7, 1] = data.observations[::9, 2] = np.nan
     room, gear = (
         Column(name="room", kind="category", values=(5, 7, 9)),
         Column(name="gear", kind="category", values=("lo", "hi")),

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from privorl.data.episodes import Episodes, recorded_steps
 from privorl.data.layout import Column
@@ -40,6 +42,7 @@ def moments(values: np.ndarray) -> tuple[float, float]:
 
 
 def common_values(codes: np.ndarray, limit: int) -> np.ndarray:
+    """The `limit` most frequent, in rising order."""
     values, counts = np.unique(codes[np.isfinite(codes)], return_counts=True)
     return np.sort(values[np.argsort(-counts, kind="stable")[:limit]])
 
@@ -49,18 +52,28 @@ class Features:
 
     def __init__(self, columns: Sequence[Column], rows: np.ndarray, limit: int = MAX_ONE_HOT) -> None:
         self.numbers = [i for i, column in enumerate(columns) if column.kind != "category"]
-        self.mean, self.deviation = np.array([moments(rows[:, i]) for i in self.numbers]).reshape(-1, 2).T
+        scales = np.array([moments(rows[:, i]) for i in self.numbers]).reshape(-1, 2)
+        self.mean, self.deviation = torch.from_numpy(scales.T.copy())
         self.missing = [i for i in range(len(columns)) if np.isnan(rows[:, i]).any()]
         self.categories = {
-            i: common_values(rows[:, i], limit) for i, c in enumerate(columns) if c.kind == "category"
+            i: torch.from_numpy(common_values(rows[:, i], limit)).double()
+            for i, column in enumerate(columns)
+            if column.kind == "category"
         }
         # The column that each feature comes from.
         self.sources = [*self.numbers, *self.missing, *(i for i, v in self.categories.items() for _ in v)]
 
     def __call__(self, rows: np.ndarray) -> np.ndarray:
-        scaled = np.nan_to_num((rows[:, self.numbers] - self.mean) / self.deviation)
-        parts = [scaled.clip(-MAX_FEATURE, MAX_FEATURE), np.isnan(rows[:, self.missing])]
-        parts += [rows[:, [i]] == values for i, values in self.categories.items()]
-        features = np.hstack(parts, dtype=np.float32)
+        return self.encode(torch.from_numpy(np.array(rows, np.float64, order="C"))).numpy()
+
+    def encode(self, rows: Tensor) -> Tensor:
+        """From float64 to float32. An exported policy runs this, so it keeps to operations that ONNX has."""
+        parts = []
+        if self.numbers:
+            scaled = ((rows[:, self.numbers] - self.mean) / self.deviation).float()
+            parts.append(scaled.masked_fill(scaled.isnan(), 0).clamp(-MAX_FEATURE, MAX_FEATURE))
+        if self.missing:
+            parts.append(rows[:, self.missing].float().isnan().float())
+        parts += [(rows[:, i : i + 1] == codes).float() for i, codes in self.categories.items()]
         # A bandit log has no observations, and a network needs an input.
-        return np.ascontiguousarray(features) if features.size else np.zeros((len(rows), 1), np.float32)
+        return torch.cat(parts, 1) if self.sources else rows.new_zeros((rows.shape[0], 1)).float()

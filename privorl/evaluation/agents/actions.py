@@ -1,8 +1,13 @@
-"""Actions as a network gives them, and back. Each codec knows only the data that it was fitted to."""
+"""Actions as a network gives them, and back. Each codec knows only the data that it was fitted to.
+
+An exported policy runs `decode`, so that keeps to operations that ONNX has.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from privorl.data.layout import Column
 from privorl.evaluation.features import MAX_ONE_HOT, common_values
@@ -24,8 +29,8 @@ class DiscreteActions:
         index = np.unique(np.vstack([self.combinations, rows]), axis=0, return_inverse=True)[1]
         return index.reshape(-1, 1)[self.size :].astype(np.float32)
 
-    def decode(self, encoded: np.ndarray) -> np.ndarray:
-        return self.combinations[encoded.reshape(-1).astype(np.int64)]
+    def decode(self, encoded: Tensor) -> Tensor:
+        return torch.from_numpy(self.combinations.astype(np.float64))[encoded.reshape(-1).long()]
 
 
 class ContinuousActions:
@@ -51,16 +56,18 @@ class ContinuousActions:
         parts += [rows[:, [i]] == values for i, values in self.categories.items()]
         return 2 * np.hstack(parts, dtype=np.float32) - 1
 
-    def decode(self, encoded: np.ndarray) -> np.ndarray:
-        rows = np.zeros((len(encoded), len(self.columns)))
+    def decode(self, encoded: Tensor) -> Tensor:
         at = len(self.numbers)
-        rows[:, self.numbers] = self.low + (encoded[:, :at].clip(-1, 1) + 1) / 2 * (self.high - self.low)
-        for i, values in self.categories.items():
-            rows[:, i] = values[encoded[:, at : at + len(values)].argmax(1)]
-            at += len(values)
-        whole = [i for i in self.numbers if self.columns[i].kind == "integer"]
-        rows[:, whole] = rows[:, whole].round()
-        return rows
+        low, span = torch.from_numpy(self.low), torch.from_numpy(self.high - self.low)
+        numbers = (low + (encoded[:, :at].clamp(-1, 1) + 1) / 2 * span).double()
+        decoded = dict(zip(self.numbers, numbers.unbind(1), strict=True))
+        for i in self.numbers:
+            if self.columns[i].kind == "integer":
+                decoded[i] = decoded[i].float().round().double()
+        for i, codes in self.categories.items():
+            decoded[i] = torch.from_numpy(codes).double()[encoded[:, at : at + len(codes)].argmax(1)]
+            at += len(codes)
+        return torch.stack([decoded[i] for i in range(len(self.columns))], 1)
 
 
 def action_codec(columns: Sequence[Column], rows: np.ndarray) -> DiscreteActions | ContinuousActions:

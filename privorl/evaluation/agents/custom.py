@@ -5,6 +5,7 @@ import dataclasses
 from typing import Any
 
 import numpy as np
+import torch
 
 from privorl.data.layout import Column, Layout, numbers
 from privorl.errors import InputError
@@ -82,4 +83,5 @@ class _Stateful:
             self.players = [self.algorithm.as_stateful_wrapper(self.target) for _ in observations]
             rewards = np.zeros(len(observations))
         steps = zip(self.players, self.features(observations), rewards, strict=True)
-        return self.codec.decode(np.array([player.predict(x, float(r)) for player, x, r in steps]))
+        chosen = np.array([player.predict(features, float(reward)) for player, features, reward in steps])
+        return self.codec.decode(torch.from_numpy(chosen)).numpy()

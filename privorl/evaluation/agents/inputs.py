@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
@@ -21,16 +22,16 @@ class StateFeatures(Features):
         super().__init__(episodes.layout.observations, episodes.observations[rows])
         # A terminal observation is often a placeholder.
         moved = rows[~episodes.at_ends(episodes.terminated)[rows]]
-        self.waves: Callable[[torch.Tensor], torch.Tensor] = torch.nn.Identity()
+        self.waves: Callable[[Tensor], Tensor] = torch.nn.Identity()
         if waves and len(moved):
             before, after = (
-                Features.__call__(self, array[moved])[:, : len(self.numbers)]
+                self(array[moved])[:, : len(self.numbers)]
                 for array in (episodes.observations, episodes.next_observations)
             )
             self.waves = Waves(before, after)
 
-    def __call__(self, rows: np.ndarray) -> np.ndarray:
-        return self.waves(torch.from_numpy(super().__call__(rows))).numpy()
+    def encode(self, rows: Tensor) -> Tensor:
+        return self.waves(super().encode(rows))
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,10 @@ class Actor:
 
     @torch.no_grad()
     def __call__(self, observations: np.ndarray, rewards: object = None) -> np.ndarray:
-        chosen = self.impl.inner_predict_best_action(torch.from_numpy(self.features(observations)))
-        return self.codec.decode(chosen.numpy())
+        return self.act(torch.from_numpy(np.array(observations, np.float64))).numpy()
+
+    def act(self, observations: Tensor) -> Tensor:
+        return self.codec.decode(self.impl.inner_predict_best_action(self.features.encode(observations)))
 
 
 class TrainingSet:

@@ -3,7 +3,7 @@
 import io
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +13,7 @@ from torch import Tensor
 
 from privorl.data.layout import Column, Layout
 from privorl.errors import InputError
-from privorl.evaluation.agents.actions import DiscreteActions
 from privorl.evaluation.agents.inputs import Actor
-from privorl.evaluation.features import MAX_FEATURE
 from privorl.runtime.files import creating, expanded
 from privorl.runtime.quiet import silenced
 
@@ -26,10 +24,9 @@ def _is_text(column: Column) -> bool:
     return any(isinstance(value, str) for value in column.values)
 
 
-def _numbers(column: Column, codes: np.ndarray) -> np.ndarray:
-    """What stands for a category in the graph: its value, or for text its place in the list."""
-    values = np.arange(len(column.values)) if _is_text(column) else np.array(column.values, np.float64)
-    return np.append(values, np.nan)[codes.astype(np.int64)]
+def _has_numeric_values(column: Column) -> bool:
+    """Such a category enters and leaves the graph as its value. One of text stays its place in the list."""
+    return column.kind == "category" and not _is_text(column)
 
 
 class TrainedPolicy:
@@ -103,48 +100,34 @@ def _described(columns: Sequence[Column]) -> list[dict[str, Any]]:
 
 
 class _Graph(torch.nn.Module):
-    """`Actor`, in operations that ONNX has."""
+    """The actor, taking and giving a category's value where it uses a code."""
 
     def __init__(self, actor: Actor, layout: Layout) -> None:
         super().__init__()
         self.actor, self.layout = actor, layout
-        networks = actor.impl.modules.get_torch_modules()
-        self.networks = torch.nn.ModuleDict(networks).requires_grad_(False)
+        # The exporter stores only the weights of a module's own children.
+        self.networks = torch.nn.ModuleDict(actor.impl.modules.get_torch_modules()).requires_grad_(False)
 
     def forward(self, rows: Tensor) -> Tensor:
-        features, columns = self.actor.features, self.layout.observations
-        scaled = (rows[:, features.numbers] - torch.from_numpy(features.mean)) / torch.from_numpy(
-            features.deviation
-        )
-        scaled = scaled.float()
-        parts = [scaled.masked_fill(scaled.isnan(), 0).clamp(-MAX_FEATURE, MAX_FEATURE)] * bool(
-            features.numbers
-        )
-        parts += [rows[:, [i]].float().isnan() for i in features.missing]
-        parts += [
-            rows[:, [i]] == torch.from_numpy(_numbers(columns[i], x)) for i, x in features.categories.items()
-        ]
-        inputs = (
-            torch.cat([part.float() for part in parts], 1)
-            if parts
-            else rows.new_zeros((rows.shape[0], 1)).float()
-        )
-        return self._decode(self.actor.impl.inner_predict_best_action(features.waves(inputs)))
+        actions = self.actor.act(_convert(rows, self.layout.observations, _codes))
+        return _convert(actions, self.layout.actions, _values)
 
-    def _decode(self, chosen: Tensor) -> Tensor:
-        codec, columns = self.actor.codec, self.layout.actions
-        if isinstance(codec, DiscreteActions):
-            pairs = zip(columns, codec.combinations.T, strict=True)
-            table = np.column_stack([_numbers(c, x) if c.kind == "category" else x for c, x in pairs])
-            return torch.from_numpy(table.astype(np.float64))[chosen.reshape(-1).long()]
-        result, at = {}, len(codec.numbers)
-        for n, i in enumerate(codec.numbers):
-            low, high = float(codec.low[n]), float(codec.high[n])
-            value = (chosen[:, n].clamp(-1, 1).double() + 1) * ((high - low) / 2) + low
-            result[i] = value.float().round().double() if columns[i].kind == "integer" else value
-        for i, codes in codec.categories.items():
-            result[i] = torch.from_numpy(_numbers(columns[i], codes))[
-                chosen[:, at : at + len(codes)].argmax(1)
-            ]
-            at += len(codes)
-        return torch.stack([result[i] for i in range(len(columns))], 1)
+
+def _convert(rows: Tensor, columns: Sequence[Column], convert: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    if not any(map(_has_numeric_values, columns)):
+        return rows
+    parts = [rows[:, i] for i in range(len(columns))]
+    for i, column in enumerate(columns):
+        if _has_numeric_values(column):
+            parts[i] = convert(parts[i], torch.from_numpy(np.array(column.values, np.float64)))
+    return torch.stack(parts, 1)
+
+
+def _codes(cells: Tensor, values: Tensor) -> Tensor:
+    """-1 for a value that is not listed. A missing one stays NaN."""
+    places = (cells[:, None] == values).double() * torch.arange(1, len(values) + 1, dtype=torch.float64)
+    return places.sum(1) - 1 + 0 * cells
+
+
+def _values(codes: Tensor, values: Tensor) -> Tensor:
+    return values[codes.long()]

@@ -103,4 +103,4 @@ class DecisionTransformer:
             output = self.impl.modules.transformer(*inputs, 1 - present)
         chosen = output[1][:, -1].argmax(1, keepdim=True) if self.discrete else output[:, -1]
         now[1] = chosen.float().numpy()
-        return self.codec.decode(now[1])
+        return self.codec.decode(chosen).numpy()
