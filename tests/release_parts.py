@@ -12,7 +12,7 @@ from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.privacy.plan import Fixed, Gaussian, Plan, total_epsilon
 from privorl.release.label import Provenance
-from privorl.release.model import save_model
+from privorl.release.networks import save_model
 from privorl.release.write import write_release
 from privorl.runtime.files import sha256
 from privorl.sampling.rollout import Trained

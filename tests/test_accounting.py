@@ -1,3 +1,4 @@
+import itertools
 import math
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from dp_accounting.pld import PLDAccountant
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from opacus.accountants import PRVAccountant
+from opacus.accountants.analysis.rdp import compute_rdp
 from scipy import integrate, optimize, special, stats
 
 import privorl
@@ -19,7 +21,7 @@ from privorl.data.layout import Column
 from privorl.method.budget import divide_budget
 from privorl.method.planning import Allocation, calibrate
 from privorl.privacy import plan as plan_module
-from privorl.privacy import second_accountant, selection
+from privorl.privacy import renyi, second_accountant, selection
 from privorl.privacy.accountant import composed_epsilon
 from privorl.privacy.plan import (
     SMALLEST_NOISE,
@@ -150,13 +152,23 @@ def test_the_check_turns_at_opacuss_own_lower_bound():
     assert not second_accountant.refutes(mechanisms, 1.001 * lower, 1e-6)
 
 
+@pytest.mark.parametrize("order", [2, 3, 8, 64, 256])
+def test_the_renyi_divergence_of_a_sampled_step_is_opacuss(order):
+    for noise, rate in itertools.product([0.01, 0.25, 1.6, 40.0], [1e-4, 0.05, 0.999]):
+        (theirs,) = compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=[order])
+        assert renyi.of_gaussian(noise, rate, order) == pytest.approx(theirs, rel=1e-9, abs=1e-15)
+    # Where rounding takes Opacus's to zero, the first term of the series is exact.
+    assert renyi.of_gaussian(1e3, 1e-9, order) == pytest.approx(order * 1e-24 / 2, rel=1e-3, abs=0)
+
+
 def test_opacus_is_imported_late_and_leaves_the_callers_logging_alone():
     script = """if True:
         import logging, sys
-        from privorl.privacy import renyi, plan
+        from privorl.privacy import plan, renyi, second_accountant
         renyi.allowance(1, 1e-6, [0.04], 8)
-        assert "opacus" not in sys.modules
         renyi.of_gaussian(1, 0.1, 8)
+        assert "opacus" not in sys.modules
+        second_accountant.refutes(((9.0, 1.0, 1),), 1, 1e-6)
         assert "opacus" in sys.modules and not logging.root.handlers and logging.root.level == logging.WARNING
     """
     subprocess.run([sys.executable, "-c", script], check=True)

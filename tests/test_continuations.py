@@ -17,7 +17,7 @@ from privorl.errors import InputError
 from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
-from privorl.release.model import save_model
+from privorl.release.networks import save_model
 from privorl.release.write import write_release
 from privorl.sampling.continuation import continue_episodes
 from privorl.sampling.rollout import Trained

@@ -1,11 +1,15 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 
 import h5py
 import pytest
 from release_parts import LAYOUT, edit_label, make_release, rehash
+from released_files import unpack
 
+import privorl
 from privorl.errors import InputError
 from privorl.release.label import FORMAT
 from privorl.release.verify import verify
@@ -137,6 +141,23 @@ def test_arrays_in_other_files_are_not_followed(tmp_path):
         file["rewards"] = h5py.ExternalLink(outside, "rewards")
     rehash(release, "transitions.hdf5")
     assert "rewards is missing, or is a link" in problems(release)
+
+
+WITHOUT_TORCH = """
+import sys, privorl
+for n, run in enumerate(sys.argv[1:]):
+    assert privorl.verify(run).problems == []
+    privorl.publish(run, f"copy-{n}", yes=True)
+assert "torch" not in sys.modules
+"""
+
+
+def test_verifying_and_publishing_load_no_torch(original, tmp_path):
+    unpack(2, tmp_path)
+    table = privorl.sample(tmp_path / "finished/table", size=3, out=tmp_path / "table").path
+    runs = [original, table, "finished/transition"]
+    result = subprocess.run([sys.executable, "-c", WITHOUT_TORCH, *runs], cwd=tmp_path, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
 
 
 def test_code_named_by_an_environment_is_never_imported(tmp_path, monkeypatch):

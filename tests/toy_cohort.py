@@ -12,7 +12,7 @@ from privorl.formats.table import to_frame
 from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
-from privorl.release.model import save_model
+from privorl.release.networks import save_model
 from privorl.release.write import write_release
 from privorl.sampling.hazards import hazards
 from privorl.sampling.rollout import Trained, sample

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
-from scipy import optimize
+import numpy as np
+from scipy import optimize, special
 
 from privorl.privacy.accountant import gaussian_epsilon
-from privorl.privacy.second_accountant import renyi_divergence
 
 
 def of_pure(epsilon: float, order: int) -> float:
@@ -15,12 +15,20 @@ def of_pure(epsilon: float, order: int) -> float:
 
 
 def of_gaussian(noise_multiplier: float, sample_rate: float, order: int) -> float:
-    """One step on a Poisson sample. The closed form for all the data spares a ledger importing Opacus."""
+    """One step on a Poisson sample. It bounds both directions (Mironov, Talwar and Zhang 2019)."""
     if not noise_multiplier:
         return math.inf
     if sample_rate == 1:
         return order / (2 * noise_multiplier**2)
-    return renyi_divergence(noise_multiplier, sample_rate, order)
+    # log E[e^(k(k - 1) / 2σ²)] / (α - 1), for a binomial k. Opacus has this too, but verify loads no torch.
+    k = np.arange(2, order + 1)
+    log_choices = special.gammaln(order + 1) - special.gammaln(k + 1) - special.gammaln(order - k + 1)
+    log_chances = log_choices + k * math.log(sample_rate) + (order - k) * math.log1p(-sample_rate)
+    exponents = k * (k - 1) / 2 / noise_multiplier / noise_multiplier
+    # The mean is taken of e^x - 1, so that rounding cannot erase a tiny divergence, which many steps add up.
+    with np.errstate(divide="ignore"):
+        excess = special.logsumexp(log_chances + exponents + np.log(-np.expm1(-exponents)))
+    return float(np.logaddexp(0, excess)) / (order - 1)
 
 
 def conversion(order: int, delta: float) -> float:

@@ -1,4 +1,4 @@
-"""What Opacus says of a plan: its Rényi curve, and whether our accountant's ε is too low."""
+"""What Opacus says of a plan: whether our accountant's ε is too low."""
 
 import functools
 import importlib
@@ -16,15 +16,6 @@ Mechanism = tuple[float, float, int]
 EPSILON_ERROR, MOST_POINTS = 0.005, 2**19
 # Each step's rounding in a plain FFT can add about this much to δ, so it sees no δ that is much smaller.
 ROUNDING = 1e-14
-
-
-def renyi_divergence(noise_multiplier: float, sample_rate: float, order: int) -> float:
-    """Of one step on a Poisson sample. It bounds both directions (Mironov, Talwar and Zhang 2019)."""
-    (divergence,) = _analysis("rdp").compute_rdp(
-        q=sample_rate, noise_multiplier=noise_multiplier, steps=1, orders=[order]
-    )
-    # Rounding can take a tiny one below zero, where more steps would earn budget.
-    return max(float(divergence), 0.0)
 
 
 @functools.lru_cache(maxsize=16)
@@ -56,7 +47,7 @@ def _composed(
     mechanisms: Sequence[Mechanism], epsilon_error: float, delta_error: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
     """The privacy losses, their chances and the error in ε, as in PRVAccountant but on a bounded grid."""
-    prv = _analysis("prv")
+    prv = _opacus_prv()
     variables = [prv.PoissonSubsampledGaussianPRV(rate, noise) for noise, rate, _ in mechanisms]
     steps = [steps for *_, steps in mechanisms]
     reach = prv.compute_safe_domain_size(variables, steps, epsilon_error, delta_error)
@@ -69,12 +60,12 @@ def _composed(
 
 
 @functools.cache
-def _analysis(name: str) -> ModuleType:
+def _opacus_prv() -> ModuleType:
     """Imported late, since that takes seconds."""
     # Opacus calls logging.basicConfig, which leaves the calling program's logging alone if it has a handler.
     placeholder = logging.NullHandler()
     logging.root.addHandler(placeholder)
     try:
-        return importlib.import_module(f"opacus.accountants.analysis.{name}")
+        return importlib.import_module("opacus.accountants.analysis.prv")
     finally:
         logging.root.removeHandler(placeholder)

@@ -23,8 +23,8 @@ from privorl.release.label import (
     write_json,
 )
 from privorl.release.model import ModelCard
-from privorl.runtime.checkpoints import load_record
 from privorl.runtime.files import new_folder, sha256
+from privorl.runtime.records import load_record
 
 
 def refuse_inside_release(path: Path) -> None:

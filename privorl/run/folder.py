@@ -17,12 +17,14 @@ from privorl.model.random import Seeded
 from privorl.release.label import MODEL, Label, read_label
 from privorl.release.markup import printable
 from privorl.release.match import poor_matches
-from privorl.release.model import ModelCard, load_model
+from privorl.release.model import ModelCard
+from privorl.release.networks import load_model
 from privorl.release.wording import NOUNS
 from privorl.rules import quote
-from privorl.runtime.checkpoints import load_record, load_tensors
+from privorl.runtime.checkpoints import load_tensors
 from privorl.runtime.files import expanded
 from privorl.runtime.notebook import Shown
+from privorl.runtime.records import load_record
 from privorl.sampling.rollout import Trained, unfiltered
 from privorl.sources import load
 

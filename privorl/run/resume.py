@@ -20,9 +20,10 @@ from privorl.run import ledger as ledgers
 from privorl.run.account import Charge
 from privorl.run.folder import Run, Source
 from privorl.run.job import Job
-from privorl.runtime.checkpoints import FORMAT, Checkpoints, load_record, save_record
+from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.files import sha256
 from privorl.runtime.progress import say
+from privorl.runtime.records import FORMAT, load_record, save_record
 
 # For each format of checkpoints that sites could write, the release that wrote it.
 RELEASE_OF_FORMAT = {2: "privorl 0.1.0 at revision db35ead"}

@@ -17,7 +17,7 @@ from privorl.errors import InputError
 from privorl.model.encoding import Encoding
 from privorl.model.random import Seeded
 from privorl.release.label import Provenance
-from privorl.release.model import save_model
+from privorl.release.networks import save_model
 from privorl.release.verify import require_verified
 from privorl.release.write import refuse_inside_release, write_release
 from privorl.rules import Rule, parse_rule

@@ -1,6 +1,5 @@
 """Results of finished stages and the state of unfinished training. Everything here is already noised."""
 
-import contextlib
 import hashlib
 import json
 import time
@@ -17,11 +16,9 @@ from privorl.errors import InputError
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.files import write_whole
 from privorl.runtime.progress import progress
+from privorl.runtime.records import FORMAT, check_format, digest, load_record, metadata, reading, save_record
 from privorl.runtime.sites import ALONE, Sites
 
-# Each checkpoint has a stamp: its run, its name and a checksum. Raise the format whenever the method asks
-# other questions, since stored answers are known only by their position. Stopped runs then start afresh.
-FORMAT = 3
 SECONDS_BETWEEN = 15
 M = TypeVar("M", bound=BaseModel)
 Tensors = dict[str, Tensor]
@@ -36,7 +33,7 @@ def save_tensors(path: Path, tensors: Tensors, version: int = 1, origin: str | N
 
 
 def load_tensors(path: Path) -> Tensors:
-    with _reading(path):
+    with reading(path):
         about, tensors = metadata(path), safetensors.torch.load(path.read_bytes())
         check_format(path, int(about["privorl_format"]))
         if "origin" in about and about["sha256"] != _tensors_digest(tensors):
@@ -44,53 +41,10 @@ def load_tensors(path: Path) -> Tensors:
         return tensors
 
 
-def metadata(path: Path) -> dict[str, str]:
-    """Of a file of tensors. safe_open would give it too, but takes no path that is not UTF-8."""
-    with _reading(path), path.open("rb") as file:
-        size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
-        return dict(json.loads(file.read(size))["__metadata__"])
-
-
-def save_record(path: Path, record: BaseModel, version: int = 1, origin: str | None = None) -> None:
-    content = record.model_dump()
-    stamp = {} if origin is None else {"origin": origin, "sha256": _digest(content)}
-    write_whole(path, json.dumps({"format": version, **stamp, **content}).encode())
-
-
-def load_record(path: Path, kind: type[M]) -> M:
-    with _reading(path):
-        content = json.loads(path.read_bytes())
-        check_format(path, content.pop("format"))
-        if content.pop("origin", None) and content.pop("sha256") != _digest(content):
-            raise ValueError("its checksum does not match")
-        return kind.model_validate(content)
-
-
-@contextlib.contextmanager
-def _reading(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # the readers of damaged files raise all kinds
-        raise InputError(f"{path} is missing or damaged. Restore it from a copy.") from error
-
-
-def _digest(content: object) -> str:
-    return hashlib.sha256(json.dumps(content).encode()).hexdigest()
-
-
 def _tensors_digest(tensors: Tensors) -> str:
     """Of the values, so that it outlives a change in how safetensors lays a file out."""
     arrays = ((name, tensors[name].numpy()) for name in sorted(tensors))
-    return _digest([(n, a.dtype.name, a.shape, hashlib.sha256(a.tobytes()).hexdigest()) for n, a in arrays])
-
-
-def check_format(path: Path, version: int) -> None:
-    if not 1 <= version <= FORMAT:
-        raise InputError(
-            f"{path} has format {version}, and this privorl reads up to {FORMAT}. Upgrade privorl."
-        )
+    return digest([(n, a.dtype.name, a.shape, hashlib.sha256(a.tobytes()).hexdigest()) for n, a in arrays])
 
 
 @dataclass(frozen=True)
@@ -161,7 +115,7 @@ class Checkpoints:
     def digest(self, names: Iterable[str]) -> str:
         """Of what is stored under those of these names that hold tensors."""
         paths = (self._existing(f"{name}.safetensors") for name in sorted(names))
-        return _digest([metadata(path)["sha256"] for path in paths if path])
+        return digest([metadata(path)["sha256"] for path in paths if path])
 
     def load(self, name: str) -> Tensors | None:
         if not (path := self._existing(f"{name}.safetensors")):
