@@ -5,12 +5,14 @@ import toy
 from pydantic import ValidationError
 from toy_cohort import SCALES, drawn, model
 
+from privorl.config import Config
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
 from privorl.model.discriminator import Discriminator
 from privorl.model.encoding import Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
+from privorl.release.model import ModelCard
 from privorl.rules import breaches, parse_rule
 from privorl.sampling.exchange import exchange
 from privorl.sampling.rollout import sample, unfiltered
@@ -162,7 +164,7 @@ def test_a_found_law_reaches_just_past_the_common_values_of_a_column(monkeypatch
 @pytest.mark.parametrize("rule", ["a >", "nobody > 1", "__import__('os')", "arm == 'east'"])
 def test_a_malformed_law_is_refused(rule):
     with pytest.raises(ValidationError):
-        model(rules=(rule,))
+        ModelCard(encoding=model(rules=(rule,)).featurizer.encoding, config=Config(), warnings=())
 
 
 def test_laws_hold_in_arrays():

@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 
 import privorl
+from privorl.data.frame import frames
 from privorl.evaluation.agents.utility import Utility
 from privorl.evaluation.comparisons.rows import compare
-from privorl.evaluation.frame import frames
 from privorl.evaluation.laws import broken_laws
 from privorl.evaluation.report.result import Evaluation
 

@@ -123,3 +123,16 @@ def with_own_times(data: Episodes) -> Episodes:
     observations, following = data.observations.copy(), data.next_observations.copy()
     observations[:, start] = following[:, start] = times
     return replace(data, observations=observations, next_observations=following)
+
+
+def subsample(count: int, limit: int, seed: int = 0) -> np.ndarray:
+    """At most `limit` rising indices below `count`."""
+    if count <= limit:
+        return np.arange(count)
+    return np.sort(np.random.default_rng(seed).choice(count, limit, replace=False))
+
+
+def common_values(codes: np.ndarray, limit: int) -> np.ndarray:
+    """The `limit` most frequent, in rising order."""
+    values, counts = np.unique(codes[np.isfinite(codes)], return_counts=True)
+    return np.sort(values[np.argsort(-counts, kind="stable")[:limit]])

@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 from privorl import sources
 from privorl.data.episodes import Episodes, as_transitions
 from privorl.data.fingerprint import matches
+from privorl.data.frame import frames
 from privorl.data.options import Options
 from privorl.data.rows import with_own_times
 from privorl.errors import InputError
@@ -20,7 +21,6 @@ from privorl.evaluation.agents.simulator import Simulator
 from privorl.evaluation.agents.utility import Utility, by_fqe, in_simulator
 from privorl.evaluation.comparisons.measures import measure
 from privorl.evaluation.comparisons.rows import compare
-from privorl.evaluation.frame import frames
 from privorl.evaluation.laws import broken_laws
 from privorl.evaluation.report.page import render, write_report
 from privorl.evaluation.report.result import Evaluation

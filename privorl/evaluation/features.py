@@ -8,6 +8,7 @@ from torch import Tensor
 
 from privorl.data.episodes import Episodes, recorded_steps
 from privorl.data.layout import Column
+from privorl.data.rows import common_values
 
 # The rarer values of a category share the all-zero code, which bounds the width.
 MAX_ONE_HOT = 64
@@ -25,13 +26,6 @@ def has_reward(data: Episodes) -> bool:
     return bool(np.nan_to_num(data.rewards).any())
 
 
-def subsample(count: int, limit: int, seed: int = 0) -> np.ndarray:
-    """At most `limit` rising indices below `count`."""
-    if count <= limit:
-        return np.arange(count)
-    return np.sort(np.random.default_rng(seed).choice(count, limit, replace=False))
-
-
 def moments(values: np.ndarray) -> tuple[float, float]:
     """The mean and deviation of the finite values; a deviation of 1 where they do not vary."""
     finite = values[np.isfinite(values)].astype(np.float64)
@@ -39,12 +33,6 @@ def moments(values: np.ndarray) -> tuple[float, float]:
         return 0.0, 1.0
     mean, deviation = float(finite.mean()), float(finite.std())
     return mean, deviation if deviation > 1e-7 * abs(mean) else 1.0
-
-
-def common_values(codes: np.ndarray, limit: int) -> np.ndarray:
-    """The `limit` most frequent, in rising order."""
-    values, counts = np.unique(codes[np.isfinite(codes)], return_counts=True)
-    return np.sort(values[np.argsort(-counts, kind="stable")[:limit]])
 
 
 class Features:

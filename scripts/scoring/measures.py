@@ -7,8 +7,8 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from privorl.data.episodes import Episodes
+from privorl.data.rows import subsample
 from privorl.evaluation.comparisons import measures as report
-from privorl.evaluation.features import subsample
 from scoring.truth import maze_of, simulate
 
 # Raise it with any change to what a measure gives, the report's included. Stored measures are then redone.

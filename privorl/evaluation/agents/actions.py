@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from privorl.data.layout import Column
-from privorl.evaluation.features import MAX_ONE_HOT, common_values
+from privorl.data.rows import common_values
+from privorl.evaluation.features import MAX_ONE_HOT
 
 
 def is_discrete(actions: Sequence[Column]) -> bool:

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from sklearn.tree import DecisionTreeRegressor
 
+from privorl.data.rows import subsample
 from privorl.evaluation.agents import gradients
 from privorl.evaluation.agents.adam import FlatAdam
 from privorl.evaluation.agents.inputs import Actor, TrainingSet
 from privorl.evaluation.agents.simulator import Policy
-from privorl.evaluation.features import moments, subsample
+from privorl.evaluation.features import moments
 from privorl.runtime.quiet import import_d3rlpy
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse, special
 
-from privorl.evaluation.features import subsample
+from privorl.data.rows import subsample
 
 CONFIDENCE = 0.95
 # An estimate that rests on fewer units has no error that could be trusted.

@@ -4,7 +4,7 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.evaluation.features import subsample
+from privorl.data.rows import subsample
 
 # Enough for an error of about 0.003 in either score.
 MAX_ROWS = 200_000

@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from privorl.data.episodes import Episodes
+from privorl.data.frame import ending_name
 from privorl.evaluation.comparisons.fidelity import correlation, ks_complement, marginal
 from privorl.evaluation.comparisons.misleading import (
     Scores,
@@ -17,7 +18,6 @@ from privorl.evaluation.comparisons.misleading import (
 )
 from privorl.evaluation.comparisons.probes import MIN_ROWS, NOT_MEASURED, Probes, halves
 from privorl.evaluation.features import has_reward
-from privorl.evaluation.frame import ending_name
 
 # A classifier whose AUC is less than this above real against real has no lead to explain.
 LEAST_AUC_LEAD = 0.05

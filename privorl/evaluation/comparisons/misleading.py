@@ -10,11 +10,12 @@ import numpy as np
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from privorl.data.episodes import Episodes
+from privorl.data.frame import MIN_UNITS, STRETCH
+from privorl.data.rows import subsample
 from privorl.evaluation.comparisons import estimates
 from privorl.evaluation.comparisons.estimates import Estimate
 from privorl.evaluation.comparisons.probes import MIN_ROWS, Probes
-from privorl.evaluation.features import moments, subsample
-from privorl.evaluation.frame import MIN_UNITS, STRETCH
+from privorl.evaluation.features import moments
 
 # The share of real steps that count as the most, or the least, rewarding.
 TAIL = 0.05

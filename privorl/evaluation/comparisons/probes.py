@@ -10,7 +10,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 from privorl.data.episodes import Episodes
-from privorl.evaluation.features import MAX_FEATURE, Features, moments, subsample
+from privorl.data.rows import subsample
+from privorl.evaluation.features import MAX_FEATURE, Features, moments
 
 FIT_ROWS = 20_000
 TEST_ROWS = 5_000

@@ -6,10 +6,11 @@ from typing import Literal
 
 import numpy as np
 
+from privorl.data.frame import Frame
+from privorl.data.rows import common_values
 from privorl.evaluation.comparisons import estimates
 from privorl.evaluation.comparisons.estimates import Estimate
-from privorl.evaluation.features import Features, common_values, moments
-from privorl.evaluation.frame import Frame
+from privorl.evaluation.features import Features, moments
 
 Kind = Literal["effect", "next_effect", "gap", "mean", "autocorrelation", "share"]
 Adjusted = Literal["state", "within", "baseline"]

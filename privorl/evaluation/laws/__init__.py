@@ -6,9 +6,9 @@ from itertools import chain
 import numpy as np
 from scipy import special
 
+from privorl.data.frame import Frame
 from privorl.errors import InputError
 from privorl.evaluation.comparisons.estimates import totals
-from privorl.evaluation.frame import Frame
 from privorl.evaluation.laws.candidate import DIRTY, MIN_ROWS, Candidate, Kind, toml_line
 from privorl.evaluation.laws.columns import changes, orders, ranges
 from privorl.evaluation.laws.combinations import MAX_CELLS, cells, limited_numbers

@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from privorl.data.frame import Frame, Variable
 from privorl.data.times import moments
-from privorl.evaluation.frame import Frame, Variable
 from privorl.rules import ExpressionError
 from privorl.rules.syntax import label, parse
 

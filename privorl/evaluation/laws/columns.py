@@ -6,9 +6,9 @@ from itertools import permutations
 
 import numpy as np
 
+from privorl.data.frame import Frame
+from privorl.data.rows import subsample
 from privorl.evaluation.comparisons.estimates import totals
-from privorl.evaluation.features import subsample
-from privorl.evaluation.frame import Frame
 from privorl.evaluation.laws.candidate import (
     DIRTY,
     MIN_ROWS,

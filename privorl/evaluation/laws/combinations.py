@@ -6,8 +6,8 @@ from itertools import combinations
 
 import numpy as np
 
-from privorl.evaluation.features import common_values
-from privorl.evaluation.frame import Frame
+from privorl.data.frame import Frame
+from privorl.data.rows import common_values
 from privorl.evaluation.laws.candidate import (
     MIN_ROWS,
     ROUNDING,

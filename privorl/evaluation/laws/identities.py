@@ -10,8 +10,8 @@ from functools import partial
 
 import numpy as np
 
-from privorl.evaluation.features import subsample
-from privorl.evaluation.frame import Frame, Variable
+from privorl.data.frame import Frame, Variable
+from privorl.data.rows import subsample
 from privorl.evaluation.laws.candidate import (
     DIRTY,
     MIN_ROWS,

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from privorl.data.frame import Frame
+from privorl.data.rows import common_values
 from privorl.data.times import DAY, TimeGrid
-from privorl.evaluation.features import common_values
-from privorl.evaluation.frame import Frame
 from privorl.evaluation.laws.candidate import DIRTY, Candidate, limits, outside, round_out, stored, toml_line
 from privorl.formats.table.text import show
 

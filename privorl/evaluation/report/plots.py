@@ -21,12 +21,13 @@ from sklearn.manifold import TSNE
 from threadpoolctl import threadpool_limits
 
 from privorl.data.episodes import Episodes
+from privorl.data.frame import Frame, Variable, frames
+from privorl.data.rows import common_values, subsample
 from privorl.evaluation.agents.utility import Utility
 from privorl.evaluation.comparisons.estimates import mean
 from privorl.evaluation.comparisons.fidelity import ks_complement, pearson_difference, tv_complement
 from privorl.evaluation.comparisons.probes import Probes
-from privorl.evaluation.features import common_values, has_reward, subsample
-from privorl.evaluation.frame import Frame, Variable, frames
+from privorl.evaluation.features import has_reward
 
 COLOURS = {"real": "#0072b2", "synthetic": "#d55e00", "public only": "#8c8c8c"}
 STYLE: dict[Any, Any] = {

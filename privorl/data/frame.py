@@ -1,4 +1,4 @@
-"""A data set in the columns that its owner knows: a table's time is one column again."""
+"""A bounded sample of a data set's rows, each beside the row after it, for statistics and searches."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,9 +8,8 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
-from privorl.data.rows import row_times
+from privorl.data.rows import Rows, row_times, subsample
 from privorl.data.times import DAY, moments
-from privorl.evaluation.features import has_reward, subsample
 
 MAX_ROWS = 60_000
 MAX_CELLS = 1_500_000
@@ -69,7 +68,7 @@ def _variables(real: Episodes, whole_episodes: bool) -> tuple[Variable, ...]:
             date = columns[i].name in entries and entries[columns[i].name].type == "date"
             facts = {"role": role, "place": i, "date": date, "static": not moves}
             result.append(Variable(**columns[i].model_dump() | facts))
-    if has_reward(real):
+    if np.nan_to_num(real.rewards).any():
         result.append(Variable(**layout.reward.model_dump(), role="reward"))
     if real.terminated.any() and not real.at_ends(real.terminated).all():
         result.append(Variable(name=ending_name(real), role="ending", kind="category", values=(0, 1)))
@@ -139,6 +138,15 @@ class Frame:
             for i in self.where("observation"):
                 result[last, i] = data.next_observations[self.rows[last], self.variables[i].place]
         return result
+
+    def named(self, with_previous: bool = False) -> Rows:
+        """For rules to read. `with_previous` gives the following rows, which have these before them."""
+        labels = {variable.name: variable.values for variable in self.variables if variable.is_category}
+        names = [variable.name for variable in self.variables]
+        rows = Rows(len(self), dict(zip(names, self.values.T, strict=True)), labels)
+        if with_previous:
+            return Rows(len(self), dict(zip(names, self.following.T, strict=True)), labels, previous=rows)
+        return rows
 
     def ahead(self, lag: int) -> np.ndarray:
         result = self.take(np.minimum(self.rows + lag, self.data.steps - 1))
