@@ -289,7 +289,7 @@ def test_names_stay_text_in_findings_and_lines_to_paste():
     schema = SCHEMA | {"observations": {name: {}}}
     pair = [privorl.load(table.rename(columns={"experience": name}), schema) for table in (real, synthetic)]
     result = judge(*pair)
-    assert result.laws[0].columns == (name,) and result.laws[0].line in result.summary()
+    assert result.broken_rules[0].columns == (name,) and result.broken_rules[0].line in result.summary()
     assert "\u202e" not in result.summary() and "<script" not in render(result, "run", *pair, None)
 
 

@@ -97,7 +97,7 @@ def test_the_verdict_leads_with_the_fault_that_was_planted(fault, words):
 @pytest.mark.parametrize("people", [(30, 30), (600, 600), (1500, 40), (40, 1500)])
 def test_an_independent_sample_raises_no_alarm(people):
     result = judge(panel(people[0]), panel(people[1], 1))
-    assert not result.findings and not result.laws and result.verdict()[0].startswith("None of")
+    assert not result.findings and not result.broken_rules and result.verdict()[0].startswith("None of")
 
 
 def test_halves_of_a_real_panel_raise_no_alarm(samples):
@@ -124,10 +124,10 @@ def test_arrays_are_judged_at_either_level(whole_episodes):
     deaf = replace(fresh, actions=np.random.default_rng(0).permutation(fresh.actions))
     result = judge(walks(300), deaf, whole_episodes=whole_episodes)
     assert 'the effect of one more of "move" on the next "x" is lost' in " ".join(result.verdict())
-    assert [(set(law.columns), law.line) for law in result.laws] == [({"x", "move"}, None)]
+    assert [(set(rule.columns), rule.line) for rule in result.broken_rules] == [({"x", "move"}, None)]
 
 
-def test_an_exact_law_that_is_narrowly_missed_does_not_lead():
+def test_an_exact_rule_that_is_narrowly_missed_does_not_lead():
     fresh = walks(300, 1)
     blurred = fresh.actions + np.random.default_rng(0).normal(0, 0.01, fresh.actions.shape)
     first, *_, last = judge(walks(300), replace(fresh, actions=blurred, rewards=fresh.rewards - 1)).findings

@@ -1,4 +1,4 @@
-"""A panel of workers with known effects and laws, and the report's findings on two data sets."""
+"""A panel of workers with known effects and rules, and the report's findings on two data sets."""
 
 import numpy as np
 import pandas as pd
@@ -7,8 +7,8 @@ import privorl
 from privorl.data.frame import frames
 from privorl.evaluation.agents.utility import Utility
 from privorl.evaluation.comparisons.rows import compare
-from privorl.evaluation.laws import broken_laws
 from privorl.evaluation.report.result import Evaluation
+from privorl.evaluation.rules import find_broken_rules
 
 YEARS = [70, 71, 72, 73, 75, 77, 78, 80]
 SCHEMA = {
@@ -65,5 +65,5 @@ def judge(real, synthetic, schema=SCHEMA, whole_episodes=True):
         Utility(None, skipped="None."),
         (),
         comparisons=compare(ours, theirs),
-        laws=broken_laws(ours, theirs),
+        broken_rules=find_broken_rules(ours, theirs),
     )

@@ -21,10 +21,10 @@ from privorl.evaluation.agents.simulator import Simulator
 from privorl.evaluation.agents.utility import Utility, by_fqe, in_simulator
 from privorl.evaluation.comparisons.measures import measure
 from privorl.evaluation.comparisons.rows import compare
-from privorl.evaluation.laws import broken_laws
 from privorl.evaluation.report.page import render, write_report
 from privorl.evaluation.report.result import Evaluation
 from privorl.evaluation.report.side_by_side import distinct_runs, side_by_side
+from privorl.evaluation.rules import find_broken_rules
 from privorl.formats.table import is_table
 from privorl.formats.table.text import show
 from privorl.release.label import MODEL
@@ -128,10 +128,10 @@ def evaluate(
     fidelity = tuple(measure(data, synthetic, public_only, whole_episodes=whole_episodes))
     ours, theirs = frames(data, synthetic, whole_episodes=whole_episodes)
     with threadpool_limits(1):
-        comparisons, laws = compare(ours, theirs), broken_laws(ours, theirs)
+        comparisons, rules = compare(ours, theirs), find_broken_rules(ours, theirs)
     if ours.left_out:
         notes += (
-            f"The data is wide, so effects and laws leave out a random {ours.left_out:,} of its columns.",
+            f"The data is wide, so effects and rules leave out a random {ours.left_out:,} of its columns.",
         )
     if not (whole_episodes or own_times) and (table := data.layout.table) and table.time is not None:
         notes += (
@@ -142,7 +142,7 @@ def evaluate(
     report = run.owner / "report.html"
     terms = run.label.model_dump(include={"private", "unit", "epsilon", "delta", "run_id"})
     result = Evaluation(
-        run.level, utility, fidelity, notes, report, comparisons, laws, episodes, recipe, terms
+        run.level, utility, fidelity, notes, report, comparisons, rules, episodes, recipe, terms
     )
     write_report(run, "evaluation.json", json.dumps(result.to_dict(), indent=2, allow_nan=False) + "\n")
     write_report(run, report.name, render(result, run.path.resolve().name, data, synthetic, public_only))

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from privorl.evaluation.comparisons.measures import Measure
 from privorl.evaluation.comparisons.rows import Comparison, Term
-from privorl.evaluation.laws import Law
+from privorl.evaluation.rules import BrokenRule
 from privorl.formats.table.text import show
 
 # The most findings of each topic in a verdict, so that one kind of fault cannot hide another.
 LEADING = {"effect": 2, "time": 1, "law": 4, "next_effect": 1, "subgroup": 1, "autocorrelation": 1}
 LEADING |= {"share": 2, "classifier": 1, "reward": 2, "ending": 2}
-# A broken law of less severity, such as an exact identity that is narrowly missed, never leads a verdict.
+# A broken rule of less severity, such as an exact identity that is narrowly missed, never leads a verdict.
 MINOR = 0.05
 HEADINGS = {
     "effect": "Wrong effect",
@@ -65,7 +65,7 @@ class Finding:
     columns: tuple[str, ...]
     # Starts with a heading and a colon.
     text: str
-    # A rule of thumb that only orders findings. About 1 for an effect that is lost or a law that none keep.
+    # A rule of thumb that only orders findings. About 1 for an effect that is lost or a rule that none keep.
     severity: float
 
     @property
@@ -161,14 +161,14 @@ def _topic(c: Comparison) -> str:
     return "subgroup" if c.kind in ("gap", "mean") else c.kind
 
 
-def _of_laws(laws: Sequence[Law]) -> Finding:
+def _of_rules(rules: Sequence[BrokenRule]) -> Finding:
     """Several must be broken in different rows."""
-    first, *others = laws
+    first, *others = rules
     text = f"{HEADINGS[first.kind]}: {percent(first.synthetic)} of synthetic rows have {first.breach}."
-    text += "".join(f" Another {percent(law.synthetic)} have {law.breach}." for law in others)
-    real = sum(law.real for law in laws)
+    text += "".join(f" Another {percent(rule.synthetic)} have {rule.breach}." for rule in others)
+    real = sum(rule.real for rule in rules)
     text += f" In the real data, {percent(real)} do." if real else " No real row does."
-    excess = sum(law.synthetic for law in laws) - real
+    excess = sum(rule.synthetic for rule in rules) - real
     return Finding("time" if first.kind == "time" else "law", first.columns, text, first.weight * excess**0.5)
 
 
@@ -192,21 +192,21 @@ def _of_misleading(measure: Measure) -> Finding:
 
 def find(
     comparisons: Sequence[Comparison],
-    laws: Sequence[Law],
+    rules: Sequence[BrokenRule],
     fidelity: Sequence[Measure],
     adjustments: dict[str, str],
 ) -> list[Finding]:
     """One for each topic and set of columns, the worst first."""
     groups: dict[object, list[Comparison]] = {}
     # Impossible times also show as a wrong distribution, which would say the same again.
-    said = {law.columns[0] for law in laws if law.matters and law.kind == "time"}
+    said = {rule.columns[0] for rule in rules if rule.matters and rule.kind == "time"}
     for c in comparisons:
         if c.differs and not (c.kind == "share" and c.outcome.column in said):
             groups.setdefault((_topic(c), c.by and c.by.column, c.outcome.column), []).append(c)
     found = [_of_comparisons(group, adjustments) for group in groups.values()]
-    found += [_of_laws([law]) for law in laws if law.matters and law.kind != "time"]
-    if times := [law for law in laws if law.matters and law.kind == "time"]:
-        found.append(_of_laws(sorted(times, key=lambda law: law.breach)))
+    found += [_of_rules([rule]) for rule in rules if rule.matters and rule.kind != "time"]
+    if times := [rule for rule in rules if rule.matters and rule.kind == "time"]:
+        found.append(_of_rules(sorted(times, key=lambda rule: rule.breach)))
     found += [_of_classifier(measure) for measure in fidelity if measure.lead and measure.close is False]
     found += [_of_misleading(m) for m in fidelity if m.name in MISLEADING and m.close is False]
     return sorted(found, key=lambda finding: (finding.minor, -finding.severity))

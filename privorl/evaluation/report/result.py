@@ -15,8 +15,8 @@ from privorl.evaluation.agents.utility import AgentResult, Recipe, SeedMean, Uti
 from privorl.evaluation.comparisons.estimates import Estimate
 from privorl.evaluation.comparisons.measures import Measure
 from privorl.evaluation.comparisons.rows import Comparison
-from privorl.evaluation.laws import Law
 from privorl.evaluation.report.findings import Finding, find, leading, listed, number, percent
+from privorl.evaluation.rules import BrokenRule
 from privorl.formats.table.text import show
 from privorl.runtime.notebook import Shown
 
@@ -73,7 +73,7 @@ class Evaluation(Shown):
     notes: tuple[str, ...] = ()
     report: Path | None = None
     comparisons: tuple[Comparison, ...] = ()
-    laws: tuple[Law, ...] = ()
+    broken_rules: tuple[BrokenRule, ...] = ()
     # What each of the real data's episodes is.
     episodes: str = "episodes"
     recipe: Recipe | None = field(default=None, repr=False, compare=False)
@@ -112,7 +112,7 @@ class Evaluation(Shown):
     @cached_property
     def findings(self) -> list[Finding]:
         """The worst first."""
-        return find(self.comparisons, self.laws, self.fidelity, self.adjustments)
+        return find(self.comparisons, self.broken_rules, self.fidelity, self.adjustments)
 
     def verdict(self) -> list[str]:
         return [*(finding.text for finding in leading(self.findings)), *self.overall()]
@@ -138,7 +138,7 @@ class Evaluation(Shown):
             return ["There are too few people or episodes to compare effects, subgroups or distributions."]
         return [
             f"None of {compared:,} comparisons differs clearly and by enough to matter, "
-            "and no law of the real data is clearly broken in 1% of rows. Wide intervals can hide a fault."
+            "and no rule of the real data is clearly broken in 1% of rows. Wide intervals can hide a fault."
         ]
 
     def _scores(self) -> list[str]:
@@ -202,15 +202,17 @@ class Evaluation(Shown):
             },
             "classifier_columns": {name: share for m in self.fidelity for name, share in m.lead},
             "comparisons": [_stored(c) for c in self.comparisons],
+            # The released name of this key.
             "laws": [
-                asdict(law) | {"columns": list(law.columns), "matters": law.matters} for law in self.laws
+                asdict(rule) | {"columns": list(rule.columns), "matters": rule.matters}
+                for rule in self.broken_rules
             ],
             "notes": list(self.notes),
             "report": self.report and str(self.report),
         }
 
     def summary(self) -> str:
-        lines = [*self.verdict(), "", *self._effects(), *self._laws()]
+        lines = [*self.verdict(), "", *self._effects(), *self._rules()]
         if self.utility.agents:
             title = "Return" if self.utility.method == "simulator" else "Estimated value"
             lines.append(_row(title, "synthetic", "real", "share"))
@@ -239,11 +241,13 @@ class Evaluation(Shown):
             ["Effects, with 95% intervals", _row("", "synthetic", "real")[28:], *lines, ""] if lines else []
         )
 
-    def _laws(self) -> list[str]:
-        lines = [f"  {percent(law.synthetic):>5}  {law.breach}" for law in self.laws[:SHOWN]]
-        if paste := [f"  {line}" for line in dict.fromkeys(law.line for law in self.laws[:SHOWN]) if line]:
+    def _rules(self) -> list[str]:
+        lines = [f"  {percent(rule.synthetic):>5}  {rule.breach}" for rule in self.broken_rules[:SHOWN]]
+        if paste := [
+            f"  {line}" for line in dict.fromkeys(rule.line for rule in self.broken_rules[:SHOWN]) if line
+        ]:
             lines += [PASTE, *paste]
-        return ["Synthetic rows that break a law of the real data", *lines, ""] if lines else []
+        return ["Synthetic rows that break a rule of the real data", *lines, ""] if lines else []
 
 
 def _stored(c: Comparison) -> dict[str, Any]:

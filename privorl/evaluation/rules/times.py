@@ -8,7 +8,7 @@ import numpy as np
 from privorl.data.frame import Frame
 from privorl.data.rows import common_values
 from privorl.data.times import DAY, TimeGrid
-from privorl.evaluation.laws.candidate import DIRTY, Candidate, limits, outside, round_out, stored, toml_line
+from privorl.evaluation.rules.candidate import DIRTY, Candidate, limits, outside, round_out, stored, toml_line
 from privorl.formats.table.text import show
 
 MAX_LISTED = 60
@@ -56,7 +56,7 @@ def _grid(real: Frame) -> dict[str, Any]:
     return {"values": [stored(variable, float(time)) for time in listed]}
 
 
-def time_laws(real: Frame, synthetic: Frame) -> Iterator[Candidate]:
+def time_rules(real: Frame, synthetic: Frame) -> Iterator[Candidate]:
     schema, variable = real.data.layout.table, real.variables[0]
     if schema is None or variable.role != "time":
         return

@@ -1,4 +1,4 @@
-"""Laws of the real data that synthetic rows break. They are read off its rows, and are not private."""
+"""Rules of the real data that synthetic rows break. They are read off its rows, and are not private."""
 
 from dataclasses import dataclass, replace
 from itertools import chain
@@ -9,22 +9,22 @@ from scipy import special
 from privorl.data.frame import Frame
 from privorl.errors import InputError
 from privorl.evaluation.comparisons.estimates import totals
-from privorl.evaluation.laws.candidate import DIRTY, MIN_ROWS, Candidate, Kind, toml_line
-from privorl.evaluation.laws.columns import changes, orders, ranges
-from privorl.evaluation.laws.combinations import MAX_CELLS, cells, limited_numbers
-from privorl.evaluation.laws.identities import identities
-from privorl.evaluation.laws.times import time_laws
+from privorl.evaluation.rules.candidate import DIRTY, MIN_ROWS, Candidate, Kind, toml_line
+from privorl.evaluation.rules.columns import changes, orders, ranges
+from privorl.evaluation.rules.combinations import MAX_CELLS, cells, limited_numbers
+from privorl.evaluation.rules.identities import identities
+from privorl.evaluation.rules.times import time_rules
 from privorl.rules import parse_rule
 
-# For each law, of which there may be a thousand.
+# For each rule, of which there may be a thousand.
 FALSE_ALARM = 1e-5
-# The share of rows, beyond the real data's own, from which a broken law is listed, and from which it matters.
+# The share of rows, beyond the real one, from which a broken rule is listed, and from which it matters.
 LISTED, MATTERS = 0.001, 0.01
-MAX_LAWS = 100
+MAX_RULES = 100
 
 
 @dataclass(frozen=True)
-class Law:
+class BrokenRule:
     kind: Kind
     columns: tuple[str, ...]
     # Completes "rows have ...".
@@ -46,7 +46,7 @@ def _beyond_chance(real: Frame, ours: np.ndarray, synthetic: Frame, theirs: np.n
     """The exact test of two rates, on as many independent rows as each data set is worth (Kish 1965)."""
     share, units = theirs.mean(), synthetic.units
     sizes = [(totals(np.ones(len(f)), f.units) ** 2).sum() / len(f) for f in (real, synthetic)]
-    # How alike one unit's rows are in breaking the law. Where that cannot be told, they count as one row.
+    # How alike one unit's rows are in breaking the rule. Where that cannot be told, they count as one row.
     alike = 1.0
     if share < 1 and sizes[1] > 1:
         inflation = (totals(theirs - share, units) ** 2).sum() / (len(theirs) * share * (1 - share))
@@ -87,22 +87,23 @@ def _line(candidate: Candidate, real: Frame) -> str | None:
     return toml_line("rules", [candidate.rule])
 
 
-def broken_laws(real: Frame, synthetic: Frame) -> tuple[Law, ...]:
+def find_broken_rules(real: Frame, synthetic: Frame) -> tuple[BrokenRule, ...]:
     """From the most broken down."""
     of_real = (search(real) for search in (ranges, changes, orders, limited_numbers))
     candidates = chain(
-        time_laws(real, synthetic), identities(real, synthetic), *of_real, cells(real, synthetic)
+        time_rules(real, synthetic), identities(real, synthetic), *of_real, cells(real, synthetic)
     )
     groups: dict[object, list[Candidate]] = {}
     for c in candidates:
         if _is_broken(c, real, synthetic):
             groups.setdefault(c.columns if c.kind == "combination" else id(c), []).append(c)
-    laws = []
+    rules = []
     for group in groups.values():
         c = _joined(group[:MAX_CELLS]) if len(group) > 1 else group[0]
         ours, theirs = (float((c.breaks(frame) == 1).mean()) for frame in (real, synthetic))
-        laws.append((ours, theirs, c))
-    laws.sort(key=lambda law: law[0] - law[1])
+        rules.append((ours, theirs, c))
+    rules.sort(key=lambda rule: rule[0] - rule[1])
     return tuple(
-        Law(c.kind, c.columns, c.breach, a, b, _line(c, real), c.weight) for a, b, c in laws[:MAX_LAWS]
+        BrokenRule(c.kind, c.columns, c.breach, a, b, _line(c, real), c.weight)
+        for a, b, c in rules[:MAX_RULES]
     )

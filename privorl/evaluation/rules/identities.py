@@ -1,7 +1,7 @@
 """Exact or narrow linear identities among a row's numbers and those of the row before.
 
 Each number in turn is regressed on the others, adding the best one at a time and then dropping all that it
-can do without. Every fit leaves out its worst rows, so that a few slips do not hide a law.
+can do without. Every fit leaves out its worst rows, so that a few slips do not hide a rule.
 """
 
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ import numpy as np
 
 from privorl.data.frame import Frame, Variable
 from privorl.data.rows import subsample
-from privorl.evaluation.laws.candidate import (
+from privorl.evaluation.rules.candidate import (
     DIRTY,
     MIN_ROWS,
     ROUNDING,
@@ -216,6 +216,6 @@ def identities(real: Frame, synthetic: Frame) -> Iterator[Candidate]:
             slopes = _simplest(slopes, raw[fit.rows][:, others], raw[fit.rows, subject])
             if narrowness >= NARROW or (abs(slopes) == 1).all():
                 yield _candidate(real, synthetic, pool[subject], [pool[i] for i in others], slopes)
-                # It now follows from the others, and would only give the same law in other words.
+                # It now follows from the others, and would only give the same rule in other words.
                 allowed &= [other.index != pool[subject].index for other in pool]
                 free = [other for other in free if other.index != pool[subject].index]

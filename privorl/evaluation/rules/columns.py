@@ -1,4 +1,4 @@
-"""Laws of one column or two: a range, a change from the row before, one number never above another."""
+"""Rules of one column or two: a range, a change from the row before, one number never above another."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -9,7 +9,7 @@ import numpy as np
 from privorl.data.frame import Frame
 from privorl.data.rows import subsample
 from privorl.evaluation.comparisons.estimates import totals
-from privorl.evaluation.laws.candidate import (
+from privorl.evaluation.rules.candidate import (
     DIRTY,
     MIN_ROWS,
     ROUNDING,

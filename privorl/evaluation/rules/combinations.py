@@ -8,7 +8,7 @@ import numpy as np
 
 from privorl.data.frame import Frame
 from privorl.data.rows import common_values
-from privorl.evaluation.laws.candidate import (
+from privorl.evaluation.rules.candidate import (
     MIN_ROWS,
     ROUNDING,
     Candidate,

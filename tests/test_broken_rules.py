@@ -1,4 +1,4 @@
-"""Laws of the real data that synthetic rows break, and the lines to paste. All the data is seeded."""
+"""Rules of the real data that synthetic rows break, and the lines to paste. All the data is seeded."""
 
 import tomllib
 
@@ -50,22 +50,22 @@ FAULTS = {
 
 
 @pytest.mark.parametrize("rule", FAULTS)
-def test_a_broken_law_is_counted_as_pandas_and_the_pasted_rule_count_it(rule):
+def test_a_broken_rule_is_counted_as_pandas_and_the_pasted_rule_count_it(rule):
     damage, breaks = FAULTS[rule]
     real, synthetic = panel(), damage(panel(seed=1))
-    law = judge(real, synthetic).laws[0]
-    assert law.line == f'rules = ["{rule}"]' and law.matters
-    assert (law.real, law.synthetic) == pytest.approx((0, breaks(synthetic).mean()))
-    assert [counted(t, pasted(SCHEMA, law.line)) for t in (real, synthetic)] == pytest.approx(
-        [0, law.synthetic]
+    broken = judge(real, synthetic).broken_rules[0]
+    assert broken.line == f'rules = ["{rule}"]' and broken.matters
+    assert (broken.real, broken.synthetic) == pytest.approx((0, breaks(synthetic).mean()))
+    assert [counted(t, pasted(SCHEMA, broken.line)) for t in (real, synthetic)] == pytest.approx(
+        [0, broken.synthetic]
     )
 
 
-def test_a_few_slips_in_the_real_data_do_not_hide_a_law():
+def test_a_few_slips_in_the_real_data_do_not_hide_a_rule():
     real = panel().assign(age=lambda t: t.age + 20 * some(t, 0.004))
     result = judge(real, panel(seed=1).assign(age=lambda t: t.age + 3 * some(t)))
-    [law] = [law for law in result.laws if law.kind == "identity"]
-    assert law.real == pytest.approx((real.age != real.year - real.born).mean()) and law.real > 0
+    [broken] = [broken for broken in result.broken_rules if broken.kind == "identity"]
+    assert broken.real == pytest.approx((real.age != real.year - real.born).mean()) and broken.real > 0
     assert "In the real data, 0." in result.verdict()[0]
 
 
@@ -95,30 +95,33 @@ def test_impossible_times_lead_the_verdict_with_a_grid_to_paste(times, keys):
     )
     real, late = (table.assign(year=times(table.year)) for table in (real, late))
     result = judge(real, late)
-    laws = [law for law in result.laws if law.kind == "time"]
-    assert {law.line for law in laws} == {f'time = {{ column = "year", {keys} }}'}
-    assert sum(law.synthetic for law in laws) == pytest.approx(1 - late.year.isin(real.year).mean())
+    rules = [broken for broken in result.broken_rules if broken.kind == "time"]
+    assert {broken.line for broken in rules} == {f'time = {{ column = "year", {keys} }}'}
+    assert sum(broken.synthetic for broken in rules) == pytest.approx(1 - late.year.isin(real.year).mean())
     after = (
         f'Impossible times: {(late.year > real.year.max()).mean():.0%} of synthetic rows have "year" after'
     )
     assert any(line.startswith(after) for line in result.verdict())
-    schema = pasted(SCHEMA, laws[0].line)
-    assert counted(real, schema) == 0 and counted(late, schema) >= sum(law.synthetic for law in laws) - 1e-9
+    schema = pasted(SCHEMA, rules[0].line)
+    assert (
+        counted(real, schema) == 0
+        and counted(late, schema) >= sum(broken.synthetic for broken in rules) - 1e-9
+    )
 
 
 def test_times_on_no_grid_get_bounds_that_are_nobodys_own():
     real = panel().assign(year=lambda t: t.year + np.random.default_rng(0).uniform(0.1, 0.9, len(t)))
-    laws = judge(real, real.assign(year=real.year + 5)).laws
-    assert [law.line for law in laws if law.kind == "time"] == [
+    rules = judge(real, real.assign(year=real.year + 5)).broken_rules
+    assert [broken.line for broken in rules if broken.kind == "time"] == [
         'time = { column = "year", min = 70, max = 81 }'
     ]
 
 
 def test_a_value_out_of_range_comes_with_its_columns_line():
     real, synthetic = panel(), panel(seed=1).assign(experience=lambda t: t.experience - 2)
-    [law] = [law for law in judge(real, synthetic).laws if law.kind == "range"]
-    assert law.synthetic == pytest.approx((synthetic.experience < 0).mean(), abs=0.002)
-    assert privorl.load(synthetic, pasted(SCHEMA, law.line)).to_dataframe().experience.min() == 0
+    [broken] = [broken for broken in judge(real, synthetic).broken_rules if broken.kind == "range"]
+    assert broken.synthetic == pytest.approx((synthetic.experience < 0).mean(), abs=0.002)
+    assert privorl.load(synthetic, pasted(SCHEMA, broken.line)).to_dataframe().experience.min() == 0
 
 
 def clinic(seed, broken=False):
@@ -151,10 +154,10 @@ def test_every_line_parses_and_is_broken_by_the_rows_that_the_report_counts():
     observed |= {"ward": {"type": "category"}, "vent": {"type": "category"}, "served": {}, "eaten": {}}
     schema = {"person": "id", "reward": "cost", "observations": observed, "actions": {"dose (mg)": {}}}
     real, synthetic = clinic(0), clinic(1, broken=True)
-    laws = judge(real, synthetic, schema).laws
+    rules = judge(real, synthetic, schema).broken_rules
     expected = [{"in", "left on", "stay"}, {"ward", "vent"}, {"ward", "dose (mg)"}, {"eaten", "served"}]
-    assert all(columns in [set(law.columns) for law in laws] for columns in expected)
-    assert any("cost" in law.columns for law in laws)
-    for law in laws:
-        shares = [counted(table, pasted(schema, law.line)) for table in (real, synthetic)]
-        assert shares == pytest.approx([law.real, law.synthetic], abs=0.001), law.line
+    assert all(columns in [set(broken.columns) for broken in rules] for columns in expected)
+    assert any("cost" in broken.columns for broken in rules)
+    for broken in rules:
+        shares = [counted(table, pasted(schema, broken.line)) for table in (real, synthetic)]
+        assert shares == pytest.approx([broken.real, broken.synthetic], abs=0.001), broken.line

@@ -1,4 +1,4 @@
-"""What a search for laws proposes, and how it is written in a schema."""
+"""What a search for rules proposes, and how it is written in a schema."""
 
 import datetime
 import json
@@ -17,7 +17,7 @@ from privorl.rules.syntax import label, parse
 
 Kind = Literal["time", "range", "change", "identity", "order", "combination"]
 
-# Real data has slips, so a law may fail in this share of the rows that it applies to.
+# Real data has slips, so a rule may fail in this share of the rows that it applies to.
 DIRTY = 0.01
 # With fewer rows, much holds by chance.
 MIN_ROWS = 30
