@@ -297,6 +297,10 @@ COLUMNS = {
         ["share * age > 50"],
         ["log(share) > 1"],
         ["x ** 2 < 0"],
+        ["x * y > 1", "x * y * share < 0"],
+        ["age % 2 == 0", "age % 4 == 1"],
+        ["round(share, 1) > 1"],
+        ["sqrt(age) > 7"],
         ["born > previous(born)"],
         ["year < previous(year)"],
     ],
@@ -311,6 +315,13 @@ def test_narrow_rules_are_accepted():
     rules = ["x == y * share + 0.1", "0 < share < 1e-12", "abs(year - born - age) <= 0", "x * x == 2"]
     rules += ["x == 0.1 + 0.2 or dose == 40", "missing(age) or age == 47", "y > previous(y)"]
     assert checked_schema(COLUMNS | {"rules": rules}).rules == tuple(rules)
+
+
+def test_rules_that_the_prover_cannot_decide_are_accepted(monkeypatch):
+    # No whole numbers meet this (Fermat), which is beyond the solver.
+    monkeypatch.setattr("privorl.rules.conflicts.SECONDS", 0.2)
+    whole = {name: {"type": "integer", "min": 1} for name in "abc"}
+    assert checked_schema({"actions": whole, "rules": ["a ** 3 + b ** 3 == c ** 3"]}).rules
 
 
 @pytest.mark.parametrize(

@@ -1,28 +1,52 @@
-"""Proves, where that is quick, that no row can meet some rules. It never rejects rules that can be met.
+"""Proves that no row can meet some rules, with the Z3 solver. It never rejects rules that can be met.
 
-Rules become linear inequalities under "and" and "or". A term that is not linear becomes a variable of which
-only the range is known. The choices are searched, and each is tested exactly by Fourier-Motzkin elimination.
+What Z3 cannot express, such as a logarithm, becomes a free variable with a few facts that are sure to hold.
 """
 
-import itertools
-import math
-from collections.abc import Hashable, Mapping, Sequence
+import functools
+import operator
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from typing import Any, NamedTuple
 
-import numpy as np
+import z3
 
-from privorl.data.rows import Rows
-from privorl.rules.evaluation import evaluate
-from privorl.rules.inequalities import ONE, Either, Formula, Inequality, Linear, Search, combine
-from privorl.rules.scope import COMPARISONS
 from privorl.rules.syntax import Label, Node
 
-_OPPOSITE = dict(zip(COMPARISONS, ("!=", "==", ">=", ">", "<=", "<"), strict=True))
-_CALENDAR = {"month": (1, 12), "day": (1, 31), "weekday": (1, 7), "hour": (0, 23)}
-# Each rises or falls with each argument, given the least value of the argument with this index.
-_MONOTONE = dict.fromkeys(("*", "exp", "floor", "ceil", "round", "year"), (0, -math.inf))
-_MONOTONE |= {"/": (1, 1e-300), "//": (1, 1e-300), "**": (0, 0), "log": (0, 0), "sqrt": (0, 0)}
+# The time limit. Rules that are not proved impossible by then are accepted.
+SECONDS = 3.0
+# Text is only tested for equality, so each text stands as a multiple of a number that no label can be.
+_TEXT = 10**19
+_COMPARE = {"==": operator.eq, "!=": operator.ne, "<": operator.lt, "<=": operator.le}
+_COMPARE |= {">": operator.gt, ">=": operator.ge}
+_ARITHMETIC: dict[str, Any] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "//": lambda a, b: _floor(a / b),
+    "%": lambda a, b: a - b * _floor(a / b),
+    "negate": operator.neg,
+    "abs": lambda x: z3.If(x < 0, -x, x),
+    "floor": lambda x: _floor(x),
+    "ceil": lambda x: -_floor(-x),
+    "min": lambda *xs: functools.reduce(lambda a, b: z3.If(a < b, a, b), xs),
+    "max": lambda *xs: functools.reduce(lambda a, b: z3.If(a > b, a, b), xs),
+}
+# What is sure of a function's result `y`, given its arguments.
+_FACTS: dict[str, Any] = {
+    "**": lambda y, x, _: z3.Implies(x >= 0, y >= 0),
+    "sqrt": lambda y, x: z3.Implies(x >= 0, z3.And(y >= 0, y * y == x)),
+    "exp": lambda y, x: z3.And(y >= 0, y >= 1 + x, z3.Implies(x <= 0, y <= 1)),
+    "log": lambda y, x: z3.Implies(x >= 0, z3.And(y <= x - 1, (y >= 0) == (x >= 1))),
+    "year": lambda y, days: z3.And(y > 1968.99 + days / 365.2425, y < 1970.01 + days / 365.2425),
+    "month": lambda y, _: z3.And(y >= 1, y <= 12),
+    "day": lambda y, _: z3.And(y >= 1, y <= 31),
+    "weekday": lambda y, _: z3.And(y >= 1, y <= 7),
+    "hour": lambda y, _: z3.And(y >= 0, y <= 23),
+}
 
 
 @dataclass(frozen=True)
@@ -40,226 +64,133 @@ class Domain:
 
 def conflict(trees: Sequence[Node], domains: Mapping[str, Domain]) -> list[int]:
     """The indices of a few rules that only blanks could let hold together. Empty if none are found."""
-    search = Search()
+    deadline = time.monotonic() + SECONDS
+    # A value may be blank only if a rule asks whether it is. Otherwise blanks would excuse any rule.
+    asked = {name for tree in trees for node in tree.walk() if node.op == "missing" for name in node.columns}
+    row, switches = _Row(domains, asked), {}
+    for index, tree in enumerate(trees):
+        if time.monotonic() < deadline:
+            switches[index] = z3.FreshBool(ctx=row.context)
+            row.solver.add(z3.Implies(switches[index], z3.Not(row.is_known(tree, False))))
 
     def impossible(chosen: Sequence[int]) -> bool:
-        if not search.spend(sum(trees[i].size for i in chosen)):
-            return False
-        problem = _Problem([trees[i] for i in chosen], domains)
-        return not search.possible(problem.formulas, problem.whole)
+        row.solver.set(timeout=max(round(1000 * (deadline - time.monotonic())), 1), ctrl_c=False)
+        return bool(row.solver.check([switches[index] for index in chosen]) == z3.unsat)
 
-    indices = range(len(trees))
-    pairs = ([i, j] for i, j in itertools.combinations(indices, 2) if trees[i].columns & trees[j].columns)
-    # Small sets come first, since the choices of unrelated rules can use up a search.
-    for candidates in ([i] for i in indices), pairs:
-        if found := next(filter(impossible, candidates), None):
-            return found
-        search = Search()
-    groups: list[tuple[frozenset[str], list[int]]] = []
-    for index, tree in enumerate(trees):
-        linked = [group for group in groups if group[0] & tree.columns]
-        members = sorted([index, *(i for _, others in linked for i in others)])
-        groups = [group for group in groups if group not in linked]
-        groups.append((tree.columns.union(*(columns for columns, _ in linked)), members))
-    for _, members in groups:
-        if len(members) > 1 and impossible(members):
-            for index in list(members):
-                if impossible(rest := [i for i in members if i != index]):
-                    members = rest
-            return members
-    return []
+    if not impossible(list(switches)):
+        return []
+    blamed = {switch.get_id() for switch in row.solver.unsat_core()}
+    core = [index for index, switch in switches.items() if switch.get_id() in blamed]
+    # Z3's core may hold rules that play no part.
+    for index in tuple(core):
+        if impossible(rest := [other for other in core if other != index]):
+            core = rest
+    return core
 
 
-def _exact(value: float) -> Linear:
-    """As it was typed, so that 0.1 + 0.2 is 0.3."""
-    return {ONE: Fraction(repr(float(value)))}
+class _Value(NamedTuple):
+    # True is 1, and false is 0.
+    number: z3.ArithRef
+    unknown: z3.BoolRef
 
 
-def _relation(op: str, left: Linear, right: Linear) -> Formula:
-    if op == "==":
-        return [_relation("<=", left, right), _relation(">=", left, right)]
-    if op == "!=":
-        return Either([_relation("<", left, right), _relation(">", left, right)])
-    return Inequality(
-        combine(left, right, -1) if ">" in op else combine(right, left, -1), strict="=" not in op
-    )
+class _Row:
+    """A row and the one before it as variables. It gives a tree the meaning that `evaluate` gives it."""
 
+    def __init__(self, domains: Mapping[str, Domain], may_be_blank: set[str]) -> None:
+        self.domains, self.may_be_blank = domains, may_be_blank
+        self.context = z3.Context()
+        self.solver = z3.Solver(ctx=self.context)
+        self._never = z3.BoolVal(False, self.context)
+        self._values: dict[tuple[str, bool], _Value] = {}
+        self._texts: dict[str, int] = {}
 
-class _Problem:
-    def __init__(self, trees: Sequence[Node], domains: Mapping[str, Domain]) -> None:
-        self.domains = domains
-        # A value may be blank only if a rule asks whether it is. Otherwise blanks would excuse any rule.
-        tests = [node for tree in trees for node in tree.walk() if node.op == "missing"]
-        self.asked = frozenset().union(*(node.columns for node in tests))
-        self.formulas: list[Formula] = []
-        self.whole: set[Hashable] = set()
-        self.ranges: dict[Hashable, tuple[float, float]] = {ONE: (1, 1)}
-        self.known: dict[tuple[Node, bool, bool], Formula] = {}
-        self.codes: dict[str, int] = {}
-        rules = [self._condition(tree, True, False) for tree in trees]
-        self.formulas = rules + self.formulas
+    def is_known(self, node: Node, truth: bool, previous: bool = False) -> z3.BoolRef:
+        """That a condition is certainly true, or certainly false."""
+        value = self._as_number(node, previous)
+        return z3.And(z3.Not(value.unknown), value.number != 0 if truth else value.number == 0)
 
-    def _condition(self, node: Node, wanted: bool, back: bool) -> Formula:
-        """True if the node may have the wanted truth, or may be unknown."""
-        if (key := (node, wanted, back)) not in self.known:
-            self.known[key] = self._translate(*key)
-        return self.known[key]
+    def _value(self, node: Node, previous: bool) -> _Value:
+        key = (f"`{node.value}`" if node.op == "column" else node.key, previous)
+        if key not in self._values:
+            self._values[key] = self._translate(node, previous)
+        return self._values[key]
 
-    def _translate(self, node: Node, wanted: bool, back: bool) -> Formula:
-        op, args = node.op, node.args
-        if op in ("not", "derived"):
-            return self._condition(args[0], wanted == (op != "not"), back)
-        if op in ("and", "or"):
-            parts = [self._condition(arg, wanted, back) for arg in args]
-            return parts if (op == "and") == wanted else Either(parts)
-        if op == "if":
-            # With an unknown test either branch may be taken, so the test itself must excuse the rule too.
-            branches = [
-                [self._condition(args[0], test, back), self._condition(arg, wanted, back)]
-                for test, arg in ((True, args[1]), (False, args[2]))
-            ]
-            return Either([*branches, self._blank(args[0], back)])
-        if op == "in":
-            return self._condition(
-                Node("or", tuple(Node("==", (args[0], x)) for x in args[1:])), wanted, back
-            )
-        if op == "missing":
-            if args[0].op == "column" and not back:
-                return _relation("==", self._flag(str(args[0].value), back), _exact(wanted))
-            return []
-        if op not in COMPARISONS:
-            op, args = "!=", (node, Node("constant", value=0.0))
-        sides = [self._linear(arg, back) for arg in args]
-        return Either([_relation(op if wanted else _OPPOSITE[op], *sides), self._blank(node, back)])
+    def _as_number(self, node: Node, previous: bool) -> _Value:
+        """Text among a category's numbers is unknown as a number."""
+        number, unknown = self._value(node, previous)
+        return _Value(number, z3.Or(unknown, number >= _TEXT) if node.kind == "label" else unknown)
 
-    def _blank(self, node: Node, back: bool) -> Formula:
-        """True if the node may be unknown."""
-        names = sorted(node.columns & self.asked)
-        if names and not all(n.op in ("column", "constant", "+", "-", *COMPARISONS) for n in node.walk()):
-            return []
-        # Text among a category's numbers is unknown too.
-        if any(n.kind == "label" for n in node.walk()) and not (node.op in ("==", "!=") and node.depth == 2):
-            return []
-        return Either([_relation("==", self._flag(name, back), _exact(1)) for name in names])
-
-    def _flag(self, name: str, back: bool) -> Linear:
-        return self._variable(("missing", name, back), 0, self.domains[name].missing, whole=True)
-
-    def _variable(self, key: Hashable, low: float, high: float, whole: bool) -> Linear:
-        term = {key: Fraction(1)}
-        if key not in self.ranges:
-            self.ranges[key] = low, high
-            self.whole |= {key} if whole else set()
-            self.formulas += [
-                _relation(op, term, _exact(x)) for op, x in ((">=", low), ("<=", high)) if math.isfinite(x)
-            ]
-        return term
-
-    def _number(self, value: Label) -> float:
-        """Text is only ever tested for equality, so any number will do that no rule can name."""
-        return 1e19 * self.codes.setdefault(value, len(self.codes) + 1) if isinstance(value, str) else value
-
-    def _column(self, name: str, back: bool) -> Linear:
-        domain, key = self.domains[name], ("column", name, back)
-        if key in self.ranges:
-            return {key: Fraction(1)}
-        if domain.values is None:
-            low = -math.inf if domain.low is None else domain.low
-            term = self._variable(key, low, math.inf if domain.high is None else domain.high, domain.whole)
-        else:
-            values = [self._number(value) for value in domain.values]
-            whole = not any(value % 1 for value in values)
-            term = self._variable(key, min(values), max(values), whole)
-            if not whole or max(values) - min(values) >= len(set(values)):
-                self.formulas.append(Either([_relation("==", term, _exact(value)) for value in values]))
-        if back and domain.change:
-            self.formulas.append(_relation(domain.change, self._column(name, False), term))
-        return term
-
-    def _linear(self, node: Node, back: bool) -> Linear:
+    def _translate(self, node: Node, previous: bool) -> _Value:
         op, args = node.op, node.args
         if op == "constant":
-            return _exact(self._number(node.value))
+            return _Value(self._constant(node.value), self._never)
         if op == "column":
-            return self._column(str(node.value), back)
+            return self._column(node, previous)
         if op in ("derived", "previous"):
-            return self._linear(args[0], back or op == "previous")
-        key = (_shape(node), back)
-        if key in self.ranges:
-            return {key: Fraction(1)}
-        if op in (*COMPARISONS, "and", "or", "not", "in", "missing"):
-            term = self._variable(key, 0, 1, whole=True)
-            choices = (
-                [self._condition(node, x, back), _relation("==", term, _exact(x))] for x in (True, False)
-            )
-            self.formulas.append(Either(list(choices)))
-            return term
-        terms = [self._linear(arg, back) for arg in args[op == "if" :]]
-        if op in ("+", "-"):
-            return combine(terms[0], terms[1], 1 if op == "+" else -1)
-        if op == "negate":
-            return combine({}, terms[0], -1)
-        if op in ("*", "/") and (factor := _constant(terms[1])):
-            return combine({}, terms[0], factor if op == "*" else 1 / factor)
-        if op == "*" and (factor := _constant(terms[0])):
-            return combine({}, terms[1], factor)
-        if op == "abs":
-            op, terms = "max", [terms[0], combine({}, terms[0], -1)]
-        low, high = self._range(node, op, [self._span(term) for term in terms])
-        term = self._variable(key, low, high, node.kind in ("flag", "integer"))
-        if op in ("min", "max"):
-            self.formulas += [_relation("<=" if op == "min" else ">=", term, other) for other in terms]
-            self.formulas.append(Either([_relation("==", term, other) for other in terms]))
-        elif op == "if":
-            pairs = zip((True, False), terms, strict=True)
-            self.formulas.append(
-                Either([[self._condition(args[0], x, back), _relation("==", term, t)] for x, t in pairs])
-            )
-        return term
+            return self._value(args[0], previous or op == "previous")
+        if op == "missing":
+            # Arithmetic may fail, and a first row has none before it.
+            if args[0].op != "column" or previous:
+                return self._flag(z3.FreshBool(ctx=self.context), self._never)
+            return self._flag(self._value(args[0], previous).unknown, self._never)
+        if op == "in":
+            return self._value(Node("or", tuple(Node("==", (args[0], x)) for x in args[1:])), previous)
+        if op in ("and", "or", "not"):
+            true, false = ([self.is_known(arg, truth, previous) for arg in args] for truth in (True, False))
+            if op == "not":
+                true, false = false, true
+            holds, fails = (z3.Or(true), z3.And(false)) if op == "or" else (z3.And(true), z3.Or(false))
+            return self._flag(holds, z3.Not(z3.Or(holds, fails)))
+        if op == "if":
+            test, yes, no = self._as_number(args[0], previous), *(self._value(x, previous) for x in args[1:])
+            number, unknown = (z3.If(test.number != 0, a, b) for a, b in zip(yes, no, strict=True))
+            return _Value(number, z3.Or(test.unknown, unknown))
+        read = self._value if op in ("==", "!=") else self._as_number
+        numbers, unknowns = zip(*(read(arg, previous) for arg in args), strict=True)
+        if op in _COMPARE:
+            return self._flag(_COMPARE[op](*numbers), z3.Or(unknowns))
+        return _Value(self._function(node, numbers), z3.Or(unknowns))
 
-    def _span(self, term: Linear) -> tuple[float, float]:
-        ends = [
-            sorted(_float(weight) * end for end in self.ranges[key]) for key, weight in term.items() if weight
-        ]
-        return sum(low for low, _ in ends), sum(high for _, high in ends)
+    def _function(self, node: Node, numbers: Sequence[z3.ArithRef]) -> z3.ArithRef:
+        if node.op in _ARITHMETIC:
+            return _ARITHMETIC[node.op](*numbers)
+        second = node.args[1].value if node.args[1:] and node.args[1].op == "constant" else None
+        if node.op == "**" and second in (2, 3, 4):
+            return z3.Product([numbers[0]] * int(second))
+        if node.op == "round":
+            scale, digits = self._constant(10.0 ** float(second or 0)), self._variable(whole=True)
+            self.solver.add(_ARITHMETIC["abs"](digits - scale * numbers[0]) <= 0.500001)
+            return digits / scale
+        result = self._variable(whole=node.kind == "integer")
+        self.solver.add(_FACTS[node.op](result, *numbers))
+        return result
 
-    def _range(self, node: Node, op: str, spans: list[tuple[float, float]]) -> tuple[float, float]:
-        everything = -math.inf, math.inf
-        if op in _CALENDAR:
-            return _CALENDAR[op]
-        if op == "%":
-            return (0, spans[1][1]) if spans[1][0] > 0 else everything
-        if op in ("min", "max", "if"):
-            low, high = min(span[0] for span in spans), max(span[1] for span in spans)
-            low = 0 if node.op == "abs" else low
-        elif spans[_MONOTONE[op][0]][0] >= _MONOTONE[op][1]:
-            # The extremes lie at the corners, which are widened since rounding makes steps.
-            wide = [(a - 1e-12 * abs(a), b + 1e-12 * abs(b)) for a, b in spans]
-            corners = np.array(list(itertools.product(*wide))).T
-            args = [
-                arg if arg.op == "constant" else Node("column", value=str(i))
-                for i, arg in enumerate(node.args)
-            ]
-            rows = Rows(corners.shape[1], {str(i): values for i, values in enumerate(corners)})
-            values = evaluate(Node(op, tuple(args)), rows)
-            low, high = float(values.min()), float(values.max())
-        else:
-            square = op == "**" and node.args[1].op == "constant" and float(node.args[1].value) % 2 == 0
-            return (0, math.inf) if square or op == "sqrt" else everything
-        return (
-            (low - 1e-12 * abs(low), high + 1e-12 * abs(high))
-            if low <= high and math.inf not in (low, -high)
-            else everything
-        )
+    def _column(self, node: Node, previous: bool) -> _Value:
+        domain = self.domains[str(node.value)]
+        x = self._variable(domain.whole)
+        for op, bound in (">=", domain.low), ("<=", domain.high):
+            if bound is not None and abs(bound) < float("inf"):
+                self.solver.add(_COMPARE[op](x, self._constant(bound)))
+        if domain.values is not None:
+            self.solver.add(z3.Or([x == self._constant(value) for value in domain.values]))
+        if previous and domain.change:
+            self.solver.add(_COMPARE[domain.change](self._value(node, False).number, x))
+        blank = domain.missing and node.value in self.may_be_blank
+        return _Value(x, z3.FreshBool(ctx=self.context) if blank else self._never)
+
+    def _variable(self, whole: bool) -> z3.ArithRef:
+        return z3.ToReal(z3.FreshInt(ctx=self.context)) if whole else z3.FreshReal(ctx=self.context)
+
+    def _constant(self, value: Label) -> z3.ArithRef:
+        """As it was typed, so that 0.1 + 0.2 is 0.3."""
+        if isinstance(value, str):
+            return z3.RealVal(_TEXT * self._texts.setdefault(value, len(self._texts) + 1), self.context)
+        return z3.RealVal(Fraction(repr(float(value))), self.context)
+
+    def _flag(self, holds: z3.BoolRef, unknown: z3.BoolRef) -> _Value:
+        return _Value(z3.If(holds, self._constant(1), self._constant(0)), unknown)
 
 
-def _constant(term: Linear) -> Fraction | None:
-    return term.get(ONE) if term.keys() <= {ONE} else None
-
-
-def _float(value: Fraction) -> float:
-    return float(value) if 1e-300 < abs(value) < 1e300 else math.nan
-
-
-def _shape(node: Node) -> Hashable:
-    return node.op, node.value, tuple(map(_shape, node.args))
+def _floor(x: z3.ArithRef) -> z3.ArithRef:
+    return z3.ToReal(z3.ToInt(x))

@@ -1,14 +1,13 @@
 """Gives a schema's rules and derived columns their meaning. To `data/` they are only text."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from privorl.data.layout import Column, Layout
 from privorl.data.schema import Entry, Schema, read_schema
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
-from privorl.rules.conflicts import Domain, conflict
 from privorl.rules.rule import Rule
 from privorl.rules.scope import Scope, variable
 from privorl.rules.syntax import ExpressionError, Node, quote
@@ -21,9 +20,7 @@ def checked_schema(source: str | os.PathLike[str] | Mapping[str, Any] | Schema) 
     if isinstance(source, Schema):
         return source
     schema, place = read_schema(source), _SCHEMA if isinstance(source, Mapping) else str(source)
-    # With one row in each episode, a rule on the row before applies to no row.
-    rules = [rule for rule in _rules(schema, place) if schema.max_steps != 1 or not rule.uses_previous]
-    found = [quote(rules[i].text) for i in conflict([rule.tree for rule in rules], _domains(schema))]
+    found = [quote(rule.text) for rule in _conflict(schema, _rules(schema, place))]
     if not found:
         return schema
     what = (
@@ -46,16 +43,21 @@ def derived_columns(schema: Schema) -> dict[str, Node]:
 
 def parse_rule(text: str, layout: Layout, place: str = "The rule") -> Rule:
     """A rule that is not the schema's. It may name only the categories that `layout` lists."""
+    try:
+        return Rule(text, layout_scope(layout).condition(text))
+    except ExpressionError as error:
+        raise _fault(f"{place} {quote(text)}", error) from None
+
+
+def layout_scope(layout: Layout) -> Scope:
+    """The names that a rule on this layout may use."""
     if layout.table is None:
         scope, listed = Scope({}), [layout.reward, *layout.observations, *layout.actions]
     else:
         # Its derived columns are resolved by now, so they may name categories that have been withheld.
         scope, listed = _scope(layout.table, _SCHEMA), [c for c in layout.columns if c.kind == "category"]
     scope.columns = {**scope.columns, **{column.name: _of_column(column) for column in listed}}
-    try:
-        return Rule(text, scope.condition(text))
-    except ExpressionError as error:
-        raise _fault(f"{place} {quote(text)}", error) from None
+    return scope
 
 
 def _rules(schema: Schema, place: str) -> tuple[Rule, ...]:
@@ -106,7 +108,15 @@ def _of_column(column: Column) -> Node:
     return variable(column.name, "label", column.values if column.declared else None)
 
 
-def _domains(schema: Schema) -> dict[str, Domain]:
+def _conflict(schema: Schema, rules: Sequence[Rule]) -> list[Rule]:
+    """Some rules that no row can meet together, if that can be proved."""
+    # With one row in each episode, a rule on the row before applies to no row.
+    rules = [rule for rule in rules if schema.max_steps != 1 or not rule.uses_previous]
+    if not rules:
+        return []
+    # Only an owner's schema with rules needs the solver, so nothing else waits for its import.
+    from privorl.rules.conflicts import Domain, conflict
+
     domains = {name: Domain(values=(0, 1)) for name in (schema.terminated, schema.truncated) if name}
     for name, entry in schema.entries.items():
         values, change = _of_entry(name, entry).values, "==" if entry.static else None
@@ -117,4 +127,4 @@ def _domains(schema: Schema) -> dict[str, Domain]:
     if schema.time is not None:
         grid, change = schema.time_grid or TimeGrid(), ">=" if schema.repeated_times == "keep" else ">"
         domains[schema.time] = Domain(grid.first, grid.last, grid.values, grid.whole, change=change)
-    return domains
+    return [rules[index] for index in conflict([rule.tree for rule in rules], domains)]
