@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, Field, StrictFloat, StrictInt, ValidationError, model_validator
 
 from privorl.data.about import About
 from privorl.errors import InputError
@@ -55,6 +55,16 @@ class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     sampler: Literal["multistep", "heun"] = "multistep"
     sampler_steps: int = Field(8, ge=2, le=1000)
 
+    # For each mechanism, values in place of its tuned numbers.
+    tuning: dict[str, dict[str, StrictInt | StrictFloat]] = {}
+    # The settings that the owner gave. The other sizes follow the data.
+    chosen: frozenset[str] = Field(frozenset(), exclude=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _given_is_chosen(cls, given: Any) -> Any:
+        return {"chosen": frozenset(given), **given} if isinstance(given, dict) else given
+
     @model_validator(mode="after")
     def _single_steps_at_transition_level(self) -> "Config":
         if self.level == "transition" and self.horizon != 1:
@@ -66,6 +76,7 @@ class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
         return max(1, round(share * self.steps)) if share else 0
 
 
+SETTINGS = [name for name, field in Config.model_fields.items() if not field.exclude]
 _PAPER = {
     "relative": False,
     "history": False,
@@ -99,19 +110,6 @@ PRESETS: dict[str, dict[Level, dict[str, Any]]] = {
     },
 }
 
-# Defaults of an earlier release. A run that began with one finishes with it.
-EARLIER_DEFAULTS = {"pretraining": 0.7}
-
-
-def as_begun(config: Config, terms: Mapping[str, Any]) -> Config:
-    """`terms` are a stopped run's settings."""
-    kept = {
-        name: value
-        for name, value in EARLIER_DEFAULTS.items()
-        if terms.get(name) == value and name not in config.model_fields_set
-    }
-    return config.model_copy(update=kept)
-
 
 def make_config(
     level: str, source: str | os.PathLike | Mapping | None = None, steps: int | None = None
@@ -131,18 +129,15 @@ def make_config(
         )
     if steps is not None:
         given["steps"] = steps
+    if preset != "default":
+        given = PRESETS[preset][level] | given  # type: ignore[index]
     try:
-        config = Config(**{**PRESETS["default"][level], **PRESETS[preset][level], **given})  # type: ignore[index]
+        return Config(**PRESETS["default"][level] | given | {"chosen": frozenset(given)})  # type: ignore[index]
     except ValidationError as error:
         problems = "; ".join(
             f"{'.'.join(map(str, e['loc'])) or 'settings'}: {e['msg']}" for e in error.errors()
         )
-        raise InputError(
-            f"Bad settings ({problems}). The settings are: {', '.join(Config.model_fields)}."
-        ) from None
-    # Sizes that nobody chose will follow the data.
-    chosen = given.keys() | (PRESETS[preset][level].keys() if preset != "default" else set())  # type: ignore[index]
-    return Config.model_construct(chosen, **dict(config))
+        raise InputError(f"Bad settings ({problems}). The settings are: {', '.join(SETTINGS)}.") from None
 
 
 def named_data(source: str | os.PathLike | Mapping | None) -> tuple[str | None, list[str]]:
@@ -167,7 +162,7 @@ def read_about(source: str | os.PathLike | Mapping | None) -> About:
         first = error.errors()[0]
     if not isinstance(given, Mapping):
         cause = "write it as a section, with keys such as title and license"
-    elif above := given.keys() & {*Config.model_fields, "preset", "data", "public"}:
+    elif above := given.keys() & {*SETTINGS, "preset", "data", "public"}:
         cause = f"move {min(above)} to the top of the file, above [about]"
     else:
         cause = ": ".join([*map(str, first["loc"]), first["msg"].removeprefix("Value error, ")])

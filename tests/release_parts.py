@@ -15,7 +15,7 @@ from privorl.release.label import Provenance
 from privorl.release.networks import save_model
 from privorl.release.write import write_release
 from privorl.runtime.files import sha256
-from privorl.sampling.rollout import Trained
+from privorl.sampling.output import Trained
 
 LAYOUT = Layout(observations=numbers("position", 3), actions=numbers("push", 2, -1, 1))
 PURPOSES = {"model": "Trains the model.", "ranges": "Finds the ranges.", "unplanned": "Never runs."}

@@ -20,7 +20,7 @@ from privorl.model.random import Seeded
 from privorl.release.networks import save_model
 from privorl.release.write import write_release
 from privorl.sampling.continuation import continue_episodes
-from privorl.sampling.rollout import Trained
+from privorl.sampling.output import Trained
 
 DECLARED = {
     "rules": list(LAWS),

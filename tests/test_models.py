@@ -15,10 +15,9 @@ from privorl.model.generator import Generator
 from privorl.model.mlp import FoldedMlp
 from privorl.model.optimiser import Optimiser
 from privorl.model.random import Seeded
-from privorl.runtime.checkpoints import Checkpoints
-from privorl.runtime.cluster import Cluster
-from privorl.sampling import sampler, trajectories
-from privorl.sampling.rollout import sample
+from privorl.sampling import rewinding, sampler
+from privorl.sampling.output import sample
+from privorl.sampling.pilot import draw_pilot
 from privorl.sampling.transitions import _without_strays
 
 
@@ -44,7 +43,7 @@ def test_sampling_builds_the_links_that_training_does(monkeypatch):
     monkeypatch.setattr(model.step, "sample", lambda *given: seen.append(given[:2]) or original(*given))
     for seed in range(5):
         seen.clear()
-        episode = sample(model, None, 1, Seeded(seed), fit_lengths=True).episodes
+        episode = sample(model, None, 1, Seeded(seed)).episodes
         examples = FragmentDataset(episode, model.featurizer).batch(np.arange(episode.steps)[:, None]).steps
         links, previous = (torch.cat(part) for part in zip(*seen, strict=True))
         torch.testing.assert_close(examples.link[:, 0], links, atol=0.01, rtol=0.01)
@@ -58,11 +57,21 @@ def test_episodes_are_linked_and_have_the_noisy_lengths_and_endings(settings):
     model = toy.network(Generator, "trajectory", **settings)
     # The histogram may not overrule a network that is sure of its endings, as random weights can be.
     model.step.head_last.weight.data *= 0.3
-    data = sample(model, None, 2500, Seeded(0), fit_lengths=True).episodes
+    data = draw_pilot(model, 2500, Seeded(0)).episodes
     found = np.bincount(2 * (data.lengths - 1) + data.terminated) / len(data)
     np.testing.assert_allclose(found, 0.1, atol=0.025)
     inside = ~data.at_ends(True)[:-1]
     np.testing.assert_array_equal(data.next_observations[:-1][inside], data.observations[1:][inside])
+
+
+@pytest.mark.parametrize("level", ["transition", "trajectory"])
+def test_drawing_never_changes_a_model(level):
+    model = toy.network(Generator, level)
+    before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
+    fitted = draw_pilot(model, 50, Seeded(0)).model
+    sample(model, discriminator_that_wants(model, -0.5), 50, Seeded(0))
+    assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
+    assert bool(fitted.hazard_offsets.any()) == (level == "trajectory")
 
 
 def discriminator_that_wants(model, least):
@@ -77,9 +86,8 @@ def discriminator_that_wants(model, least):
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
 def test_the_discriminator_removes_the_states_that_it_rules_out(level):
     model = Generator(toy.network(Generator, level, effort=10).featurizer)
-    assert (
-        sample(model, None, 300, Seeded(0), fit_lengths=True).episodes.observations[:, 0] < -0.5
-    ).mean() > 0.2
+    unchecked, model = draw_pilot(model, 300, Seeded(0))
+    assert (unchecked.observations[:, 0] < -0.5).mean() > 0.2
     draw = sample(model, discriminator_that_wants(model, -0.5), 300, Seeded(0))
     assert len(draw.episodes) == 300 and draw.forced == 0
     assert draw.episodes.observations[:, 0].min() >= -0.5
@@ -102,7 +110,7 @@ def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
     assert (
         draw.forced == 0 and np.delete(draw.episodes.observations[:, 0], draw.episodes.offsets[:-1]).max() < 6
     )
-    monkeypatch.setattr(trajectories, "MOST_RESTARTS", 0)
+    monkeypatch.setattr(rewinding, "MOST_RESTARTS", 0)
     assert sample(model, discriminator, 100, Seeded(0)).forced >= 5
 
 
@@ -120,10 +128,14 @@ def test_curiosity_samples_enter_every_batch_at_the_configured_rate(level, rate,
     model, shares = toy.network(Generator, level, curiosity=rate, steps=3), []
     # Every public row has the same push, which the model's own samples do not.
     marked = toy.filled(toy.walks(50), 0.123)
-    model.register_forward_pre_hook(
-        lambda _, given: shares.append(float((given[0].steps.values[:, 0, 0, 0] != 0.123).float().mean()))
-    )
-    pretrain(model, marked, None, Seeded(0), Checkpoints(None, Cluster()))
+    forward = Generator.forward
+
+    def watched(self, batch, random):
+        shares.append(float((batch.steps.values[:, 0, 0, 0] != 0.123).float().mean()))
+        return forward(self, batch, random)
+
+    monkeypatch.setattr(Generator, "forward", watched)
+    pretrain(toy.context(model), model, marked, None)
     assert shares == [rate] * 3
 
 

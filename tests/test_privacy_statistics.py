@@ -9,8 +9,8 @@ from scipy import stats
 
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.method.budget import selection_warnings
 from privorl.method.planning import calibrated
+from privorl.method.shortage import selection_warnings
 from privorl.model.discriminator import Discriminator
 from privorl.privacy import selection
 from privorl.privacy.curator import Curator

@@ -121,7 +121,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         ("pathlib.Path.replace", 3, signal.SIGKILL, killed),  # halfway through saving a checkpoint
         ("privorl.method.marginals.correct", 1, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),  # the critic
-        ("privorl.sampling.rollout.sample", 2, signal.SIGKILL, killed),
+        ("privorl.sampling.output.sample", 2, signal.SIGKILL, killed),
         ("privorl.formats.minari.write.MinariWriter.write", 2, signal.SIGKILL, killed),
         ("privorl.formats.minari.write.MinariWriter.write", 2, "disk", 1),
         ("privorl.run.sample.save_model", 1, "disk", 1),

@@ -15,7 +15,8 @@ from privorl.model.random import Seeded
 from privorl.release.model import ModelCard
 from privorl.rules import breaches, parse_rule
 from privorl.sampling.exchange import exchange
-from privorl.sampling.rollout import sample, unfiltered
+from privorl.sampling.output import sample
+from privorl.sampling.pilot import draw_pilot
 from privorl.sampling.rows import Draft, RowFormat
 
 
@@ -76,7 +77,7 @@ def test_a_declared_rule_holds_in_every_row_of_an_untrained_model(rule):
 def test_rules_and_a_grid_hold_together(level, horizon, judged):
     schema = {"rules": list(LAWS), "time": {"column": "year", "min": 70, "max": 85, "step": 0.5}}
     generator = model(level, schema, {"horizon": horizon, "effort": 2})
-    unfiltered(generator, 30, Seeded(1))
+    generator = draw_pilot(generator, 30, Seeded(1)).model
     draw = sample(generator, wary(generator) if judged else None, 150, Seeded(0)).episodes
     table = draw.to_dataframe()
     assert len(draw) == 150 and all(np.all(check(table)) for check in LAWS.values())
@@ -102,7 +103,7 @@ def test_a_rule_that_cannot_be_met_is_named(level, rules, count):
     generator = model(level, {"rules": ["not (married and never)", *rules]}, lengths=((0, 0.02), (0, 0.98)))
     with pytest.raises(InputError, match=f'The rule "{rules[0][:4]}.*cannot be met'):
         drawn(generator, count)
-    assert len(unfiltered(generator, count, Seeded(0))) == count
+    assert len(draw_pilot(generator, count, Seeded(0)).episodes) == count
 
 
 def test_found_laws_hold_and_give_way_to_declared_ones():
@@ -170,7 +171,7 @@ def test_a_malformed_law_is_refused(rule):
 def test_laws_hold_in_arrays():
     generator = toy.network(Generator, "trajectory")
     encoding = toy.ENCODING.model_copy(update={"rules": ("x >= previous(x)", "abs(reward - push) <= 0.01")})
-    data = unfiltered(Generator(Featurizer(encoding, generator.featurizer.config)), 100, Seeded(0))
+    data = draw_pilot(Generator(Featurizer(encoding, generator.featurizer.config)), 100, Seeded(0)).episodes
     assert (data.next_observations[:, 0] >= data.observations[:, 0]).all()
     assert abs(data.rewards - data.actions[:, 0]).max() < 0.01001
 
@@ -187,7 +188,7 @@ def test_lengths_match_their_histogram_although_the_last_time_ends_some(ending, 
     shares = np.array([0.3, 0.3, 0.2, 0.2])
     lengths = tuple(map(tuple, np.outer(shares, ending)))
     generator = model(config={"horizon": horizon}, lengths=lengths, times=TimeGrid(max=82))
-    unfiltered(generator, 2000, Seeded(1))
+    generator = draw_pilot(generator, 2000, Seeded(1)).model
     data = sample(generator, None, 2500, Seeded(0)).episodes
     assert data.to_dataframe().year.max() <= 82 and (data.terminated == bool(ending[0])).all()
     np.testing.assert_allclose(np.bincount(data.lengths)[1:] / len(data), shares, atol=0.035)

@@ -10,8 +10,10 @@ import privorl
 from privorl.config import make_config
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout, numbers
-from privorl.method.budget import allocate, sized
+from privorl.method import budget as budgets
+from privorl.method.budget import allocate
 from privorl.method.encoding.measure import estimate_encoding
+from privorl.method.mechanism import Problem
 from privorl.method.pool import Pool
 from privorl.method.world.fit import fit_world
 from privorl.privacy.plan import Budget
@@ -20,6 +22,10 @@ from privorl.sampling.returns import match_returns
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 LAYOUT = Layout(observations=numbers("state", 3), actions=numbers("push", 1, -1, 1))
 BUDGET = Budget(unit="trajectory", epsilon=10, delta=1e-6)
+
+
+def sized(*problem):
+    return budgets.sized(Problem(*problem))
 
 
 def turned(state, push):
@@ -80,13 +86,15 @@ def test_a_release_keeps_the_warm_starts_dynamics_and_laws_through_dp_sgd(tmp_pa
 def test_the_shares_of_any_budget_add_up_and_leave_some_for_training(count, width, epsilon, public):
     layout = LAYOUT.model_copy(update={"observations": numbers("state", width)})
     budget = BUDGET.model_copy(update={"epsilon": epsilon})
-    shares = {a.name: a.share for a in allocate(count, layout, budget, make_config("trajectory"), public)}
+    shares = {
+        a.name: a.share for a in allocate(Problem(count, layout, budget, make_config("trajectory"), public))
+    }
     assert sum(shares.values()) == pytest.approx(1) and min(shares.values()) > 0
 
 
 def test_few_units_give_the_budget_to_the_world_model_and_many_to_dp_sgd():
     few, many = (
-        {a.name: a.share for a in allocate(count, LAYOUT, BUDGET, make_config("trajectory"))}
+        {a.name: a.share for a in allocate(Problem(count, LAYOUT, BUDGET, make_config("trajectory")))}
         for count in (500, 20_000)
     )
     assert few["world-model"] > 0.5 and "critic" not in few and many["model"] + many["critic"] > 0.9

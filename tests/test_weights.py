@@ -11,7 +11,7 @@ from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.release.model import open_model
 from privorl.release.networks import save_model
-from privorl.sampling.rollout import Trained
+from privorl.sampling.output import Trained
 
 
 def random_model(random):

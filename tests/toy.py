@@ -9,12 +9,14 @@ import torch
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column, Layout
+from privorl.method.mechanism import Context
 from privorl.method.rejection import discriminator_objective
 from privorl.method.training import model_objective
 from privorl.model.discriminator import Discriminator
 from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.optimiser import Optimiser
+from privorl.model.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import DpSgd
 from privorl.privacy.plan import Gaussian, Plan
@@ -96,6 +98,11 @@ def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):
     plan = Plan(unit=unit, epsilon=1.0, delta=1e-6, mechanisms=mechanisms)
     selection = Selection(count=count, layout=data.layout, plan=plan)
     return Curator.following(selection, data, Checkpoints(folder, Cluster()))
+
+
+def context(model):
+    """For a stage that asks the curator nothing."""
+    return Context(curator(walks(12), "trajectory"), model.featurizer.config, Seeded(0))
 
 
 def network(kind, level, device="cpu", **settings):

@@ -15,7 +15,7 @@ from privorl.model.random import Seeded
 from privorl.release.networks import save_model
 from privorl.release.write import write_release
 from privorl.sampling.hazards import hazards
-from privorl.sampling.rollout import Trained, sample
+from privorl.sampling.output import Trained, sample
 from privorl.sources import load
 
 SCHEMA = {
@@ -72,8 +72,8 @@ def model(level="trajectory", schema=None, config=None, **found):
     return generator
 
 
-def drawn(model, count=200, discriminator=None, **options):
-    return to_frame(sample(model, discriminator, count, Seeded(0), **options).episodes)
+def drawn(model, count=200, critic=None, **options):
+    return to_frame(sample(model, critic, count, Seeded(0), **options).episodes)
 
 
 def release(run, level="trajectory", schema=None, **found):

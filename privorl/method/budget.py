@@ -1,134 +1,98 @@
-"""How the budget is divided, and whether it is enough. Both follow from noisy and public things.
-
-The signal is the noisy count times the budget's Gaussian-DP μ. A mean of unit vectors that took all of the
-budget would have noise of one over that.
-"""
+"""Divides the budget among the mechanisms, and sizes the networks. Both follow from a `Problem` alone."""
 
 import math
+from dataclasses import fields
 from functools import partial
 
 import numpy as np
 
 from privorl.config import Config
-from privorl.data.declarations import emptied
 from privorl.data.layout import Layout
 from privorl.errors import InputError
-from privorl.method.encoding.laws import MOST_COLUMNS
-from privorl.method.encoding.scales import needs_range
-from privorl.method.planning import Allocation, calibrated, gaussian_mu
-from privorl.model.statistics import MOST_TERMS
+from privorl.method.calibration import CALIBRATION
+from privorl.method.encoding.measure import LAWS, LENGTHS, RANGES
+from privorl.method.marginals import SHARES
+from privorl.method.mechanism import Context, Mechanism, Problem
+from privorl.method.planning import Allocation, calibrated
+from privorl.method.rejection import CRITIC, DISCRIMINATOR_ROWS
+from privorl.method.rules import RULES
+from privorl.method.shortage import check_selection
+from privorl.method.training import MODEL, usable_share
+from privorl.method.warm_start import WORLD
+from privorl.model.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget, Gaussian
-from privorl.privacy.selection import fixed_steps
-from privorl.runtime.notices import headed
-from privorl.runtime.progress import say
 
-LEAST_SHARE, LEAST_WORLD, LEAST_TRAINING = 0.003, 0.03, 0.04
-# The signal that finding one unbounded column takes, and the most of the budget that all of them may have.
-LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7
-# The noisy count may be too high by this many times the scale of its noise.
-COUNT_DOUBT = 3
-# With less signal than this for itself, a discriminator learns nothing.
-JUDGING_SIGNAL = 300
-# The noise multiplier above which a larger batch no longer buys anything.
-ENOUGH_NOISE = 1.6
-FEWEST_UNITS = 128
-DISCRIMINATOR_ROWS = 3072
-# Below this signal, noise decides most of what the model learns.
-ENOUGH_SIGNAL = 700
-# From this signal on, DP-SGD learns about as fast as training without noise.
-CLEAR_SIGNAL = 5000
-# The world model's time grows with the square of its inputs.
-WIDEST_WORLD = 256
-# Public data of this many steps teaches the dynamics better than a world model does.
-AMPLE_PUBLIC = 20_000
+# These take what they ask for. The world model comes next, and DP-SGD gets the rest.
+STATISTICS: tuple[Mechanism, ...] = (RANGES, SHARES, LENGTHS, RULES, CALIBRATION, LAWS, CRITIC)
+MECHANISMS: tuple[Mechanism, ...] = (*STATISTICS, WORLD, MODEL)
 # A model with so few steps is a trial, whose samples gain nothing from redraws or a fine sampler.
 TRIAL_STEPS = 100
-UNITS = {"transition": "transitions", "trajectory": "episodes", "person": "people"}
 
 
-def width_of(layout: Layout) -> int:
-    return sum(len(column.values) or 1 for column in layout.columns)
+def freeze_plan(curator: Curator, config: Config, public_steps: int, random: Random) -> Context:
+    """Draws the count and the categories, and settles all that follows from them."""
+    curator.select(partial(divide_budget, config=config, public=public_steps))
+    check_selection(curator)
+    problem = Problem(curator.count, curator.layout, curator.budget, config, public_steps)
+    # Stored, so that a resumed run builds the model that it began.
+    stored = curator.checkpoints.record("settings", Config, partial(sized, problem))
+    # The plan was made before the categories were chosen, and it decides the steps.
+    steps = min(stored.steps, curator.plan.gaussian(MODEL.name).steps)
+    settled = stored.model_copy(update={"micro_rows": config.micro_rows, "steps": steps})
+    return Context(curator, settled, random)
 
 
-def _signal(count: float, budget: Budget) -> float:
-    if math.isinf(budget.epsilon):
-        return math.inf
-    return count * gaussian_mu(budget.epsilon, budget.delta) / budget.sites**0.5
+def divide_budget(
+    count: int, layout: Layout, budget: Budget, config: Config, public: int = 0
+) -> list[Gaussian]:
+    """`public` is the number of public steps."""
+    return calibrated(layout, budget, allocate(Problem(count, layout, budget, config, public)))
 
 
-def usable_share(layout: Layout, unit: str) -> float:
-    """Of DP-SGD's signal. One step's gradient is mostly chance, the more so the more numbers it has."""
-    numbers = sum(column.kind == "number" for column in layout.columns)
-    return max(1, numbers / 8) ** -2.5 if unit == "transition" else 1.0
+def allocate(problem: Problem) -> list[Allocation]:
+    shares, config = _shares(problem), sized(problem)
+    rest, settings = shares.pop(MODEL.name), MODEL.tuned(config)
+
+    def training(name: str, share: float, steps: int, rows: int, batch: int | None = None) -> Allocation:
+        # Averaging more of a unit's rows gives more signal for the same noise, so units are kept few.
+        wanted = settings.enough_noise * math.sqrt(problem.budget.sites * share / steps) * problem.signal
+        units = round(min(max(wanted, settings.fewest_units), rows))
+        batch = batch or (rows if problem.budget.unit == "transition" else units)
+        return Allocation(name=name, share=share, sample_rate=min(1.0, batch / problem.count), steps=steps)
+
+    allocations = [Allocation(name=name, share=share) for name, share in shares.items()]
+    share = rest * config.critic_share if CRITIC.name in shares else 0
+    fragments = max(1, config.rows // config.horizon)
+    allocations.append(training("model", rest - share, config.steps, fragments, config.batch))
+    if share:
+        allocations.append(training("critic", share, config.steps_for(config.critic), DISCRIMINATOR_ROWS))
+    return allocations
 
 
-def _statistics(count: int, layout: Layout, budget: Budget, config: Config, public: int) -> dict[str, float]:
-    """Each one's share of μ². It falls as the signal grows, but more slowly than its noise does."""
-    signal, unit = _signal(count, budget), budget.unit
-
-    def share(need: float, most: float) -> float:
-        return min(max(need / signal, LEAST_SHARE), most)
-
-    numbers = sum(column.kind != "category" for column in layout.columns)
-    classes = layout.table or any(column.kind != "number" for column in layout.observations)
-    # No release is possible without its ranges, so with few units they take what they need.
-    unbounded = sum(needs_range(layout, column) for column in layout.columns)
-    counting = [step.epsilon for step in fixed_steps(layout, budget) if step.name == "count"]
-    fewest = max(1, count - COUNT_DOUBT / counting[0]) if counting else count
-    needed = min(unbounded * (LOCATING_SIGNAL / _signal(fewest, budget)) ** 2, MOST_FOR_RANGES)
-    shares = {
-        "ranges": max(needed, share(80 * numbers**0.5, min(0.075 * numbers**0.5, 0.4))),
-        "shares": share(1000, 0.05 if classes else 0.015),
-    }
-    if unit != "transition":
-        shares["lengths"] = share(50, 0.07)
-    calibrating = layout.table is not None and config.calibration
-    # A machine's state is all real numbers, and its dynamics need most of the budget. A cohort's is mixed.
-    cohort = calibrating and any(c.kind != "number" or c.static for c in layout.observations if not c.clock)
-    if calibrating:
-        shares["rules"] = share(450, 0.06 if cohort else 0.02)
-        shares["calibration"] = share(80 * min(width_of(layout), MOST_TERMS), 0.3 if cohort else 0.08)
-    warm = config.warm_start and width_of(layout) <= WIDEST_WORLD
-    if warm and 2 <= (real := sum(c.kind == "number" for c in layout.observations)) <= MOST_COLUMNS:
-        shares["laws"] = share(28 * real**0.5, 0.12)
-    _make_room(shares)
-    if warm:
-        # Regression needs far less signal than DP-SGD, and has no use for much more.
-        wanted = max((800 / signal) ** 2 * len(layout.columns), LEAST_WORLD)
-        if public < AMPLE_PUBLIC:
-            shares["world-model"] = min(wanted, 1 - LEAST_TRAINING - sum(shares.values()))
-    judged = signal * ((1 - sum(shares.values())) * config.critic_share) ** 0.5 >= JUDGING_SIGNAL
-    # It guards the walls of a continuous space. For a cohort, calibration does more with less.
-    if (
-        config.critic
-        and layout.observations
-        and ((judged and not cohort) or "critic" in config.model_fields_set)
-    ):
-        shares["critic-calibration"] = share(15, 0.015)
-    return shares
-
-
-def _make_room(shares: dict[str, float]) -> None:
-    """Where the statistics would leave too little for the models, all but the ranges give way."""
-    others = [name for name in shares if name != "ranges"]
-    room = 1 - LEAST_WORLD - LEAST_TRAINING - shares["ranges"]
+def _shares(problem: Problem) -> dict[str, float]:
+    """Of the budget's μ², for each mechanism that runs."""
+    shares = {mechanism.name: mechanism.wanted(problem) for mechanism in STATISTICS}
+    # No release is possible without its ranges. Where the models would get too little, others give way.
+    others = [name for name in shares if name != RANGES.name]
+    least = MODEL.share(problem)
+    room = 1 - least - WORLD.settings.least_share - shares[RANGES.name]
     factor = min(1, room / sum(shares[name] for name in others))
-    for name in others:
-        shares[name] *= factor
+    shares |= {name: factor * shares[name] for name in others}
+    shares[WORLD.name] = min(WORLD.wanted(problem), 1 - least - sum(shares.values()))
+    shares[MODEL.name] = 1 - sum(shares.values())
+    return {name: share for name, share in shares.items() if share}
 
 
-def sized(count: int, layout: Layout, budget: Budget, config: Config, public: int = 0) -> Config:
+def sized(problem: Problem) -> Config:
     """Fills in the sizes that the owner left open, from the data's width and the signal left for DP-SGD."""
-    signal = _signal(count, budget)
-    shares = _statistics(count, layout, budget, config, public)
-    signal *= (1 - sum(shares.values())) ** 0.5
-    usable = signal * usable_share(layout, budget.unit)
-    growth = float(np.clip(min(len(layout.columns) / 8, (usable / 12_000) ** 0.5), 1, 3))
+    config, shares, settings = problem.config, _shares(problem), MODEL.tuned(problem.config)
+    signal = problem.signal * shares[MODEL.name] ** 0.5
+    usable = signal * usable_share(problem.layout, problem.budget.unit)
+    growth = float(np.clip(min(len(problem.layout.columns) / 8, (usable / 12_000) ** 0.5), 1, 3))
     large = growth >= 1.5
     # Under heavy noise, fine-tuning hardly moves a model that began as the world model, so it is kept short.
-    warm = "world-model" in shares
-    effort = float(np.clip((signal / CLEAR_SIGNAL) ** 0.5, 0.2, 1)) if warm else 1
+    effort = float(np.clip((signal / settings.clear_signal) ** 0.5, 0.2, 1)) if WORLD.name in shares else 1
     sizes = {
         "width": 8 * round(config.width * growth / 8),
         "depth": config.depth + large,
@@ -139,79 +103,26 @@ def sized(count: int, layout: Layout, budget: Budget, config: Config, public: in
     }
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
-    sizes = {name: size for name, size in sizes.items() if name not in config.model_fields_set}
-    # Training without noise never gets shorter, nor does the discriminator's, which is quick.
+    sizes = {name: size for name, size in sizes.items() if name not in config.chosen}
+    # Pre-training is given as a share of the steps, and must not get shorter with them.
     ratio = max(1, config.steps / sizes.get("steps", config.steps))
     free = {name: round(getattr(config, name) * ratio, 3) for name in ("pretraining", "warm_start", "critic")}
     return config.model_copy(update=sizes | free)
 
 
-def settle_sizes(curator: Curator, config: Config, public: int) -> Config:
-    """Stored, so that a resumed run builds the model that it began."""
-    sizes = partial(sized, curator.count, curator.layout, curator.budget, config, public)
-    stored = curator.checkpoints.record("settings", Config, sizes)
-    # The plan was made before the categories were chosen, and it decides the steps.
-    steps = curator.plan.gaussian("model").steps
-    return stored.model_copy(update={"micro_rows": config.micro_rows, "steps": min(stored.steps, steps)})
-
-
-def divide_budget(
-    count: int, layout: Layout, budget: Budget, config: Config, public: int = 0
-) -> list[Gaussian]:
-    """`public` is the number of public steps."""
-    return calibrated(layout, budget, allocate(count, layout, budget, config, public))
-
-
-def allocate(count: int, layout: Layout, budget: Budget, config: Config, public: int = 0) -> list[Allocation]:
-    signal = _signal(count, budget)
-    shares = _statistics(count, layout, budget, config, public)
-    config, rest = sized(count, layout, budget, config, public), 1 - sum(shares.values())
-
-    def training(name: str, share: float, steps: int, rows: int, batch: int | None = None) -> Allocation:
-        # Averaging more of a unit's rows gives more signal for the same noise, so units are kept few.
-        wanted = ENOUGH_NOISE * math.sqrt(budget.sites * share / steps) * signal
-        batch = batch or (
-            rows if budget.unit == "transition" else round(min(max(wanted, FEWEST_UNITS), rows))
-        )
-        return Allocation(name=name, share=share, sample_rate=min(1.0, batch / count), steps=steps)
-
-    allocations = [Allocation(name=name, share=share) for name, share in shares.items()]
-    share = rest * config.critic_share if "critic-calibration" in shares else 0
-    fragments = max(1, config.rows // config.horizon)
-    allocations.append(training("model", rest - share, config.steps, fragments, config.batch))
-    if share:
-        allocations.append(training("critic", share, config.steps_for(config.critic), DISCRIMINATOR_ROWS))
-    return allocations
-
-
-def check_selection(curator: Curator) -> None:
-    """Warns of data that is too small, and stops a run that could release nothing."""
-    for warning in selection_warnings(curator):
-        say(headed(warning))
-    if not curator.layout.table and emptied(curator.layout):
-        raise InputError(
-            "No discrete value is common enough to release at this budget. Declare the values with --env, "
-            "and add --resume to finish this run at no new charge."
-        )
-
-
-def selection_warnings(curator: Curator) -> tuple[str, ...]:
-    return size_warnings(curator.count, curator.budget) + tuple(
-        f'No value of "{name}" is common enough to release. Listing them in the schema would keep them.'
-        for name in emptied(curator.layout)
-    )
-
-
-def size_warnings(count: int, budget: Budget) -> tuple[str, ...]:
-    needed = ENOUGH_SIGNAL / _signal(1, budget)
-    units = UNITS[budget.unit]
-    if count >= needed:
-        return ()
-    remedies = "a larger --eps, similar --public data, fewer columns, declared bounds and categories"
-    if budget.unit == "trajectory":
-        remedies += ", or --level transition if single steps are all that needs protecting"
-    return (
-        f"The data is too small for this budget: about {count:,} {units} at ε = {budget.epsilon:g}. "
-        "So the synthetic data is noisy, though no less private. What would help: at least "
-        f"{math.ceil(needed / 100) * 100:,} {units}, {remedies}.",
-    )
+def check_tuning(config: Config) -> None:
+    """Refuses a `tuning` that names no tuned number, or that would leave out what every run needs."""
+    known = {mechanism.name: mechanism for mechanism in MECHANISMS}
+    for name, given in config.tuning.items():
+        if name not in known:
+            raise InputError(f'There is no mechanism "{name}" to tune. Choose from {", ".join(known)}.')
+        settings = known[name].settings
+        numbers = [field.name for field in fields(settings)] if settings else []
+        optional = known[name] not in (RANGES, LENGTHS, MODEL)
+        for key, value in given.items():
+            if key not in (allowed := ["share"] * optional + numbers):
+                choice = f"Choose from {', '.join(allowed)}." if allowed else "It has none."
+                raise InputError(f'"{name}" has no tuned number "{key}". {choice}')
+            whole = isinstance(getattr(settings, key, 0.0), int)
+            if value < 0 or (whole and not isinstance(value, int)):
+                raise InputError(f"tuning.{name}.{key} must be a{' whole' * whole} number from 0.")

@@ -7,14 +7,14 @@ from scipy.stats import norm
 from privorl.data.episodes import Episodes
 from privorl.data.rows import row_matrix
 from privorl.method.basis import standardise
-from privorl.method.pilot import stored_pilot
+from privorl.method.mechanism import Context, Mechanism, Problem, Workload, width_of
+from privorl.method.pilot import pilot_rows, stored_pilot
 from privorl.method.pool import Pool
 from privorl.model.generator import Generator
-from privorl.model.random import Random
 from privorl.model.statistics import MOST_TERMS, is_key
-from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Products
 from privorl.sampling.calibration import POOL, Calibration, balance
+from privorl.sampling.sampler import LARGEST_BATCH
 
 PILOT_STEPS = 60_000
 # Products grow with the square of the terms, and each one's noise with the root of their number.
@@ -26,16 +26,38 @@ EM_ROUNDS = 100
 CHUNK_GROWTH = 16
 
 
-def calibrate(model: Generator, curator: Curator, random: Random) -> Calibration | None:
-    if not curator.plan.has("calibration"):
-        return None
-    pilot = stored_pilot(model, PILOT_STEPS, random, curator.checkpoints, "calibration-pilot")
+def _share(problem: Problem) -> float:
+    if problem.layout.table is None or not problem.config.calibration:
+        return 0
+    return problem.share(80 * min(width_of(problem.layout), MOST_TERMS), 0.3 if problem.cohort else 0.08)
+
+
+def _seconds(work: Workload) -> float:
+    """The pilot, and the part of the pool that is not picked."""
+    spare = (POOL - 1) * work.released_rows
+    batches = 1 + spare / work.mean_length / LARGEST_BATCH
+    return work.drawing(spare + pilot_rows(work.config, PILOT_STEPS), batches)
+
+
+CALIBRATION: Mechanism[None] = Mechanism(
+    "calibration",
+    "Noisy means and products of the table's columns, which the synthetic rows are picked to match.",
+    _share,
+    _seconds,
+)
+
+
+def calibrate(run: Context, model: Generator) -> tuple[Generator, Calibration | None]:
+    """With the model whose hazard offsets fit the rules that were found."""
+    if not run.has(CALIBRATION):
+        return model, None
+    pilot, model = stored_pilot(run, model, PILOT_STEPS, "calibration-pilot")
     if not np.nan_to_num(np.diff(row_matrix(pilot, False), axis=0)).any():
-        return None
+        return model, None
     encoding, episodic = model.featurizer.encoding, model.featurizer.autoregressive
     per_unit = encoding.episodes_per_unit if episodic else encoding.steps_per_unit
-    return curator.checkpoints.record(
-        "calibrated", Calibration, lambda: measure(Pool(curator, "calibration"), pilot, episodic, per_unit)
+    return model, run.curator.checkpoints.record(
+        "calibrated", Calibration, lambda: measure(run.pool(CALIBRATION), pilot, episodic, per_unit)
     )
 
 

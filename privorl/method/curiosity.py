@@ -10,7 +10,7 @@ from privorl.model.conditional import Examples
 from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Batch, Generator
 from privorl.model.random import Random, below
-from privorl.sampling.rollout import unfiltered
+from privorl.sampling.pilot import draw_pilot
 
 POOL_STEPS = 8192
 CHOSEN_SHARE = 0.25
@@ -53,7 +53,9 @@ class Curiosity:
     def _refresh(self) -> None:
         featurizer = self.model.featurizer
         count = math.ceil(POOL_STEPS / (featurizer.encoding.mean_length if featurizer.autoregressive else 1))
-        self.pool = self.rollouts or FragmentDataset(unfiltered(self.model, count, self.random), featurizer)
+        self.pool = self.rollouts or FragmentDataset(
+            draw_pilot(self.model, count, self.random).episodes, featurizer
+        )
         rows = below(self.pool.data.steps, POOL_STEPS, self.random).cpu().numpy()
         states = torch.from_numpy(self.pool.data.observations[rows]).to(featurizer.device)
         # Of the state alone, so that what follows a chosen state is as likely as it was.

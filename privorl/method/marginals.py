@@ -6,22 +6,21 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column
+from privorl.method.mechanism import Context, Mechanism, Problem, Workload
+from privorl.method.pilot import pilot_rows, stored
 from privorl.method.significance import beyond_noise, threshold
 from privorl.model.codec import UNKNOWN, Codec
 from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES, ConditionalModel
 from privorl.model.generator import Featurizer, Generator
-from privorl.model.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Histogram, Histograms, Noisy
 from privorl.privacy.units import Units
 from privorl.rules import declared_rules
-from privorl.runtime.checkpoints import Checkpoints, Tensors
 from privorl.runtime.progress import track
-from privorl.sampling.rollout import unfiltered
+from privorl.sampling.pilot import Pilot, draw_pilot
 
 # Pilot samples correct the model in smaller and smaller moves.
 PILOT_STEPS, PILOT_RATES = 40_000, (1.0, 1.0, 0.7, 0.4)
@@ -42,31 +41,46 @@ def pilot_rates(steps: int, longest: int) -> tuple[float, ...]:
     return PILOT_RATES[: 1 + 4 * steps // longest]
 
 
+def _share(problem: Problem) -> float:
+    layout = problem.layout
+    classes = layout.table or any(column.kind != "number" for column in layout.observations)
+    return problem.share(1000, 0.05 if classes else 0.015)
+
+
+def _seconds(work: Workload) -> float:
+    rows = max(32 * work.mean_length, pilot_rows(work.config, PILOT_STEPS))
+    return len(pilot_rates(work.config.steps, work.longest)) * work.drawing(rows, 1)
+
+
+SHARES: Mechanism[None] = Mechanism(
+    "shares",
+    "Noisy counts of how often discrete values occur and repeat, which the model matches.",
+    _share,
+    _seconds,
+)
+
+
 def measure_marginals(model: Generator, curator: Curator) -> Noisy:
-    return curator.sum("shares", _query(model))
+    return curator.sum(SHARES.name, _query(model))
 
 
-def match_marginals(model: Generator, targets: Noisy, random: Random, saved: Checkpoints, key: str) -> Tensor:
-    """Returns the states of the pilot samples that it drew on the way."""
-    featurizer = model.featurizer
-    steps = min(PILOT_STEPS, 100 * featurizer.config.steps + 1000)
+def match_marginals(run: Context, model: Generator) -> Pilot:
+    """The corrected model, with all the samples that were drawn on the way."""
+    featurizer, targets = model.featurizer, measure_marginals(model, run.curator) if run.has(SHARES) else None
+    steps = pilot_rows(run.config, PILOT_STEPS)
     count = max(32, round(steps / featurizer.encoding.mean_length)) if featurizer.autoregressive else steps
+    rates = pilot_rates(run.config.steps, len(featurizer.encoding.lengths))
 
-    def match() -> Tensors:
-        pilots = []
-        for rate in track(
-            pilot_rates(featurizer.config.steps, len(featurizer.encoding.lengths)),
-            "Matching the noisy marginals",
-        ):
-            pilots.append(unfiltered(model, count, random))
-            if correct(model, pilots[-1], targets, rate) < SETTLED:
+    def match() -> Pilot:
+        current, drawn = model, []
+        for rate in track(rates, "Matching the noisy marginals"):
+            episodes, current = draw_pilot(current, count, run.random)
+            drawn.append(episodes)
+            if targets is None or correct(current, episodes, targets, rate) < SETTLED:
                 break
-        return {**model.state_dict(), "pilot": torch.from_numpy(concatenate(pilots).observations)}
+        return Pilot(concatenate(drawn), current)
 
-    corrected = saved.post_processed(key, match)
-    states = corrected.pop("pilot").to(featurizer.device)
-    model.load_state_dict(corrected)
-    return states
+    return stored(run, model, "corrected", match)
 
 
 def _query(model: Generator) -> Histograms:

@@ -1,27 +1,46 @@
 """Samples of the model that later queries are built from. They are stored, so a resumed run asks the same."""
 
+from collections.abc import Callable
+
 import torch
 
+from privorl.config import Config
 from privorl.data.episodes import ARRAYS, Episodes
+from privorl.data.layout import Layout
+from privorl.method.mechanism import Context
 from privorl.model.generator import Generator
-from privorl.model.random import Random
-from privorl.runtime.checkpoints import Checkpoints, Tensors
-from privorl.sampling.rollout import unfiltered
+from privorl.runtime.checkpoints import Tensors
+from privorl.sampling.pilot import Pilot, draw_pilot
 
 FEWEST, MOST = 32, 16_000
 
 
-def stored_pilot(model: Generator, steps: int, random: Random, saved: Checkpoints, key: str) -> Episodes:
-    """Of about so many steps. Drawing them fits the model's hazard offsets, which are stored too."""
+def pilot_rows(config: Config, wanted: int) -> int:
+    """Fewer for a model that had few steps, since it is only a trial."""
+    return min(wanted, 100 * config.steps + 1000)
+
+
+def stored_pilot(run: Context, model: Generator, rows: int, key: str) -> Pilot:
+    """Of about so many rows."""
     featurizer = model.featurizer
-    steps = min(steps, 100 * featurizer.config.steps + 1000)
     length = featurizer.encoding.mean_length if featurizer.autoregressive else 1
+    count = min(max(FEWEST, round(pilot_rows(run.config, rows) / length)), MOST)
+    return stored(run, model, key, lambda: draw_pilot(model, count, run.random))
 
-    def draw() -> Tensors:
-        data = unfiltered(model, min(max(FEWEST, round(steps / length)), MOST), random)
-        return model.state_dict() | {name: torch.from_numpy(getattr(data, name)) for name in ARRAYS}
 
-    stored = saved.post_processed(key, draw)
-    arrays = {name: stored.pop(name).numpy() for name in ARRAYS}
-    model.load_state_dict(stored)
-    return Episodes(featurizer.encoding.layout, **arrays)  # type: ignore[arg-type]
+def stored(run: Context, like: Generator, key: str, draw: Callable[[], Pilot]) -> Pilot:
+    def tensors() -> Tensors:
+        pilot = draw()
+        return pilot.model.state_dict() | as_tensors(pilot.episodes)
+
+    found, model = run.curator.checkpoints.post_processed(key, tensors), like.copy()
+    model.load_state_dict({name: tensor for name, tensor in found.items() if name not in ARRAYS})
+    return Pilot(as_episodes(found, like.featurizer.encoding.layout), model)
+
+
+def as_tensors(data: Episodes) -> Tensors:
+    return {name: torch.from_numpy(getattr(data, name)) for name in ARRAYS}
+
+
+def as_episodes(tensors: Tensors, layout: Layout) -> Episodes:
+    return Episodes(layout, **{name: tensors[name].numpy() for name in ARRAYS})  # type: ignore[arg-type]

@@ -9,6 +9,7 @@ import torch
 
 from privorl.data.episodes import Episodes
 from privorl.method.curiosity import Curiosity, concatenate_batches
+from privorl.method.mechanism import Context
 from privorl.model.conditional import TERMINATES
 from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Batch, Generator
@@ -32,8 +33,9 @@ class Teacher(NamedTuple):
 
 
 def pretrain(
-    model: Generator, public: Episodes | None, rollouts: Episodes | None, random: Random, saved: Checkpoints
-) -> Teacher | None:
+    run: Context, model: Generator, public: Episodes | None, rollouts: Episodes | None
+) -> tuple[Generator, Teacher | None]:
+    model, random, saved = model.copy(), run.random, run.curator.checkpoints
     featurizer, config = model.featurizer, model.featurizer.config
     reward = featurizer.step_parts[1]
     sources: list[Source] = []
@@ -64,7 +66,7 @@ def pretrain(
         ends = int(rollouts.terminated.sum()) * (config.horizon == 1)
         boost = min(max(1, round(TERMINAL_SHARE * rollouts.steps / ends)), 50) if ends else 1
         _fit(model, sources, steps, boost, ("warming", "warm"), "the world model's rollouts", random, saved)
-    return teacher
+    return model, teacher
 
 
 def _fit(

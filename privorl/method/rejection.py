@@ -5,12 +5,11 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes
-from privorl.method.budget import DISCRIMINATOR_ROWS
+from privorl.method.mechanism import Context, Mechanism, Problem
 from privorl.method.significance import threshold
 from privorl.method.training import draws_per_unit, unit_weights
 from privorl.model.codec import to_device
 from privorl.model.discriminator import BINS, Discriminator
-from privorl.model.generator import Featurizer
 from privorl.model.optimiser import Optimiser
 from privorl.model.random import below
 from privorl.privacy.curator import Curator
@@ -18,11 +17,24 @@ from privorl.privacy.dpsgd import Objective
 from privorl.privacy.sums import Histogram, Histograms
 from privorl.privacy.units import Sample
 from privorl.runtime.progress import say
+from privorl.sampling.pilot import Pilot
 
+DISCRIMINATOR_ROWS = 3072
+CRITIC: Mechanism[None] = Mechanism(
+    "critic-calibration",
+    "Noisy histograms of the critic's scores on real states.",
+    lambda problem: problem.share(15, 0.015) * _is_wanted(problem),
+    lambda work: work.config.steps_for(work.config.critic) * work.private_step / 4,
+)
 LEARNING_RATE = 0.025
 # The share of the discriminator's budget after which it has to show its use.
 TRIAL = 0.35
 LEAST_LACK = 0.02
+
+
+def _is_wanted(problem: Problem) -> bool:
+    config, useful = problem.config, problem.signal >= 2500 and not problem.cohort
+    return bool(config.critic and problem.layout.observations and (useful or "critic" in config.chosen))
 
 
 def spare_steps(curator: Curator) -> int:
@@ -30,8 +42,12 @@ def spare_steps(curator: Curator) -> int:
     return int((1 - TRIAL) * curator.plan.gaussian("critic").steps)
 
 
-def train_discriminator(curator: Curator, featurizer: Featurizer, synthetic: Tensor) -> Discriminator | None:
+def train_discriminator(run: Context, pilot: Pilot) -> Discriminator | None:
     """Of real states against these synthetic ones. None if a trial shows it to be of no use."""
+    if not run.has(CRITIC):
+        return None
+    curator, featurizer = run.curator, pilot.model.featurizer
+    synthetic = to_device(pilot.episodes.observations, featurizer.device)
     discriminator, mechanism, spare = (
         Discriminator(featurizer),
         curator.plan.gaussian("critic"),

@@ -15,13 +15,12 @@ from privorl.errors import InputError
 from privorl.method import conjectures
 from privorl.method.conjectures import Bound
 from privorl.method.identities import identities
-from privorl.method.pilot import stored_pilot
+from privorl.method.mechanism import Context, Mechanism, Problem
+from privorl.method.pilot import pilot_rows, stored_pilot
 from privorl.method.pool import Pool
 from privorl.method.significance import threshold
 from privorl.model.encoding import MOST_RULES, Encoding
 from privorl.model.generator import Generator
-from privorl.model.random import Random
-from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Products
 from privorl.rules import parse_rule
 from privorl.runtime.progress import say
@@ -46,17 +45,31 @@ class _Conjecture(NamedTuple):
     holds: Callable[[Rows], np.ndarray]
 
 
-def keep_rules(model: Generator, curator: Curator, random: Random) -> None:
-    """Adds the laws that are found to the model's encoding, where the sampler looks for them."""
-    if not curator.plan.has("rules"):
-        return
-    featurizer, saved = model.featurizer, curator.checkpoints
-    say("Looking for laws that the rows keep")
-    pilot = stored_pilot(model, PILOT_STEPS, random, saved, "rules-pilot")
+def _share(problem: Problem) -> float:
+    sought = problem.layout.table is not None and problem.config.calibration
+    return problem.share(450, 0.06 if problem.cohort else 0.02) * sought
+
+
+RULES: Mechanism[None] = Mechanism(
+    "rules",
+    "Noisy moments and votes, which find rules and a grid for time that the table's rows keep.",
+    _share,
+    lambda work: work.drawing(pilot_rows(work.config, PILOT_STEPS), 1),
+)
+
+
+def keep_rules(run: Context, model: Generator) -> Generator:
+    """The model with the rules that are found in its encoding, where the sampler looks for them."""
+    if not run.has(RULES):
+        return model
+    featurizer = model.featurizer
+    say("Looking for rules that the rows keep")
+    pilot = stored_pilot(run, model, PILOT_STEPS, "rules-pilot")
     search = partial(
-        find_rules, Pool(curator, "rules"), featurizer.encoding, pilot, featurizer.autoregressive
+        find_rules, run.pool(RULES), featurizer.encoding, pilot.episodes, featurizer.autoregressive
     )
-    featurizer.encoding = featurizer.encoding.model_copy(update=dict(saved.record("found", Found, search)))
+    found = run.curator.checkpoints.record("found", Found, search)
+    return pilot.model.copy(featurizer.encoding.model_copy(update=dict(found)))
 
 
 def find_rules(pool: Pool, encoding: Encoding, pilot: Episodes, episodic: bool) -> Found:

@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from torch import Tensor, nn
 
-from privorl.method.budget import CLEAR_SIGNAL, usable_share
+from privorl.data.layout import Layout
 from privorl.method.curiosity import Curiosity
+from privorl.method.mechanism import Context, Mechanism
 from privorl.method.pretraining import Teacher
 from privorl.model.encoding import Encoding
 from privorl.model.fragments import make_batch, running_means
 from privorl.model.generator import Batch, Featurizer, Generator
 from privorl.model.optimiser import Optimiser
-from privorl.model.random import Random
-from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import Objective
 from privorl.privacy.units import Sample
 
@@ -29,21 +28,42 @@ SPREAD_ROWS = 2048
 USUAL_SPREAD, MOST_EMPHASIS = 0.5, 6.0
 
 
-def finetune(
-    model: Generator,
-    curator: Curator,
-    teacher: Teacher | None,
-    random: Random,
-    name: str = "model",
-    steps: int | None = None,
-) -> None:
-    """With all of the mechanism's steps, or some."""
-    config, mechanism = model.featurizer.config, curator.plan.gaussian(name)
-    expected_batch, length = mechanism.sample_rate * curator.count, steps or mechanism.steps
+@dataclass(frozen=True)
+class TrainingSettings:
+    least_share: float = 0.04
+    # From this signal on, DP-SGD learns about as fast as training without noise.
+    clear_signal: float = 5000.0
+    # The noise multiplier above which a larger batch no longer buys anything.
+    enough_noise: float = 1.6
+    fewest_units: int = 128
+
+
+MODEL: Mechanism[TrainingSettings] = Mechanism(
+    "model",
+    "DP-SGD on the diffusion model.",
+    # It also gets whatever the others leave.
+    lambda problem: MODEL.tuned(problem.config).least_share,
+    lambda work: work.config.steps * work.private_step,
+    TrainingSettings(),
+)
+
+
+def usable_share(layout: Layout, unit: str) -> float:
+    """Of DP-SGD's signal. One step's gradient is mostly chance, the more so the more numbers it has."""
+    numbers = sum(column.kind == "number" for column in layout.columns)
+    return max(1, numbers / 8) ** -2.5 if unit == "transition" else 1.0
+
+
+def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generator:
+    model, curator, config, random = model.copy(), run.curator, run.config, run.random
+    mechanism, settings = curator.plan.gaussian(MODEL.name), MODEL.tuned(config)
+    expected_batch, length = mechanism.sample_rate * curator.count, mechanism.steps
     signal = expected_batch * math.sqrt(length / curator.budget.sites) / max(mechanism.noise_multiplier, 1e-9)
     signal *= (usable := usable_share(model.featurizer.encoding.layout, curator.budget.unit))
     # Under heavy noise Adam walks at random, as far as its rate times the root of its steps.
-    scales: dict[nn.Module, float] = {model: min(1.0, signal / CLEAR_SIGNAL * USUAL_STEPS / length) ** 0.5}
+    scales: dict[nn.Module, float] = {
+        model: min(1.0, signal / settings.clear_signal * USUAL_STEPS / length) ** 0.5
+    }
 
     def spreads() -> list[float]:
         assert teacher is not None
@@ -62,7 +82,7 @@ def finetune(
     if teacher is not None:
         if not teacher.public:
             # The world model saw this very data with less noise, so there is more to lose than to gain.
-            scales[model] *= min(1.0, signal / CLEAR_SIGNAL) ** 2
+            scales[model] *= min(1.0, signal / settings.clear_signal) ** 2
         # The walk must also stay short beside what a network leaves to chance, or it blurs the dynamics.
         for stage, spread in zip(model.step.stages, spreads(), strict=True):
             scales[stage] = min(1.0, spread * signal / SAFE_SIGNAL)
@@ -77,7 +97,8 @@ def finetune(
     if teacher and config.staged and model.featurizer.reward.drawn and not model.featurizer.autoregressive:
         objective = replace(objective, adapt=emphasise_reward)
     optimiser = Optimiser(model, config.learning_rate, scales)
-    curator.train(name, model, objective, optimiser, steps, "model" if name == "model" else f"model-{name}")
+    curator.train(MODEL.name, model, objective, optimiser)
+    return model
 
 
 def model_objective(model: Generator, expected_batch: float) -> Objective:

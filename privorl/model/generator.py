@@ -143,6 +143,14 @@ class Generator(nn.Module):
         self.register_buffer("hazard_offsets", torch.zeros(len(featurizer.encoding.lengths), 3))
         self.to(featurizer.device)
 
+    def copy(self, encoding: Encoding | None = None) -> "Generator":
+        """With the same weights, and perhaps an encoding that has other rules or bounds."""
+        old = self.featurizer
+        with torch.random.fork_rng(devices=[]):
+            model = Generator(Featurizer(encoding or old.encoding, old.config, old.device))
+        model.load_state_dict(self.state_dict())
+        return model
+
     def draw_steps(
         self, state: Tensor, history: History | None, random: Random, pick_end: PickEnd | None = None
     ) -> tuple[Tensor, Tensor]:

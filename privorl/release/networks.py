@@ -11,11 +11,11 @@ from privorl.release.model import MODEL_FORMAT, ModelCard
 from privorl.release.weights import has_critic, read_weights
 from privorl.runtime.checkpoints import save_tensors
 from privorl.runtime.records import save_record
-from privorl.sampling.rollout import Trained
+from privorl.sampling.output import Trained
 
 
 def _networks(trained: Trained) -> torch.nn.Module:
-    return torch.nn.ModuleDict({"model": trained.model, "critic": trained.discriminator})  # type: ignore[dict-item]
+    return torch.nn.ModuleDict({"model": trained.model, "critic": trained.critic})  # type: ignore[dict-item]
 
 
 def save_model(folder: Path, trained: Trained, provenance: Provenance) -> None:

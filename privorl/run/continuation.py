@@ -30,7 +30,7 @@ from privorl.runtime.files import expanded, new_folder
 from privorl.runtime.notebook import Shown
 from privorl.runtime.progress import progress
 from privorl.sampling.continuation import continue_episodes
-from privorl.sampling.rollout import Trained
+from privorl.sampling.output import Trained
 from privorl.sampling.sampler import chunk_size
 
 FORMAT = 1
@@ -176,5 +176,5 @@ def _continued(trained: Trained, real: Episodes, going: np.ndarray, random: Rand
         return real
     model = trained.model
     known = real.recode(model.featurizer.encoding.layout)
-    drawn = continue_episodes(model, trained.discriminator, known.select(np.flatnonzero(going)), random)
+    drawn = continue_episodes(model, trained.critic, known.select(np.flatnonzero(going)), random)
     return with_given(real, drawn, going)

@@ -10,20 +10,19 @@ from typing import Any
 import numpy as np
 import torch
 
+from privorl.config import Config
 from privorl.data.episodes import Episodes
-from privorl.method.budget import divide_budget, size_warnings, sized
+from privorl.method.budget import MECHANISMS, divide_budget, sized
 from privorl.method.encoding.scales import blind
-from privorl.method.marginals import PILOT_STEPS, pilot_rates
+from privorl.method.mechanism import Problem, Workload
 from privorl.method.pretraining import PRETRAINING_ROWS
-from privorl.method.rejection import discriminator_objective
-from privorl.method.training import model_objective
-from privorl.method.warm_start import rows_read
-from privorl.model.discriminator import Discriminator
+from privorl.method.shortage import size_warnings
+from privorl.method.training import MODEL, model_objective
 from privorl.model.encoding import Encoding
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.optimiser import Optimiser
 from privorl.model.random import Seeded
-from privorl.privacy.dpsgd import DpSgd, Objective
+from privorl.privacy.dpsgd import DpSgd
 from privorl.privacy.plan import Fixed, Plan
 from privorl.privacy.selection import make_plan, public_layout
 from privorl.privacy.units import Units
@@ -35,18 +34,14 @@ from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.notebook import Shown
 from privorl.runtime.notices import headed
-from privorl.sampling.calibration import POOL
-from privorl.sampling.rollout import sample
+from privorl.sampling.output import sample
 from privorl.sampling.sampler import LARGEST_BATCH
 
 # What an episode costs in Minari's HDF5 layout, however short it is.
 EPISODE_BYTES, EPISODE_SECONDS = 1800, 0.001
-# Steps drawn for each that is kept, with a discriminator and without.
-USUAL_REDRAWS = 2.5, 1.6
-# Drawing a table's rows with the rules that are found, over drawing them with none.
-RULES_COST = 1.6
-# Rough seconds of the noisy sums: for each cell, and for the world model each row that it reads and skips.
-START_SECONDS, CELL_SECONDS, READ_SECONDS, SKIP_SECONDS = 8, 4e-7, 2e-4, 4e-6
+# Steps drawn for each that is kept, and the cost of keeping a table's rules.
+USUAL_REDRAWS, RULES_COST = 1.3, 1.6
+START_SECONDS = 8
 
 
 @dataclass(frozen=True)
@@ -102,23 +97,17 @@ def rehearse(job: Job, size: int | None, device: torch.device) -> DryRun:
     data, public = job.data, job.public.steps if job.public and job.config.pretraining else 0
     count = len(Units(data, job.budget.unit))
     plan = make_plan(count, data.layout, job.budget, partial(divide_budget, config=job.config, public=public))
-    config = sized(count, public_layout(data.layout), job.budget, job.config, public)
+    config = sized(Problem(count, public_layout(data.layout), job.budget, job.config, public))
     autoregressive = config.level == "trajectory"
     size = size or (len(data) if autoregressive else data.steps)
     steps, episodes = (round(size * data.steps / len(data)), size) if autoregressive else (size, 0)
 
-    lengths = ((0.0, 0.0),) * (2 * config.horizon - 1) + ((0.0, 1.0),)
-    # Without the schema, whose rules a blank model might not meet.
-    layout = data.layout.model_copy(update={"table": None})
-    scales = tuple(blind(layout, column) for column in layout.columns)
-    encoding = Encoding(layout=layout, scales=scales, lengths=lengths, steps_per_unit=data.steps / count)
-    model = Generator(Featurizer(encoding, config, device))
-    seconds = START_SECONDS + episodes * EPISODE_SECONDS + data.steps * len(layout.columns) * CELL_SECONDS
-    if plan.has("world-model"):
-        seconds += min(data.steps, rows_read(config)) * READ_SECONDS + data.steps * SKIP_SECONDS
-    seconds += _training_seconds(model, data, plan, bool(public)) + _sampling_seconds(
-        model, data, plan, size, steps
-    )
+    model = _blank_model(data, config, data.steps / count, device)
+    work = _workload(model, data, plan, steps, steps / size)
+    seconds = START_SECONDS + episodes * EPISODE_SECONDS
+    seconds += sum(mechanism.seconds(work) for mechanism in MECHANISMS if plan.has(mechanism.name))
+    seconds += bool(public) * config.steps_for(config.pretraining) * work.plain_step
+    seconds += min(config.effort, USUAL_REDRAWS) * work.drawing(steps, math.ceil(size / LARGEST_BATCH))
 
     width = len(data.layout.columns) + (0 if autoregressive else len(data.layout.observations))
     weights = 4 * sum(parameter.numel() for parameter in model.parameters())
@@ -127,53 +116,40 @@ def rehearse(job: Job, size: int | None, device: torch.device) -> DryRun:
     return DryRun(plan, count, size, steps, round(megabytes, 1), round(seconds), warnings)
 
 
-def _training_seconds(model: Generator, data: Episodes, plan: Plan, public: bool) -> float:
+def _blank_model(data: Episodes, config: Config, steps_per_unit: float, device: torch.device) -> Generator:
+    lengths = ((0.0, 0.0),) * (2 * config.horizon - 1) + ((0.0, 1.0),)
+    # Without the schema, whose rules a blank model might not meet.
+    layout = data.layout.model_copy(update={"table": None})
+    scales = tuple(blind(layout, column) for column in layout.columns)
+    encoding = Encoding(layout=layout, scales=scales, lengths=lengths, steps_per_unit=steps_per_unit)
+    return Generator(Featurizer(encoding, config, device))
+
+
+def _workload(model: Generator, data: Episodes, plan: Plan, released: int, mean_length: float) -> Workload:
     """Timed on blanks of the data's shape, so that no mechanism touches a sensitive value."""
+    featurizer, config = model.featurizer, model.featurizer.config
     arrays = ("observations", "actions", "rewards", "next_observations")
     units = Units(replace(data, **{name: np.zeros_like(getattr(data, name)) for name in arrays}), plan.unit)
-    featurizer, config = model.featurizer, model.featurizer.config
-
-    def seconds(name: str, module: torch.nn.Module, objective: Callable[[float], Objective]) -> float:
-        mechanism, cluster = plan.gaussian(name), Cluster(device=featurizer.device)
-        losses, optimiser = (
-            objective(mechanism.sample_rate * len(units)),
-            Optimiser(module, config.learning_rate),
-        )
-        trainer = DpSgd(module, losses, optimiser, mechanism, units, len(units), cluster)
-        return mechanism.steps * _seconds(lambda: trainer.step(0))
-
-    total = seconds("model", model, partial(model_objective, model))
-    free = public * config.pretraining + plan.has("world-model") * config.warm_start
+    mechanism, cluster = plan.gaussian(MODEL.name), Cluster(device=featurizer.device)
+    objective = model_objective(model, mechanism.sample_rate * len(units))
+    optimiser = Optimiser(model, config.learning_rate)
+    trainer = DpSgd(model, objective, optimiser, mechanism, units, len(units), cluster)
+    private_step = _seconds(lambda: trainer.step(0))
     # Much of a small batch's time is the same for any size.
-    total *= 1 + free * min(1, 1.3 * (PRETRAINING_ROWS / config.rows) ** 0.5)
-    if plan.has("critic"):
-        discriminator = Discriminator(featurizer)
-        total += seconds(
-            "critic", discriminator, partial(discriminator_objective, discriminator, featurizer.blank(1)[0])
-        )
-    return total
+    plain_step = private_step * min(1, 1.3 * (PRETRAINING_ROWS / config.rows) ** 0.5)
 
-
-def _sampling_seconds(model: Generator, data: Episodes, plan: Plan, size: int, steps: int) -> float:
-    """Each row takes some time, and so does each step of the longest episode, however few reach it."""
-    featurizer, config = model.featurizer, model.featurizer.config
+    # Each row takes some time, and so does each step of the longest episode, however few reach it.
     drawn = len(featurizer.encoding.lengths) if featurizer.autoregressive else 1
     random, batch = Seeded(0, device=featurizer.device), 1024 // config.horizon + 1
-    few, many = (_seconds(partial(sample, model, None, n, random)) / drawn for n in (1, batch))
-    a_row = max(many - few, many / 10) / batch
+    a_step, many = (_seconds(partial(sample, model, None, n, random)) / drawn for n in (1, batch))
+    a_row = max(many - a_step, many / 10) / batch
     longest = int(np.quantile(data.lengths, 0.98)) if featurizer.autoregressive else 1
 
-    def seconds(rows: float, passes: float) -> float:
-        return rows * a_row + passes * longest * few
+    def drawing(rows: float, batches: float) -> float:
+        return (rows * a_row + batches * longest * a_step) * (RULES_COST if data.layout.table else 1)
 
-    pilots, mean = len(pilot_rates(config.steps, longest)), steps / size
-    pilot_rows = max(32 * mean, min(PILOT_STEPS, 100 * config.steps + 1000))
-    total = pilots * seconds(pilot_rows, 1)
-    if plan.has("calibration"):
-        passes = 2 + math.ceil(POOL * size / LARGEST_BATCH)
-        return total + RULES_COST * seconds(POOL * steps + 2 * pilot_rows, passes)
-    redraws = min(config.effort, USUAL_REDRAWS[not plan.has("critic")])
-    return total + redraws * seconds(steps, math.ceil(size / LARGEST_BATCH))
+    sizes = data.steps, data.steps * len(data.layout.columns), released, mean_length, longest
+    return Workload(config, *sizes, private_step, plain_step, drawing)
 
 
 def _seconds(work: Callable[[], object]) -> float:

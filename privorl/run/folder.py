@@ -25,7 +25,8 @@ from privorl.runtime.checkpoints import load_tensors
 from privorl.runtime.files import expanded
 from privorl.runtime.notebook import Shown
 from privorl.runtime.records import load_record
-from privorl.sampling.rollout import Trained, unfiltered
+from privorl.sampling.output import Trained
+from privorl.sampling.pilot import draw_pilot
 from privorl.sources import load
 
 CHANGED_CELLS = "Not private: reading changed or left out some cells. `privorl inspect` shows which."
@@ -137,7 +138,7 @@ class Run(Shown, os.PathLike):
             return None
         model = Generator(Featurizer(self._card.encoding, self._card.config))
         model.load_state_dict(load_tensors(self._pretrained))
-        return unfiltered(model, size, Seeded(0))
+        return draw_pilot(model, size, Seeded(0)).episodes
 
     def _trained(self, device: Any) -> Trained:
         return load_model(self.release, self._card, device)

@@ -17,6 +17,7 @@ from privorl.data.limits import MAX_STEPS, check_categories
 from privorl.data.options import Options
 from privorl.data.rows import with_own_times
 from privorl.errors import InputError
+from privorl.method.budget import check_tuning
 from privorl.privacy.plan import Budget
 from privorl.privacy.selection import public_layout
 from privorl.privacy.units import unit_of
@@ -73,6 +74,7 @@ def prepare(
         )
     check_whole("steps", steps, 1)
     settings, about = make_config(level, config, steps), read_about(config)
+    check_tuning(settings)
 
     sources = _data_sets(public, replace(options, sensitive=False))
     named, named_public = named_data(config)
@@ -115,11 +117,9 @@ def prepare(
     # choose values that this one may lack, and then its lists must not decide which public rows keep theirs.
     layout = with_values_of(public_layout(episodes.layout), parts) if among_sites else episodes.layout
     parts = [part.recode(layout) for part in parts]
-    if len(earlier) == len(sources) > 0 and "public_rewards" not in settings.model_fields_set:
+    if len(earlier) == len(sources) > 0 and "public_rewards" not in settings.chosen:
         # An earlier release is of the same task.
-        settings = Config.model_construct(
-            settings.model_fields_set, **dict(settings) | {"public_rewards": True}
-        )
+        settings = settings.model_copy(update={"public_rewards": True})
     check_categories(episodes.layout)
     as_read, episodes = episodes, replace(episodes, layout=with_bounds(episodes.layout, bounds))
     if settings.level == "transition":

@@ -13,11 +13,12 @@ from privorl.data.episodes import Episodes
 from privorl.data.rows import episode_rows, row_columns
 from privorl.data.schema import require_person
 from privorl.errors import InputError, PrivorlError
-from privorl.method.budget import UNITS, divide_budget
+from privorl.method.budget import divide_budget
 from privorl.method.encoding.measure import describe_lacking_ranges
 from privorl.method.encoding.ranges import Range
 from privorl.method.encoding.scales import find_ranges, needs_range
 from privorl.method.pool import Pool
+from privorl.method.shortage import UNITS
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import MOST_STEPS, OverBudgetError, Plan
 from privorl.privacy.selection import THRESHOLD_SHARE, Selection, make_plan, undeclared_columns

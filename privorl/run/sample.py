@@ -30,8 +30,9 @@ from privorl.runtime.files import expanded, refuse_existing
 from privorl.runtime.notices import headed
 from privorl.runtime.progress import progress, say
 from privorl.runtime.threads import sleeping_threads
-from privorl.sampling import rollout
-from privorl.sampling.rollout import Draw, Trained, chunk_size
+from privorl.sampling.drawing import Draw
+from privorl.sampling.output import Trained, released
+from privorl.sampling.sampler import chunk_size
 
 MOST_SEED = 2**32 - 1
 
@@ -62,7 +63,7 @@ def release_samples(
             if cluster.rank < len(shared):
                 number, name = shared[cluster.rank]
                 random = Seeded(seed, 1, number, device=cluster.device)
-                drawn = _tensors(rollout.released(trained, counts[name], random, where))
+                drawn = _tensors(released(trained, counts[name], random, where))
             for (_, name), tensors in zip(shared, cluster.gather(drawn), strict=False):
                 saved.save(name, tensors or {})
                 advance(counts[name])

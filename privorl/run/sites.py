@@ -72,7 +72,7 @@ def agree(sites: Sites, job: Job, terms: dict[str, Any], begun: str | None) -> t
     else:
         columns = layout.model_dump(mode="json")
         columns |= {role: {c["name"]: c for c in columns[role]} for role in ("observations", "actions")}
-    chosen = sorted(job.config.model_fields_set - {"micro_rows", "level"})
+    chosen = sorted(job.config.chosen - {"micro_rows", "level"})
     terms = terms | {
         "privorl's version": __version__,
         "unit": job.budget.unit,

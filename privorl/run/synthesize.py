@@ -20,8 +20,9 @@ from privorl.data.options import Options
 from privorl.errors import InputError, PrivorlError
 from privorl.formats.environment import Declared
 from privorl.method import pipeline
-from privorl.method.budget import selection_warnings
+from privorl.method.budget import MECHANISMS
 from privorl.method.encoding.measure import blank_warnings
+from privorl.method.shortage import selection_warnings
 from privorl.model.random import Seeded
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget
@@ -241,6 +242,7 @@ def _produce(
         public_data=job.public_names if job.config.pretraining else (),
         earlier_releases=job.earlier_releases if job.config.pretraining else (),
         sites=job.budget.sites,
+        purposes={mechanism.name: mechanism.purpose for mechanism in MECHANISMS},
         settings=featurizer.config.model_dump(),
         warnings=selection_warnings(curator) + blank_warnings(encoding),
         steps_per_episode=encoding.mean_length if measured else None,

@@ -14,7 +14,8 @@ from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.sites import ALONE, Sites
 from privorl.runtime.threads import sleeping_threads
-from privorl.sampling.rollout import chunk_size, released
+from privorl.sampling.output import released
+from privorl.sampling.sampler import chunk_size
 
 
 def trial(

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from privorl.errors import InputError
-from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES
+from privorl.model.conditional import CONTINUES, TRUNCATES
 from privorl.model.generator import Generator
 from privorl.model.random import Random
 from privorl.rules import Rule, breaches, declared_rules, parse_rule, quote
 from privorl.sampling.clock import Clock
 from privorl.sampling.drawing import draw_starts
 from privorl.sampling.exchange import exchange
+from privorl.sampling.hazards import ending_at_limit
 from privorl.sampling.repair import LAST_RESORT, Repair
 from privorl.sampling.rows import Draft, RowFormat
 
@@ -56,8 +57,7 @@ class Constraints:
         self.declared = declared_rules(layout)
         self.rules = [*self.declared, *(parse_rule(text, layout) for text in encoding.rules)]
         self.episodes = model.featurizer.autoregressive
-        # The end of the study is no termination, unless the data knows no other ending.
-        self.ending = TRUNCATES if any(chance for _, chance in encoding.lengths) else TERMINATES
+        self.ending = ending_at_limit(encoding.lengths)
         lengths = np.flatnonzero(np.any(encoding.lengths, 1)) + 1
         # For each number of rows, how many more an episode needs before it can end.
         counts = np.arange(len(encoding.lengths) + 2)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes, concatenate
+from privorl.data.layout import Layout
 from privorl.model.codec import UNKNOWN
 from privorl.model.generator import Generator
 from privorl.model.random import Random
@@ -20,9 +21,9 @@ Starts = Callable[[int], Tensor]
 @dataclass(frozen=True)
 class Draw:
     episodes: Episodes
-    # Steps that the discriminator did not pass, kept because the effort allowed was used up.
+    # Steps that the critic did not pass, kept because the effort allowed was used up.
     forced: int = 0
-    # Steps that were shown to the discriminator.
+    # Steps that were shown to the critic.
     work: int = 0
     # For episodes that were only begun, which of them go on.
     unfinished: np.ndarray | None = None
@@ -65,8 +66,7 @@ def decode_step(model: Generator, state: Tensor, values: Tensor, classes: Tensor
     return [codec.decode(v, c, state if codec.changing else None) for codec, v, c in parts]
 
 
-def as_episodes(model: Generator, steps: list[Tensor], lengths: Tensor, terminated: Tensor) -> Episodes:
-    layout = model.featurizer.encoding.layout
+def as_episodes(layout: Layout, steps: list[Tensor], lengths: Tensor, terminated: Tensor) -> Episodes:
     # Tables hold dates and large whole numbers, which float32 would round.
     exact = layout.table or any(column.kind == "integer" for column in layout.columns)
     state, action, reward, after = (

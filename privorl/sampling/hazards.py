@@ -3,18 +3,19 @@
 import torch
 from torch import Tensor
 
-from privorl.model.conditional import CONTINUES, TERMINATES
+from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES
 from privorl.model.generator import Generator
 
 MOST_NUDGE = 8.0
 
 
 class HazardFit:
-    """Sets the model's hazard offsets at a time, from the logits of all the episodes that reach it."""
+    """Fits the offsets at each time that is `due`, from the logits of all the episodes that reach it."""
 
     def __init__(self, model: Generator) -> None:
-        self.model, self.decisiveness = model, 0.0
+        self.offsets, self.decisiveness = model.hazard_offsets.clone(), 0.0
         self.targets = hazards(model.featurizer.encoding.lengths).to(model.featurizer.device)
+        self.due: set[int] = set()
 
     def leave_room(self, ending: int, overruns: Tensor) -> None:
         """At each time, this share of the steps that continue is made to end by the last time."""
@@ -24,6 +25,9 @@ class HazardFit:
         own -= room
 
     def __call__(self, time: int, logits: Tensor) -> None:
+        if time not in self.due:
+            return
+        self.due.remove(time)
         offsets = _match(logits, self.targets[time])
         # The more the state decides whether an episode ends, the less may a noisy histogram overrule it.
         spread = (logits[:, TERMINATES] - logits[:, CONTINUES]).std(correction=0)
@@ -31,7 +35,12 @@ class HazardFit:
         if self.targets[time, CONTINUES] > 0:
             centre, room = float(offsets[CONTINUES]), MOST_NUDGE / (1 + self.decisiveness)
             offsets[TERMINATES].clamp_(centre - room, centre + room)
-        self.model.hazard_offsets[time] = offsets
+        self.offsets[time] = offsets
+
+
+def ending_at_limit(lengths: tuple[tuple[float, float], ...]) -> int:
+    """An episode that is cut short is truncated, unless the data knows no such ending."""
+    return TRUNCATES if any(truncated for _, truncated in lengths) else TERMINATES
 
 
 def hazards(lengths: tuple[tuple[float, float], ...]) -> Tensor:

@@ -3,14 +3,18 @@
 from collections.abc import Callable
 from functools import partial
 
-from privorl.model.discriminator import Discriminator
+import numpy as np
+
+from privorl.model.critic import Critic
 from privorl.model.generator import Generator
 from privorl.model.random import Random
-from privorl.sampling.constrained import ConstrainedRollout
 from privorl.sampling.constraints import Constraints
 from privorl.sampling.drawing import Draw, Starts, draw_starts, enough, join
-from privorl.sampling.hazards import HazardFit
-from privorl.sampling.trajectories import Rollout
+from privorl.sampling.lanes import Lanes
+from privorl.sampling.loop import Check, roll_out
+from privorl.sampling.rewinding import Rewinding
+from privorl.sampling.rule_check import RuleCheck
+from privorl.sampling.source import ModelSource
 from privorl.sampling.transitions import draw_transitions
 
 # Episodes drawn side by side, and the cells that their buffers may hold.
@@ -18,8 +22,6 @@ LARGEST_BATCH, MOST_CELLS = 2560, 20_000_000
 TRANSITIONS_A_CHUNK = 65_536
 # A rule cannot be met once this many episodes were given up, and this many more for each that kept it.
 LOST_AT_FIRST, LOST_FOR_EACH = 150, 30
-# Episodes that show how often the last time ends one.
-PROBE = 1024
 
 
 def chunk_size(model: Generator) -> int:
@@ -32,49 +34,36 @@ def chunk_size(model: Generator) -> int:
     return max(1, min(fitting, 8 * LARGEST_BATCH // featurizer.config.horizon))
 
 
+def parts(count: int, most: int) -> list[int]:
+    """Nearly equal sizes of at most `most` that add up to `count`."""
+    return [len(part) for part in np.array_split(np.arange(count), -(-count // most))]
+
+
 class Sampler:
     def __init__(
-        self,
-        model: Generator,
-        discriminator: Discriminator | None,
-        random: Random,
-        constraints: Constraints | None,
+        self, model: Generator, critic: Critic | None, random: Random, constraints: Constraints | None
     ) -> None:
-        self.model, self.discriminator, self.random, self.constraints = (
-            model,
-            discriminator,
-            random,
-            constraints,
-        )
+        self.model, self.critic, self.random, self.constraints = model, critic, random, constraints
         self.starts: Starts = (
             constraints.starts if constraints else partial(draw_starts, model, random=random)
         )
 
+    def checks(self, lanes: Lanes, **rewinding: int) -> list[Check]:
+        checks: list[Check] = [RuleCheck(self.constraints, lanes)] if self.constraints else []
+        return [*checks, Rewinding(self.critic, lanes, self.random, **rewinding)] if self.critic else checks
+
+    def complete(self, lanes: Lanes, until: int | None = None, **rewinding: int) -> Draw:
+        source = ModelSource(self.model, len(lanes), self.random, self.starts)
+        return roll_out(lanes, source, self.checks(lanes, **rewinding), until).result()
+
     def draw(self, count: int) -> Draw:
-        if self.model.featurizer.autoregressive:
-            return self.fill(lambda size: self.rollout(size).run(), count, whole=True)
-        arguments = (self.model, self.discriminator)
+        featurizer = self.model.featurizer
+        if featurizer.autoregressive:
+            return self.fill(lambda size: self.complete(Lanes(featurizer, size)), count, whole=True)
+        arguments = (self.model, self.critic)
         return self.fill(
             lambda size: draw_transitions(*arguments, size, self.random, self.starts, self.constraints), count
         )
-
-    def fit(self, count: int) -> Draw:
-        """Episodes, for which it sets the model's hazard offsets."""
-        fit, constraints = HazardFit(self.model), self.constraints
-        if constraints and constraints.clock and constraints.clock.ends:
-            probe = self.constrained(min(count, PROBE))
-            probe.run(HazardFit(self.model))
-            fit.leave_room(constraints.ending, probe.overruns)
-        return self.rollout(count).run(fit)
-
-    def rollout(self, count: int) -> Rollout:
-        if self.constraints:
-            return self.constrained(count)
-        return Rollout(self.model, self.discriminator, count, self.random, self.starts)
-
-    def constrained(self, count: int) -> ConstrainedRollout:
-        assert self.constraints is not None
-        return ConstrainedRollout(self.constraints, self.discriminator, count, self.starts)
 
     def fill(self, draw: Callable[[int], Draw], count: int, whole: bool = False) -> Draw:
         """`draw` gives at most as many as it is asked for. They are `whole` episodes, or single steps."""

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from privorl.errors import InputError
-from privorl.model.discriminator import Discriminator
+from privorl.model.critic import Critic
 from privorl.rules import Node, Rule, first_steps_meet, quote
 from privorl.sampling.constraints import Constraints
 from privorl.sampling.drawing import Draw, enough, join
+from privorl.sampling.lanes import Lanes
 from privorl.sampling.sampler import Sampler, chunk_size
 
 # The least share of the model's draws that a rule must keep: for a few episodes, and for a full batch.
@@ -21,8 +22,8 @@ LARGEST_BATCH, FIRST_BATCH = 16_384, 256
 
 
 class Subgroup(Sampler):
-    def __init__(self, constraints: Constraints, discriminator: Discriminator | None, where: Rule) -> None:
-        super().__init__(constraints.model, discriminator, constraints.random, constraints)
+    def __init__(self, constraints: Constraints, critic: Critic | None, where: Rule) -> None:
+        super().__init__(constraints.model, critic, constraints.random, constraints)
         self.where, self.form, self.any_starts = where, constraints.form, self.starts
         self.first_times = constraints.first_times
         # A start that fails while the action is unknown fails with any, unless the rule asks what is missing.
@@ -40,7 +41,7 @@ class Subgroup(Sampler):
         def episodes(size: int) -> Draw:
             begun = self._first_steps(size)
             assert begun.unfinished is not None
-            result = self.constrained(size).resume(begun.episodes, begun.unfinished)
+            result = self.complete(Lanes.after(self.model.featurizer, begun.episodes, begun.unfinished))
             return replace(result, forced=result.forced + begun.forced)
 
         return self.fill(episodes, count, whole=True)
@@ -66,13 +67,17 @@ class Subgroup(Sampler):
         states, self.spare = self.spare[:count], self.spare[count:]
         return states
 
+    def _begin(self, count: int) -> Draw:
+        # Most first steps may miss the subgroup, so little is spent on redrawing any.
+        return self.complete(Lanes(self.model.featurizer, count), until=1, credit=2)
+
     def _first_steps(self, count: int) -> Draw:
         draws: list[Draw] = []
         while (missing := count - sum(len(draw.episodes) for draw in draws)) > 0:
             most = min(chunk_size(self.model), FIRST_BATCH + 4 * self.steps_drawn)
             size = enough(missing, self.steps_met, self.steps_drawn, most)
             if self.model.featurizer.autoregressive:
-                drawn = self.fill(lambda n: self.constrained(n).begin(), size)
+                drawn = self.fill(self._begin, size)
             else:
                 drawn = super().draw(size)
             met = first_steps_meet(self.where, drawn.episodes, drawn.unfinished)

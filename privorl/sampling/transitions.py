@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES
-from privorl.model.discriminator import Discriminator
+from privorl.model.critic import Critic
 from privorl.model.encoding import Encoding
 from privorl.model.generator import Generator
 from privorl.model.random import Random
@@ -32,7 +32,7 @@ def _without_strays(states: Tensor, encoding: Encoding) -> Tensor:
 
 def draw_transitions(
     model: Generator,
-    discriminator: Discriminator | None,
+    critic: Critic | None,
     count: int,
     random: Random,
     starts: Starts,
@@ -44,7 +44,7 @@ def draw_transitions(
     spare = (featurizer.config.effort - 1) * max(count, 64)
     while missing:
         state = _without_strays(starts(min(missing, TRANSITION_BATCH)), featurizer.encoding)
-        judge, tried = discriminator if spare > 0 else None, len(state)
+        judge, tried = critic if spare > 0 else None, len(state)
         # Rejection sampling: a transition is kept with the chance of its less likely state.
         uniforms = random.uniform(tried)
         if judge:
@@ -59,17 +59,18 @@ def draw_transitions(
                 part, uniforms = [x[kept] for x in part], uniforms[kept]
                 missing, spare = missing - int((~kept).sum()), spare + int((~kept).sum())
             if judge and len(uniforms):
-                # The discriminator has seen no state that follows a termination.
+                # The critic has seen no state that follows a termination.
                 kept = (uniforms < judge.ratio(part[3])) | terminated
                 part = [x[kept] for x in part]
-            elif discriminator:
+            elif critic:
                 forced += len(part[0])
             parts.append(part)
             state = part[0]
         missing -= len(state)
         spare -= tried - len(state)
     *steps, terminated = (torch.cat(column) for column in zip(*parts, strict=True))
-    return Draw(as_episodes(model, steps, torch.ones(len(terminated), dtype=torch.long), terminated), forced)
+    lengths = torch.ones(len(terminated), dtype=torch.long)
+    return Draw(as_episodes(featurizer.encoding.layout, steps, lengths, terminated), forced)
 
 
 def _constrain(constraints: Constraints, part: list[Tensor]) -> tuple[list[Tensor], Tensor]:

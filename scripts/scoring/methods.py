@@ -82,6 +82,7 @@ def _world_model_only(cell: Cell, seed: int) -> Episodes:
     from privorl.data.layout import Layout
     from privorl.method.budget import allocate
     from privorl.method.encoding.measure import estimate_encoding
+    from privorl.method.mechanism import Problem
     from privorl.method.planning import Allocation, calibrated
     from privorl.method.pool import Pool
     from privorl.method.warm_start import MOST_ROUNDS, TEMPERATURES, matched_rollouts
@@ -94,7 +95,11 @@ def _world_model_only(cell: Cell, seed: int) -> Episodes:
     config = make_config("trajectory")
 
     def divide(count: int, layout: Layout, budget: Budget) -> list[Gaussian]:
-        kept = [a for a in allocate(count, layout, budget, config) if a.name in ("ranges", "lengths", "laws")]
+        kept = [
+            a
+            for a in allocate(Problem(count, layout, budget, config))
+            if a.name in ("ranges", "lengths", "laws")
+        ]
         rest = Allocation(name="world-model", share=1 - sum(a.share for a in kept))
         return calibrated(layout, budget, [*kept, rest])
 

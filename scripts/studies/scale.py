@@ -20,7 +20,7 @@ from privorl.formats.minari.write import MinariWriter
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
 from privorl.run.folder import Run
-from privorl.sampling.rollout import sample
+from privorl.sampling.output import sample
 from privorl.tasks import collect
 
 STEPS, LENGTH = 500_000, 100

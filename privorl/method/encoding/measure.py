@@ -7,14 +7,58 @@ from privorl.config import Level
 from privorl.data.declarations import amended
 from privorl.data.layout import Layout
 from privorl.errors import InputError
-from privorl.method.encoding.laws import find_laws
+from privorl.method.encoding.laws import MOST_COLUMNS, find_laws
 from privorl.method.encoding.lengths import estimate_lengths
 from privorl.method.encoding.scales import blind, estimate_scales, needs_range
+from privorl.method.mechanism import Mechanism, Problem, signal_of
 from privorl.method.pool import Pool
+from privorl.method.warm_start import fits_world
 from privorl.model.encoding import Encoding, Scale
 from privorl.privacy.curator import Curator
+from privorl.privacy.selection import fixed_steps
 
 SHOWN_COLUMNS = 6
+# The signal that finding one unbounded column takes, and the most of the budget that all of them may have.
+LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7
+# The noisy count may be too high by this many times the scale of its noise.
+COUNT_DOUBT = 3
+
+
+def _share_for_ranges(problem: Problem) -> float:
+    layout, budget = problem.layout, problem.budget
+    numbers = sum(column.kind != "category" for column in layout.columns)
+    usual = problem.share(80 * numbers**0.5, min(0.075 * numbers**0.5, 0.4))
+    # No release is possible without its ranges, so with few units they take what they need.
+    unbounded = sum(needs_range(layout, column) for column in layout.columns)
+    counting = [step.epsilon for step in fixed_steps(layout, budget) if step.name == "count"]
+    fewest = max(1, problem.count - COUNT_DOUBT / counting[0]) if counting else problem.count
+    return max(usual, min(unbounded * (LOCATING_SIGNAL / signal_of(fewest, budget)) ** 2, MOST_FOR_RANGES))
+
+
+def _share_for_laws(problem: Problem) -> float:
+    numbers = sum(column.kind == "number" for column in problem.layout.observations)
+    sought = fits_world(problem.layout, problem.config) and 2 <= numbers <= MOST_COLUMNS
+    return problem.share(28 * numbers**0.5, 0.12) if sought else 0
+
+
+RANGES: Mechanism[None] = Mechanism(
+    "ranges",
+    "Noisy votes and histograms, which find each number's range, scale and recurring values.",
+    _share_for_ranges,
+    lambda work: 4e-7 * work.cells,
+)
+LENGTHS: Mechanism[None] = Mechanism(
+    "lengths",
+    "Noisy histograms of episodes' lengths, endings and returns, and of a unit's amount of data.",
+    lambda problem: problem.share(50, 0.07) * (problem.budget.unit != "transition"),
+    lambda work: 5e-7 * work.rows,
+)
+LAWS: Mechanism[None] = Mechanism(
+    "laws",
+    "Noisy moments and a noisy vote, which find equations that every state meets.",
+    _share_for_laws,
+    lambda work: 1e-6 * work.rows,
+)
 
 
 class NoRangeError(InputError):

@@ -1,12 +1,12 @@
-"""Draws transitions and episodes. All of this is post-processing."""
+"""Draws a release's transitions or episodes. All of this is post-processing."""
 
 from dataclasses import dataclass
 
 import numpy as np
 import torch
 
-from privorl.data.episodes import Episodes, concatenate
-from privorl.model.discriminator import Discriminator
+from privorl.data.episodes import Episodes
+from privorl.model.critic import Critic
 from privorl.model.generator import Generator
 from privorl.model.random import Random
 from privorl.rules import Rule
@@ -14,7 +14,7 @@ from privorl.sampling.calibration import POOL, Calibration, pick
 from privorl.sampling.constraints import Constraints
 from privorl.sampling.drawing import Draw, join
 from privorl.sampling.returns import match_returns
-from privorl.sampling.sampler import Sampler, chunk_size
+from privorl.sampling.sampler import Sampler, chunk_size, parts
 from privorl.sampling.subgroup import Subgroup
 
 MOST_REDRAWS, FEW_EPISODES = 2, 200
@@ -25,32 +25,21 @@ FEWEST_PICKED, MOST_PICKED = 32, 4096
 @dataclass(frozen=True)
 class Trained:
     model: Generator
-    discriminator: Discriminator | None = None
+    critic: Critic | None = None
     calibration: Calibration | None = None
 
 
 @torch.no_grad()
 def sample(
-    model: Generator,
-    discriminator: Discriminator | None,
-    count: int,
-    random: Random,
-    fit_lengths: bool = False,
-    where: Rule | None = None,
+    model: Generator, critic: Critic | None, count: int, random: Random, where: Rule | None = None
 ) -> Draw:
-    """Exactly `count` transitions or episodes.
-
-    `fit_lengths` is for a pilot. It sets the model's hazard offsets, and keeps rules only as far as it can.
-    With `where`, every first step meets that rule.
-    """
+    """Exactly `count` transitions or episodes. With `where`, every first step meets that rule."""
     if where:
         # The histogram of returns is the whole population's, so a subgroup is not matched to it.
-        return Subgroup(Constraints(model, random), discriminator, where).draw(count)
-    sampler = Sampler(model, discriminator, random, Constraints.if_any(model, random, not fit_lengths))
+        return Subgroup(Constraints(model, random), critic, where).draw(count)
+    sampler = Sampler(model, critic, random, Constraints.if_any(model, random, strict=True))
     if not model.featurizer.autoregressive:
         return sampler.draw(count)
-    if fit_lengths:
-        return sampler.fit(count)
     encoding, effort = model.featurizer.encoding, model.featurizer.config.effort
     # A step takes nearly as long for few episodes as for three times as many, so their redraws come along.
     copies = min(1 + MOST_REDRAWS, int(effort), chunk_size(model) // count)
@@ -73,28 +62,18 @@ def sample(
 @torch.no_grad()
 def released(trained: Trained, count: int, random: Random, where: Rule | None = None) -> Draw:
     """As `sample`, but where there is a calibration they are picked from a larger pool."""
-    model, discriminator, calibration = trained.model, trained.discriminator, trained.calibration
+    model, critic, calibration = trained.model, trained.critic, trained.calibration
     if calibration is None:
-        return sample(model, discriminator, count, random, where=where)
+        return sample(model, critic, count, random, where=where)
     sampler = (
-        Subgroup(Constraints(model, random), discriminator, where)
+        Subgroup(Constraints(model, random), critic, where)
         if where
-        else Sampler(model, discriminator, random, Constraints.if_any(model, random, True))
+        else Sampler(model, critic, random, Constraints.if_any(model, random, True))
     )
     picked = []
-    for size in _sizes(count, MOST_PICKED):
+    for size in parts(count, MOST_PICKED):
         wanted = max(size, FEWEST_PICKED)
-        pool = join([sampler.draw(n) for n in _sizes(POOL * wanted, chunk_size(model))], POOL * wanted)
+        pool = join([sampler.draw(n) for n in parts(POOL * wanted, chunk_size(model))], POOL * wanted)
         luck = random.uniform(POOL * wanted).cpu().numpy()
         picked.append(pool.select(pick(calibration, pool.episodes, wanted, luck, where is None)[:size]))
     return join(picked, count)
-
-
-def _sizes(count: int, most: int) -> list[int]:
-    return [len(part) for part in np.array_split(np.arange(count), -(-count // most))]
-
-
-def unfiltered(model: Generator, count: int, random: Random) -> Episodes:
-    """Any number of samples with no discriminator. It fits the model's hazard offsets on the way."""
-    sizes = _sizes(count, chunk_size(model))
-    return concatenate([sample(model, None, size, random, fit_lengths=True).episodes for size in sizes])

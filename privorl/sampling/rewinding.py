@@ -1,0 +1,54 @@
+"""The check that keeps episodes out of states that the critic rules out."""
+
+import torch
+from torch import Tensor
+
+from privorl.model.conditional import CONTINUES, TERMINATES
+from privorl.model.critic import Critic
+from privorl.model.random import Random
+from privorl.sampling.lanes import Lanes, Steps
+from privorl.sampling.loop import Check
+
+# A body with momentum is doomed some steps before it reaches a wall, so an episode goes back up to this far.
+MOST_REWIND = 5
+MOST_RESTARTS = 2
+
+
+class Rewinding(Check):
+    """An episode is rewound while `effort` allows, then started afresh, and at last let through."""
+
+    def __init__(self, critic: Critic, lanes: Lanes, random: Random, credit: int = 4 * MOST_REWIND) -> None:
+        """An episode may redraw as much as if it were `credit` steps longer."""
+        self.critic, self.random, self.credit = critic, random, credit
+        self.restarts = torch.zeros_like(lanes.time)
+        # A prefix has to stay.
+        self.most_restarts = MOST_RESTARTS if lanes.unstarted.all() else 0
+
+    def refuses(self, starts: Tensor) -> Tensor:
+        return ~self.critic.allows(starts)
+
+    def __call__(self, lanes: Lanes, steps: Steps) -> Steps:
+        batch, time = steps.lanes, lanes.time[steps.lanes]
+        lanes.work[batch] += 1
+        lanes.furthest[batch] = torch.maximum(lanes.furthest[batch], time + (steps.ends == CONTINUES))
+        # The critic knows no state that follows a termination.
+        objected = ~self.critic.allows(steps.after) & (steps.ends != TERMINATES)
+        lanes.forced[time + 1, batch] = objected
+        if not objected.any():
+            return steps
+        kept = ~objected
+        kept[objected] = ~self._undo(lanes, batch[objected])
+        return steps[kept]
+
+    def _undo(self, lanes: Lanes, batch: Tensor) -> Tensor:
+        """Says which of these lanes it rewound or restarted."""
+        allowance = lanes.featurizer.config.effort * (lanes.furthest + self.credit)
+        rewound = lanes.work[batch] < allowance[batch] * (1 + self.restarts[batch])
+        # One episode forced through a wall teaches a shortcut, so a stuck one spends what others have saved.
+        affordable = lanes.work.sum() < allowance.sum()
+        restarted = ~rewound & (self.restarts[batch] < self.most_restarts) & affordable
+        back = (self.random.uniform(len(batch)) * (MOST_REWIND + 1)).long()
+        lanes.rewind(batch, lanes.time[batch] - back * rewound)
+        self.restarts[batch[restarted]] += 1
+        lanes.unstarted[batch[restarted]] = True
+        return rewound | restarted
