@@ -243,6 +243,11 @@ def replace(group, name, array, **options):
     group.create_dataset(name, data=array, **options)
 
 
+def link(group, name, target):
+    del group[name]
+    group[name] = h5py.SoftLink(target)
+
+
 def fill(group, name, value):
     group[name][0] = value
 
@@ -266,6 +271,10 @@ ARRAY_EDITS = [
     [
         *ARRAY_EDITS,
         (lambda g: g.file.create_dataset("real", data=[1.0]), "found 6 episodes"),
+        (lambda g: g.attrs.update(id=7), "other attributes"),
+        (lambda g: g.attrs.update(id=[1, 4711]), "other attributes"),
+        (lambda g: link(g, "actions", "/episode_0/actions"), "is a link"),
+        (lambda g: replace(g, "rewards", np.full(g["rewards"].shape, np.inf)), "not finite"),
         (lambda g: fill(g, "actions", 7), "not among its declared values"),
         (lambda g: replace(g, "truncations", g["terminations"][()]), "one flag"),
     ],

@@ -13,8 +13,6 @@ from privorl.data.schema import Schema
 from privorl.data.times import DAY, moments
 from privorl.formats.coding import Coding
 from privorl.formats.spaces import Leaf, leaves
-from privorl.formats.table.text import WITHHELD
-from privorl.formats.table.write import written_header
 from privorl.release.label import MODEL, Level
 from privorl.release.markup import cell, plain
 from privorl.rules import derived_columns
@@ -81,6 +79,9 @@ def _name(name: str, schema: Schema | None) -> str:
 
 
 def _keys(schema: Schema, ties: bool) -> Iterator[Entry]:
+    # Imported late, so that verifying a release of arrays does not wait for pandas.
+    from privorl.formats.table.write import written_header
+
     for name, spelled in written_header(schema).items():
         if name is None or name in (schema.person, schema.episode):
             role = "person" if name is not None and name == schema.person else "episode"
@@ -197,6 +198,8 @@ def _description(name: str, schema: Schema | None) -> str:
 
 def _codes(column: Column, stored: list[int]) -> str:
     if not column.values:
+        from privorl.formats.table.text import WITHHELD
+
         return f"{stored[0]} = {'missing or withheld' if column.missing else cell(WITHHELD)}"
     codes = stored[: len(column.values)]
     if _is_boolean(column) or codes != list(column.values):

@@ -148,7 +148,9 @@ def verify(path: Path | str) -> Verification:
         run("card", lambda: _check_card(release, render_card(label, layout, times)))
         opened = run("data", lambda: contents.open_data(release, label, layout))
         if opened and (schema := layout.table) and schema.declares:
-            run("rules", lambda: contents.check_declared(release, schema))
+            from privorl.release import table
+
+            run("rules", lambda: table.check_declared(release, schema))
     digest = hashlib.sha256(text).hexdigest()
     recomputed = epsilon if math.isfinite(epsilon) else None
     return Verification(release, tuple(checks), label, digest, recomputed, model)
@@ -157,8 +159,8 @@ def verify(path: Path | str) -> Verification:
 def require_verified(path: Path | str) -> None:
     """For whatever builds on a release. One made with --eps inf passes if it lacks only the guarantee."""
     result = verify(path)
-    excused = "guarantee:" if result.label is not None and not result.label.private else ()
-    if problems := [problem for problem in result.problems if not problem.startswith(excused)]:
+    excused = "guarantee" if result.label is not None and not result.label.private else None
+    if problems := [f"{c.name}: {c.detail}" for c in result.checks if not c.ok and c.name != excused]:
         raise PrivorlError(f"{result.release} does not verify, so get a fresh copy. {'; '.join(problems)}")
 
 
