@@ -79,7 +79,10 @@ def test_a_schema_keeps_its_meaning_through_a_layouts_json(tmp_path, encoding):
         ("max_steps = 48", "max_steps = 0", "max_steps"),
         ("max_steps = 48", "format = 2\nfuture = 1", "Upgrade"),
         ("max_steps = 48", 'encoding = "klingon"', "not an encoding"),
-        ("dose =", "# dose =", "no action"),
+        ("dose = {", "dose = { hidden = true,", 'action "dose" is hidden'),
+        ('"integer"', '"integer", decimals = 2', "decimals are for"),
+        ("lactate = {}", "lactate = { decimals = -1 }", "lactate.decimals"),
+        ("lactate = {}", "lactate = { decimals = 1, min = 0.11, max = 0.19 }", "so few decimals"),
         ('"patient"', "patient", "line 2"),
     ],
 )

@@ -36,7 +36,8 @@ def _column(column: dict[str, Any]) -> str:
             f"{column['categories']} values" + ("" if column.get("declared", True) else " (undeclared)")
         )
     facts += [f"{word} {column[key]:g}" for word, key in (("from", "low"), ("to", "high")) if key in column]
-    facts += [flag for flag in ("missing", "static") if column.get(flag)]
+    facts += [f"{column['decimals']} decimals"] if "decimals" in column else []
+    facts += [flag for flag in ("missing", "static", "hidden") if column.get(flag)]
     return f"{column['name']}: {', '.join(facts)}"
 
 

@@ -25,7 +25,7 @@ UNLISTED = -1
 class Check:
     """How many of a table's rows go against one thing that its schema declares."""
 
-    kind: str  # "rule", "bounds", "grid" or "derived"
+    kind: str  # "rule", "bounds", "grid", "decimals" or "derived"
     name: str  # the rule, or the column
     fault: str  # completes "rows that ..."
     rows: int
@@ -131,6 +131,19 @@ class Episodes:
             actions=_recode(self.actions, mine.actions, layout.actions),
         )
 
+    def without_hidden(self) -> "Episodes":
+        """What an agent may see: the same steps, without the observations that the schema hides."""
+        shown = [place for place, column in enumerate(self.layout.observations) if not column.hidden]
+        if len(shown) == len(self.layout.observations):
+            return self
+        columns = tuple(self.layout.observations[place] for place in shown)
+        return replace(
+            self,
+            layout=self.layout.model_copy(update={"observations": columns, "observation_space": None}),
+            observations=self.observations[:, shown],
+            next_observations=self.next_observations[:, shown],
+        )
+
     def to_minari(
         self, folder: Path | str | None = None, *, dataset_id: str | None = None
     ) -> "minari.MinariDataset":
@@ -140,19 +153,22 @@ class Episodes:
         return to_minari(self, folder, dataset_id)
 
     def to_d3rlpy(self) -> Any:
-        """A d3rlpy ReplayBuffer, without the steps whose action is missing.
+        """A d3rlpy ReplayBuffer, without hidden columns and the steps whose action is missing.
 
         A discrete action is its index in `layout.actions[0].values`.
         """
         from privorl.formats.conversions import to_d3rlpy
 
-        return to_d3rlpy(self)
+        return to_d3rlpy(self.without_hidden())
 
     def to_d4rl(self) -> dict[str, np.ndarray]:
-        """D4RL's observations, actions, rewards, next_observations, terminals and timeouts."""
+        """D4RL's observations, actions, rewards, next_observations, terminals and timeouts.
+
+        They are for an agent, so hidden columns are left out.
+        """
         from privorl.formats.flat.write import flat_arrays
 
-        return flat_arrays(self)
+        return flat_arrays(self.without_hidden())
 
     def to_dataframe(self) -> "pd.DataFrame":
         """A row for each step, with categories by name. A table gets its own columns back."""

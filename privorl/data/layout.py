@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, SerializerFunctionWrapHandler, model_serializer
+from pydantic import BaseModel, Field, SerializerFunctionWrapHandler, model_serializer
 
-from privorl.data.schema import Schema
+from privorl.data.schema import MAX_DECIMALS, Schema
 
 Value = bool | int | float | str
 # The fields of a layout that only evaluation uses. Files keep them beside the layout, under Minari's names.
@@ -28,6 +28,16 @@ class Column(BaseModel, frozen=True, extra="forbid"):
     static: bool = False
     # A table's time becomes two observations: the episode's start, and the gap since the row before.
     clock: Literal["start", "gap"] | None = None
+    # An observation that is released, but never shown to an agent.
+    hidden: bool = False
+    # No synthetic value has more.
+    decimals: int | None = Field(None, ge=0, le=MAX_DECIMALS)
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Earlier versions refuse a key that they do not know."""
+        unset = {"hidden": not self.hidden, "decimals": self.decimals is None}
+        return {key: value for key, value in dump(self).items() if not unset.get(key)}
 
 
 class Layout(BaseModel, frozen=True, extra="forbid"):

@@ -7,7 +7,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import (
     AfterValidator,
@@ -25,6 +25,8 @@ from privorl.errors import InputError
 FORMAT = 1
 ROLES = ("person", "episode", "time", "terminated", "truncated")
 MAX_EXPRESSIONS = 500
+# A float holds about 15 digits, and some are needed before the point.
+MAX_DECIMALS = 9
 # The column of ids that `person = { from = "file" }` adds, unless the owner names it.
 FILE_COLUMN = "file"
 # Cells that stand for a missing value, such as -99 or "refused".
@@ -39,6 +41,16 @@ def check_encoding(name: str | None) -> str | None:
     return name
 
 
+def round_up(value: float, decimals: int) -> float:
+    """The least number with so many decimals that is not below the value."""
+    nearest = round(value, decimals)
+    return nearest if nearest >= value else round(nearest + 10.0**-decimals, decimals)
+
+
+def round_down(value: float, decimals: int) -> float:
+    return 0.0 - round_up(-value, decimals)
+
+
 class _Range(Keys, frozen=True):
     min: Bound | None = None
     max: Bound | None = None
@@ -47,8 +59,10 @@ class _Range(Keys, frozen=True):
     missing_values: Codes = ()
     # The number that each word stands for, as in { Low = 40 }.
     words: dict[str, Bound] = {}
+    # No released value has more.
+    decimals: int | None = Field(default=None, ge=0, le=MAX_DECIMALS, strict=True)
 
-    later = ("description", "missing_values", "words")
+    later: ClassVar[tuple[str, ...]] = ("description", "missing_values", "words", "decimals")
 
     @model_validator(mode="after")
     def _not_empty(self) -> Self:
@@ -57,6 +71,14 @@ class _Range(Keys, frozen=True):
                 raise ValueError("min is above max. Swap them")
             if getattr(self, "type", None) == "integer" and math.ceil(self.min) > self.max:
                 raise ValueError("no whole number lies between min and max. Widen them")
+            if self.decimals is not None and round_up(self.min, self.decimals) > self.max:
+                raise ValueError("no number with so few decimals lies between min and max. Widen them")
+        return self
+
+    @model_validator(mode="after")
+    def _decimals_fit(self) -> Self:
+        if self.decimals is not None and (kind := getattr(self, "type", None)) != "number":
+            raise ValueError(f'decimals are for type = "number", and this has type = "{kind}". Remove them')
         return self
 
 
@@ -66,6 +88,10 @@ class Entry(_Range, frozen=True):
     type: Literal["number", "integer", "category", "boolean", "date"] = "number"
     values: tuple[bool | int | float | str, ...] | None = None
     static: bool = False
+    # Released, but never shown to an agent.
+    hidden: bool = False
+
+    later = (*_Range.later, "hidden")
 
     @model_validator(mode="before")
     @classmethod
@@ -207,9 +233,14 @@ class Schema(Keys, frozen=True):
         return self.model_copy(update=update)
 
     @property
+    def decimals(self) -> dict[str, int]:
+        """By column, for those that limit them."""
+        return {name: entry.decimals for name, entry in self.measured.items() if entry.decimals is not None}
+
+    @property
     def declares(self) -> bool:
         """Whether it states something that rows can go against, beyond each column's own type and bounds."""
-        return bool(self.rules or self.derived or self.time_grid)
+        return bool(self.rules or self.derived or self.time_grid or self.decimals)
 
     @property
     def descriptions(self) -> dict[str, str]:
@@ -281,8 +312,13 @@ class Schema(Keys, frozen=True):
 
     @model_validator(mode="after")
     def _one_role_each(self) -> Self:
-        if not self.actions:
-            raise ValueError("there is no action. List the column that records the decision under [actions]")
+        if not self.measured and self.time is None:
+            raise ValueError("there is no column to release. List some under [observations] or [actions]")
+        if hidden := [name for name, entry in self.actions.items() if entry.hidden]:
+            raise ValueError(
+                f'the action "{hidden[0]}" is hidden, but an agent knows what it does. Remove hidden = true, '
+                "or move the column to [observations]"
+            )
         seen: dict[str, str] = {}
         for name, use in self._uses + [(name, "derived") for name in self.derived]:
             if name in seen:

@@ -109,7 +109,7 @@ def assemble(
         layout = layout.model_copy(update={"reward": Column(name="reward", low=0, high=0)})
         raw.rewards, reading["rewards"] = np.zeros(steps, np.float32), "none, so zero"
         notes.append("There are no rewards, so they are zero.")
-    if not layout.actions:
+    if not layout.actions and not layout.table:
         raise InputError(f"{raw.place}: the actions have no values. Save at least one for each step.")
     if not raw.ambiguity:
         check_episode(raw.place, int(raw.lengths.max()))

@@ -61,6 +61,12 @@ class Coding:
         codes = {i: int(labels[-1]) for i, labels in self.labels.items() if len(labels) > listed[i]}
         return codes | dict.fromkeys(range(len(self.columns), len(self.columns) + len(self.gaps)), 1)
 
+    @property
+    def hidden(self) -> list[int]:
+        """The stored columns that an agent may not see: the hidden ones, and their flags."""
+        sources = [*range(len(self.columns)), *self.gaps]
+        return [place for place, source in enumerate(sources) if self.columns[source].hidden]
+
     def dtype(self, floats: np.dtype) -> np.dtype:
         """The float type that holds every stored value."""
         large = any(np.abs(labels).max() > EXACT_32 for labels in self.labels.values())

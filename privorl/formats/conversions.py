@@ -42,6 +42,8 @@ def to_minari(
 
 
 def to_d3rlpy(episodes: Episodes) -> Any:
+    if not episodes.layout.actions:
+        raise InputError("This log of events has no action for an agent to learn. Use to_dataframe.")
     d3rlpy, episodes = import_d3rlpy(), _recorded_parts(episodes)
     layout, ends = episodes.layout, episodes.offsets[1:]
     observed, acted = Coding(layout.observations), Coding(layout.actions)

@@ -50,6 +50,7 @@ class Codec:
         self.skewed = [n for n, i in enumerate(self.numbers) if scales[i].knee]
         self.asinh_scale = per_number([s.knee or 1 for s in scales])[self.skewed]
         self.whole = [n for n, i in enumerate(self.numbers) if columns[i].kind == "integer"]
+        self.decimals = {i: places for i in self.numbers if (places := columns[i].decimals) is not None}
 
         variables = (v for i in used for v in _variables(i, columns[i], scales[i], changing, device))
         self.variables = [v for v in variables if v.size > 1 or not v.continuous]
@@ -115,6 +116,8 @@ class Codec:
             raw[:, numbers] = self.projection(raw)[:, numbers].clamp(self.low, self.high)
         for n, variable in enumerate(self.variables):
             variable.apply(raw, classes[:, n], before)
+        for i, decimals in self.decimals.items():
+            raw[:, i] = raw[:, i].round(decimals=decimals)
         return raw
 
 

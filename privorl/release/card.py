@@ -55,6 +55,8 @@ def render_card(label: Label, layout: Layout, times: dictionary.Times = dictiona
         entries=dictionary.entries(layout, label.level, times),
         voted=dictionary.undeclared(layout) if label.plan.has("categories") else (),
         marks=Coding(layout.actions).missing_marks,
+        hidden=tuple(column for column in layout.observations if column.hidden),
+        hidden_places=Coding(layout.observations).hidden,
     )
 
 

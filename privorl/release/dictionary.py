@@ -21,6 +21,7 @@ MOST_CODES = 200
 # An array whose columns differ more often than this gets one row, and model.json has the rest.
 MOST_RUNS = 24
 TABLE_ONLY = "table only"
+HIDDEN = ", hidden from agents"
 SECONDS = {" day": DAY, " hour": 3600, " minute": 60, " second": 1}
 
 
@@ -127,8 +128,10 @@ def _array(
     rows = [_column(coding, index, role, schema, start_row) for index in range(len(columns))]
     for i in coding.gaps:
         flags = f"1 where {_name(columns[i].name, schema)} is missing, and else 0"
-        rows.append(Entry(cell(coding.names[len(rows)]), "missing flag", "boolean", flags, ""))
-    rows = rows or [Entry("none", role, "number", "always 0, since an agent needs an input", "")]
+        flag = "missing flag" + HIDDEN * columns[i].hidden
+        rows.append(Entry(cell(coding.names[len(rows)]), flag, "boolean", flags, ""))
+    reason = "the table has no action" if role == "action" else "an agent needs an input"
+    rows = rows or [Entry("none", role, "number", f"always 0, since {reason}", "")]
 
     found, start = leaves(space or coding.space(np.dtype(np.float32)), MODEL, root), 0
     if level == "transition":
@@ -185,10 +188,10 @@ def _column(coding: Coding, index: int, role: str, schema: Schema | None, start_
             f"{_range(column.low, column.high, _date)}; in the arrays, days since 1970-01-01",
         )
     else:
-        values = _range(column.low, column.high, _number)
+        values = _numbers(column)
     if index in coding.gaps:
         values += f"; filler {_number(coding.filler(index))} where missing"
-    role += ", fixed in an episode" * column.static
+    role += ", fixed in an episode" * column.static + HIDDEN * column.hidden
     return Entry(_name(column.name, schema), role, kind, values, "", _description(column.name, schema))
 
 
@@ -216,6 +219,11 @@ def _listed(items: list[str]) -> str:
     return ", ".join(items[:MOST_CODES]) + (f", and {rest:,} more in `{MODEL}`" if rest > 0 else "")
 
 
+def _numbers(column: Column) -> str:
+    values = _range(column.low, column.high, _number)
+    return values if column.decimals is None else f"{values}; in steps of {10.0**-column.decimals:g}"
+
+
 def _range(low: float | None, high: float | None, show: Callable[[float], str]) -> str:
     if low is None:
         return "no declared bounds" if high is None else f"at most {show(high)}"
@@ -234,7 +242,7 @@ def _date(days: float) -> str:
 
 
 def _reward(column: Column, schema: Schema | None) -> Entry:
-    values, declared = _range(column.low, column.high, _number), schema.reward if schema else None
+    values, declared = _numbers(column), schema.reward if schema else None
     if schema and not declared:
         return Entry("none", "reward", column.kind, "always 0, since the table has no reward", "`rewards`")
     values += "; a blank in the source counts as 0" * bool(declared and declared.missing)

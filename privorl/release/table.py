@@ -13,6 +13,7 @@ from privorl.data.layout import Layout
 from privorl.data.rows import episode_rows
 from privorl.data.schema import Schema
 from privorl.formats.table import TableWriter, read_written
+from privorl.formats.table.checks import has_more_decimals
 from privorl.formats.table.write import written_header
 from privorl.release.label import TABLE
 from privorl.rules import declared_rules, quote
@@ -35,6 +36,7 @@ def check_declared(release: Path, schema: Schema) -> str:
     if failed := [str(check) for check in read_written(release / TABLE, schema).checks if check.rows]:
         raise ValueError(f"{TABLE} goes against its schema. {'. '.join(failed[:3])}")
     parts = {"rules": schema.rules, "times": schema.time_grid, "derived columns": schema.derived}
+    parts |= {"decimals": schema.decimals}
     return f"every row keeps to what the schema declares: {', '.join(name for name in parts if parts[name])}"
 
 
@@ -47,6 +49,9 @@ def _check_arrays(block: Episodes) -> None:
     for rule in declared_rules(block.layout):
         if not rule.holds(rows).all():
             raise ValueError(f"the arrays break the rule {quote(rule.text)}")
+    for name, decimals in schema.decimals.items():
+        if has_more_decimals(rows[name], decimals).any():
+            raise ValueError(f"the arrays have more than {decimals} decimals in {quote(name)}")
     if schema.time is not None and schema.time_grid and not schema.time_grid.allows(rows[schema.time]).all():
         raise ValueError("the arrays have a time that the schema does not allow")
 

@@ -144,12 +144,14 @@ class Repair:
             size = np.maximum(abs(root), np.minimum(abs(x), usual))
             unit = self._unit(place, np.minimum(size, scale.high - scale.low))
             near = [_multiples(root + offset * unit, unit) for offset in (0, -1, 1)]
-            if column.kind != "integer" and place not in self.dates:
+            if column.kind != "integer" and column.decimals is None and place not in self.dates:
                 # An equation may need more digits.
                 near += [_multiples(root, 1e-7 * self._unit(place, size)), root]
             beyond = (not strict) * UNSEEN * ((root < scale.low) | (root > scale.high))
             for values in near:
-                yield np.clip(values, low, high), moves * (abs(root - x) / usual + beyond)
+                values = np.clip(values, low, high)
+                values = values if column.decimals is None else values.round(column.decimals)
+                yield values, moves * (abs(root - x) / usual + beyond)
 
     def _roots(
         self, draft: Draft, nodes: list[Node], place: int, x: np.ndarray, usual: np.ndarray | float
@@ -190,6 +192,8 @@ class Repair:
     def _unit(self, place: int, size: np.ndarray) -> np.ndarray:
         if self.columns[place].kind == "integer":
             return np.ones(len(size))
+        if (decimals := self.columns[place].decimals) is not None:
+            return np.full(len(size), 10.0**-decimals)
         if place in self.dates:
             return np.full(len(size), 1 / DAY)
         return 10.0 ** np.clip(np.floor(np.log10(np.where(size > 0, size, 1))) - 5, -200, 0)

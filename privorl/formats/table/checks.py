@@ -49,11 +49,19 @@ def check_declared(
             found.append(
                 ("grid", name, f"have a {show(name)} off its grid", within & ~times.allows(rows[name]))
             )
+    for name, decimals in schema.decimals.items():
+        words = f"have more than {decimals} decimals in {show(name)}"
+        found.append(("decimals", name, words, has_more_decimals(rows[name], decimals)))
     for name, tree in derived_columns(schema).items():
         if name in grid.columns:
             words = f"have another {show(name)} than its expression gives"
             found.append(("derived", name, words, _differs(grid, name, tree, rows, order.rows)))
     return tuple(grid.count(kind, name, words, order.rows[wrong]) for kind, name, words, wrong in found)
+
+
+def has_more_decimals(values: np.ndarray, decimals: int) -> np.ndarray:
+    """Beyond a float's own error."""
+    return abs(values - values.round(decimals)) > 1e-14 * abs(values)
 
 
 def _differs(grid: Grid, name: str, tree: Node, rows: Rows, order: np.ndarray) -> np.ndarray:

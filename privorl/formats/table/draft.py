@@ -44,6 +44,7 @@ _KNOWN = """\
 _COLUMNS = """\
 # type is "number" (the default), "integer", "category", "boolean" or "date".
 # missing = true allows blanks. static = true means constant through an episode.
+# hidden = true releases an observation, but never shows it to an agent. decimals = 2 gives whole cents.
 # Add min and max, or values = [...], where you know them without looking at the data.
 # Otherwise they are estimated privately, and rare categories never appear."""
 
@@ -65,7 +66,8 @@ def draft_schema(source: Source, encoding: str | None = None) -> str:
         *map(_entry, found.actions),
     ]
     if not found.actions:
-        lines.append("# No column's name suggests an action. Move the one that records the decision here.")
+        lines.append("# No column's name suggests an action. Move the one that records the decision here,")
+        lines.append("# or leave this empty if the table is a log of events.")
     return "\n".join(lines) + "\n"
 
 

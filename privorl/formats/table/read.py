@@ -11,7 +11,7 @@ import pandas as pd
 from privorl.data import limits
 from privorl.data.episodes import Episodes, id_texts
 from privorl.data.layout import Column, Layout
-from privorl.data.schema import Entry, Reward, Schema, validate
+from privorl.data.schema import Entry, Reward, Schema, round_down, round_up, validate
 from privorl.errors import InputError
 from privorl.formats.table.checks import check_declared
 from privorl.formats.table.figures import read_dates, read_numbers, time_type_of
@@ -98,7 +98,7 @@ def _read(source: Any, schema: Schema | None) -> tuple[Episodes, Grid, np.ndarra
     episodes = Episodes(
         layout,
         observations,
-        np.column_stack(list(steps.values())),
+        _side_by_side(list(steps.values()), len(order.rows)),
         rewards[order.rows],
         observations.take(following, axis=0),
         order.lengths,
@@ -160,7 +160,9 @@ def _read_column(grid: Grid, schema: Schema, name: str, entry: Entry, cells: dic
         _refuse_missing(grid, name, cells[name], "add missing = true to the column in the schema")
     elif len(blanks) == len(grid):
         grid.notes.append(f"Column {show(name)} is empty.")
-    return column.model_copy(update={"missing": entry.missing, "static": entry.static})
+    return column.model_copy(
+        update={"missing": entry.missing, "static": entry.static, "hidden": entry.hidden}
+    )
 
 
 def _refuse_missing(grid: Grid, name: str, values: np.ndarray, remedy: str) -> None:
@@ -184,12 +186,15 @@ def _bounded(grid: Grid, name: str, entry: Entry | Reward, values: np.ndarray) -
         grid.report(name, f"had their {show(name)} rounded to a whole number", fractions)
         values = np.rint(values)
         low, high = None if low is None else math.ceil(low), None if high is None else math.floor(high)
+    if entry.decimals is not None:
+        low = None if low is None else round_up(low, entry.decimals)
+        high = None if high is None else round_down(high, entry.decimals)
     clamped = values if low is None and high is None else np.clip(values, low, high)
     _refuse_large(grid, name, clamped)
     if clamped is not values:
         moved = np.flatnonzero(abs(clamped - values) > 0)
         grid.report(name, f"had their {show(name)} moved to its min or max", moved, "clamped")
-    return Column(name=name, kind=kind, low=low, high=high), clamped
+    return Column(name=name, kind=kind, low=low, high=high, decimals=entry.decimals), clamped
 
 
 def _read_reward(

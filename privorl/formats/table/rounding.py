@@ -72,6 +72,8 @@ def _valid(column: Column, values: np.ndarray, rounded: bool) -> np.ndarray:
     high = np.inf if column.high is None else column.high
     if column.kind == "integer":
         values, low, high = np.rint(values), np.ceil(low), np.floor(high)
+    elif rounded and column.decimals is not None:
+        values = values.round(column.decimals)
     elif rounded:
         # Whole digits are never rounded away, and a narrow range, declared or drawn, keeps its detail.
         spread = np.fmax.reduce(values) - np.fmin.reduce(values)
