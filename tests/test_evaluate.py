@@ -30,6 +30,7 @@ from privorl.evaluation.agents.utility import SeedMean, Utility, by_fqe, in_simu
 from privorl.evaluation.comparisons.measures import measure
 from privorl.evaluation.report import plots
 from privorl.evaluation.report.page import render
+from privorl.evaluation.report.plots.canvas import Picture
 from privorl.evaluation.report.result import Evaluation
 from privorl.tasks import cache_folder
 
@@ -40,7 +41,7 @@ QUICK = {"agents": ["bc"], "seeds": 1, "updates": 5, "whole_episodes": True}
 @pytest.fixture(autouse=True)
 def small(monkeypatch):
     monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")
-    monkeypatch.setattr(plots, "TSNE_POINTS", 20)
+    monkeypatch.setattr(plots.columns, "TSNE_POINTS", 20)
     monkeypatch.setattr(learners, "BATCH", 64)
 
 
@@ -114,9 +115,7 @@ def test_seeds_are_added_until_the_share_is_precise_or_the_time_is_up(monkeypatc
 
 
 def test_a_share_is_given_only_with_an_interval_that_tells_good_from_bad(monkeypatch):
-    monkeypatch.setattr(
-        "privorl.evaluation.report.page.draw", lambda *_: {"returns": plots.Picture("", "", "")}
-    )
+    monkeypatch.setattr("privorl.evaluation.report.page.draw", lambda *_: {"returns": Picture("", "", "")})
     for spread, seeds, told in (1, 6, True), (25, 4, False), (0, 1, False):
         result = scripted(monkeypatch, spread, seeds=seeds)
         stored = result.to_dict()["utility"]["agents"][0]

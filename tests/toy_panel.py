@@ -2,11 +2,12 @@
 
 import numpy as np
 import pandas as pd
+from privorl.evaluation.frame import frames
 
 import privorl
 from privorl.data.frame import frames
 from privorl.evaluation.agents.utility import Utility
-from privorl.evaluation.comparisons.rows import compare
+from privorl.evaluation.comparisons.compare import compare
 from privorl.evaluation.report.result import Evaluation
 from privorl.evaluation.rules import find_broken_rules
 

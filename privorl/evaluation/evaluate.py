@@ -19,8 +19,9 @@ from privorl.data.rows import with_own_times
 from privorl.errors import InputError
 from privorl.evaluation.agents.simulator import Simulator
 from privorl.evaluation.agents.utility import Utility, by_fqe, in_simulator
+from privorl.evaluation.comparisons.compare import compare
 from privorl.evaluation.comparisons.measures import measure
-from privorl.evaluation.comparisons.rows import compare
+from privorl.evaluation.comparisons.timelines import episodes_are_people
 from privorl.evaluation.report.page import render, write_report
 from privorl.evaluation.report.result import Evaluation
 from privorl.evaluation.report.side_by_side import distinct_runs, side_by_side
@@ -138,7 +139,7 @@ def evaluate(
             f"In this release, {show(table.time)} is when a step's episode began, so it is not compared. "
             "A new run gives each row its own time.",
         )
-    episodes = "people" if data.people is not None and data.people[-1] + 1 == len(data) else "episodes"
+    episodes = "people" if episodes_are_people(data) else "episodes"
     report = run.owner / "report.html"
     terms = run.label.model_dump(include={"private", "unit", "epsilon", "delta", "run_id"})
     result = Evaluation(

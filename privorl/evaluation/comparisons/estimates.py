@@ -1,12 +1,12 @@
-"""Means, correlations and least squares, with errors that allow for the rows of one unit being alike.
+"""Means, quantiles, correlations and least squares, with errors that allow for a unit's rows being alike.
 
 Each estimate is a sum over rows, and its error comes from the spread of the units' parts of that sum
 (Liang and Zeger 1986). `units` never falls from one row to the next. None stands for too little data.
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy import sparse, special
@@ -16,7 +16,7 @@ from privorl.data.rows import subsample
 CONFIDENCE = 0.95
 # An estimate that rests on fewer units has no error that could be trusted.
 MIN_UNITS = 5
-# Rows × columns², over all the regressions that one call needs.
+# Past this many rows × columns², over all the regressions of one call, the rows are sampled.
 MAX_WORK = 4e9
 COLLINEAR = 1e-10
 
@@ -49,6 +49,16 @@ def p_value(a: Estimate, b: Estimate) -> float:
     return 2 * float(special.stdtr(freedom, -abs(a.value - b.value) / max(variances.sum(), pooled) ** 0.5))
 
 
+def p_value_of_cut(samples: Sequence[tuple[np.ndarray, np.ndarray]], cut: float) -> float:
+    """Tests whether two samples of values, each with its units, have the same share above `cut`.
+
+    With a cut between their quantiles, this compares those as Mood's median test does. A test on the
+    quantiles' own errors fails where values are tied.
+    """
+    a, b = (_share_above(values, units, cut) for values, units in samples)
+    return p_value(a, b) if a and b else 1.0
+
+
 def totals(values: np.ndarray, units: np.ndarray) -> np.ndarray:
     """A row for each unit."""
     starts = np.flatnonzero(np.diff(units, prepend=-1, append=-1))
@@ -57,19 +67,21 @@ def totals(values: np.ndarray, units: np.ndarray) -> np.ndarray:
 
 
 def _effective(weights: np.ndarray) -> float:
-    """How many equal weights would be as spread out as these."""
+    """The effective sample size of these weights (Kish 1965)."""
     return float(1 / ((weights / weights.sum()) ** 2).sum()) if weights.any() else math.inf
 
 
 def _estimate(value: float, parts: np.ndarray, units: float, rows: int, least: float = 0) -> Estimate | None:
+    """`parts` are each unit's share of the error, `units` their effective number, and `least` a floor."""
     if units < MIN_UNITS:
         return None
     error = max(float(parts @ parts * units / (units - 1)) ** 0.5, least)
-    # Satterthwaite's figure. Squares of normal parts are as spread out as a third as many equal ones.
+    # Satterthwaite's degrees of freedom. The squares of n normal parts have an effective size of n / 3.
     return Estimate(float(value), error, min(units - 1, 3 * _effective(parts**2)), rows)
 
 
 def _of_influence(value: float, influence: np.ndarray, units: np.ndarray) -> Estimate | None:
+    """For a statistic whose error is, to first order, the mean of its rows' `influence`."""
     rows = len(units)
     return _estimate(value, totals(influence, units) / rows, _effective(totals(np.ones(rows), units)), rows)
 
@@ -80,6 +92,33 @@ def mean(values: np.ndarray, units: np.ndarray) -> Estimate | None:
         return None
     value = values[known].mean()
     return _of_influence(value, values[known] - value, units[known])
+
+
+def _share_above(values: np.ndarray, units: np.ndarray, cut: float) -> Estimate | None:
+    return mean(np.where(np.isnan(values), np.nan, values > cut), units)
+
+
+def quantile(values: np.ndarray, units: np.ndarray, level: float) -> Estimate | None:
+    """With Woodruff's (1952) error: the interval of the share above it, read back as a range of values."""
+    known = values[~np.isnan(values)]
+    if len(known) * (1 - level) < MIN_UNITS:
+        return None
+    value = float(np.quantile(known, level, method="inverted_cdf"))
+    if not (above := _share_above(values, units, value)):
+        return None
+    half = above.interval[1] - above.value
+    low, high = np.quantile(known, np.clip([level - half, level + half], 0, 1), method="inverted_cdf")
+    slope = float(high - low) / (2 * half) if half else 0.0
+    return replace(above, value=value, error=above.error * slope)
+
+
+def deviation(values: np.ndarray, units: np.ndarray) -> Estimate | None:
+    """The standard deviation."""
+    variance = None if np.isnan(values).all() else mean((values - np.nanmean(values)) ** 2, units)
+    if not variance or not variance.value:
+        return variance
+    value = variance.value**0.5
+    return replace(variance, value=value, error=variance.error / (2 * value))
 
 
 def correlation(a: np.ndarray, b: np.ndarray, units: np.ndarray) -> Estimate | None:
@@ -104,9 +143,9 @@ def regress(
     It leaves out the rows where that term or that outcome is NaN. `within` numbers groups of rows, each
     inside one unit, whose means are removed.
     """
-    term_sets, outcome_sets = list(_by_gaps(terms)), list(_by_gaps(outcomes))
-    gaps = [~known for _, known in term_sets if not known.all()]
-    design = np.column_stack([np.nan_to_num(terms), controls, *gaps])
+    term_sets, outcome_sets = list(_by_missing(terms)), list(_by_missing(outcomes))
+    flags = [~known for _, known in term_sets if not known.all()]
+    design = np.column_stack([np.nan_to_num(terms), controls, *flags])
     work = len(term_sets) * len(outcome_sets) * design.size * design.shape[1]
     # Whole units are dropped, since an estimate within them depends on their size.
     sampled = np.isin(units, subsample(units[-1] + 1, max(100, int(units[-1] * MAX_WORK / max(work, 1)) + 1)))
@@ -121,7 +160,7 @@ def regress(
     return result
 
 
-def _by_gaps(matrix: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
+def _by_missing(matrix: np.ndarray) -> Iterator[tuple[list[int], np.ndarray]]:
     """Columns that are known in the same rows, which can share a regression."""
     found: dict[bytes, list[int]] = {}
     for i, column in enumerate(matrix.T):

@@ -4,14 +4,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from privorl.evaluation.comparisons.comparison import COEFFICIENTS, Comparison
 from privorl.evaluation.comparisons.measures import Measure
-from privorl.evaluation.comparisons.rows import Comparison, Term
 from privorl.evaluation.rules import BrokenRule
 from privorl.formats.table.text import show
 
 # The most findings of each topic in a verdict, so that one kind of fault cannot hide another.
 LEADING = {"effect": 2, "time": 1, "law": 4, "next_effect": 1, "subgroup": 1, "autocorrelation": 1}
 LEADING |= {"share": 2, "classifier": 1, "reward": 2, "ending": 2}
+LEADING |= {"total": 1, "time_gap": 1, "retention": 1, "habit": 2, "memory": 1, "curve": 2}
+# The most statistics that one finding gives.
+MAX_STATISTICS = 4
 # A broken rule of less severity, such as an exact identity that is narrowly missed, never leads a verdict.
 MINOR = 0.05
 HEADINGS = {
@@ -21,6 +24,12 @@ HEADINGS = {
     "mean": "Wrong subgroup",
     "autocorrelation": "Wrong persistence",
     "share": "Wrong distribution",
+    "total": "Wrong totals",
+    "time_gap": "Wrong timing",
+    "retention": "Wrong retention",
+    "habit": "Wrong habits",
+    "memory": "Wrong memory",
+    "curve": "Wrong course over time",
     "time": "Impossible times",
     "range": "Impossible values",
     "change": "Impossible changes",
@@ -90,17 +99,19 @@ def listed(items: Sequence[str], limit: int = 8) -> str:
     return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
-def _term(term: Term) -> str:
-    return f"{show(term.column)} {term.condition}".rstrip()
+def _figures(c: Comparison) -> tuple[str, str]:
+    """The synthetic one and the real one."""
+    assert c.synthetic is not None
+    spell = percent if c.is_share else number
+    return spell(c.synthetic.value), spell(c.real.value)
 
 
 def _against(c: Comparison) -> str:
-    assert c.synthetic is not None
-    spell = percent if c.outcome.condition and c.kind in ("mean", "share") else number
-    return f"{spell(c.synthetic.value)} in the synthetic data against {spell(c.real.value)} in the real data"
+    return "{} in the synthetic data against {} in the real data".format(*_figures(c))
 
 
 def _fate(c: Comparison) -> str:
+    """What became of a coefficient."""
     assert c.synthetic is not None
     if c.real.may_be_zero:
         return "is stronger than the real data allows" if not c.synthetic.may_be_zero else "is off"
@@ -113,13 +124,13 @@ def _fate(c: Comparison) -> str:
 
 
 def _sentence(c: Comparison, adjustments: dict[str, str]) -> str:
-    outcome = _term(c.outcome)
+    outcome = c.outcome.quoted
     if c.kind == "autocorrelation":
         earlier = "the step before" if c.lag == 1 else f"{c.lag} steps before"
         return f"the correlation of {outcome} with {earlier} is {_against(c)}."
     if c.by is None:
         return f"the share of rows with {outcome} is {_against(c)}."
-    by = _term(c.by)
+    by = c.by.quoted
     if c.kind == "mean":
         what = "share with" if c.outcome.condition else "mean of"
         return f"where {by}, the {what} {outcome} is {_against(c)}."
@@ -130,16 +141,19 @@ def _sentence(c: Comparison, adjustments: dict[str, str]) -> str:
 
 
 def _severity(c: Comparison) -> float:
+    """Effects on the reward can rank highest. What may only follow from another fault is capped lower."""
     assert c.synthetic is not None
-    if c.kind == "autocorrelation":
-        return c.difference
+    if c.kind in ("autocorrelation", "total", "time_gap", "retention", "habit"):
+        return min(c.size, 0.6)
     # A small subgroup weighs less.
     weight = min(1, 4 * (c.share or 1)) ** 0.5
-    if c.adjusted is None:
+    if c.kind not in COEFFICIENTS:
         return min(c.size, 2) / 2 * weight
     wrong = min(1, c.difference / max(abs(c.real.value), abs(c.synthetic.value)))
     if c.kind == "effect":
         return 1.5 * wrong * min(1, 10 * c.size) * weight
+    if c.kind == "memory":
+        return 0.7 * wrong * min(1, 10 * c.size)
     return wrong * min(0.7, c.size) * weight
 
 
@@ -157,12 +171,27 @@ def _of_comparisons(group: list[Comparison], adjustments: dict[str, str]) -> Fin
     return Finding(_topic(worst), columns, text, _severity(worst))
 
 
+def _of_questions(group: list[Comparison]) -> Finding:
+    """One finding gives several statistics, since a wrong mean says nothing of the tail."""
+    worst = max(group, key=_severity)
+    if worst.kind == "curve":
+        # The worst point for everybody, and the worst in any subgroup.
+        parts = ([c for c in group if c.by is None], [c for c in group if c.by is not None])
+        group = [max(part, key=_severity) for part in parts if part]
+    first, *others = group[:MAX_STATISTICS]
+    text = f"{HEADINGS[first.kind]}: {first.question} is {_against(first)}."
+    for c in others:
+        synthetic, real = _figures(c)
+        text += f" {str(c.question).replace('the', 'The', 1)} is {synthetic} against {real}."
+    return Finding(worst.kind, (worst.outcome.column,), text, _severity(worst))
+
+
 def _topic(c: Comparison) -> str:
     return "subgroup" if c.kind in ("gap", "mean") else c.kind
 
 
 def _of_rules(rules: Sequence[BrokenRule]) -> Finding:
-    """Several must be broken in different rows."""
+    """The shares are added up, so several rules must be broken in different rows."""
     first, *others = rules
     text = f"{HEADINGS[first.kind]}: {percent(first.synthetic)} of synthetic rows have {first.breach}."
     text += "".join(f" Another {percent(rule.synthetic)} have {rule.breach}." for rule in others)
@@ -202,8 +231,12 @@ def find(
     said = {rule.columns[0] for rule in rules if rule.matters and rule.kind == "time"}
     for c in comparisons:
         if c.differs and not (c.kind == "share" and c.outcome.column in said):
-            groups.setdefault((_topic(c), c.by and c.by.column, c.outcome.column), []).append(c)
-    found = [_of_comparisons(group, adjustments) for group in groups.values()]
+            by = c.by.column if c.by and not c.question else None
+            groups.setdefault((_topic(c), by, c.outcome.column), []).append(c)
+    found = [
+        _of_questions(group) if group[0].question else _of_comparisons(group, adjustments)
+        for group in groups.values()
+    ]
     found += [_of_rules([rule]) for rule in rules if rule.matters and rule.kind != "time"]
     if times := [rule for rule in rules if rule.matters and rule.kind == "time"]:
         found.append(_of_rules(sorted(times, key=lambda rule: rule.breach)))

@@ -4,7 +4,7 @@ import jinja2
 
 from privorl.data.episodes import Episodes
 from privorl.errors import PrivorlError
-from privorl.evaluation.comparisons.rows import MATTERS, Comparison
+from privorl.evaluation.comparisons.comparison import COEFFICIENTS, MATTERS, Comparison
 from privorl.evaluation.report.findings import leading, number, percent
 from privorl.evaluation.report.plots import draw
 from privorl.evaluation.report.result import PASTE, WARNING, Evaluation, share_cell, with_interval
@@ -16,20 +16,26 @@ OPEN_ROWS, MAX_ROWS = 10, 200
 
 
 def _table(result: Evaluation, kind: str) -> list[Comparison]:
-    """Those that differ, from the largest difference down. Then the others, strong effects first."""
+    """Those that differ come first, from the largest difference down."""
 
-    def rank(c: Comparison) -> tuple[bool, float]:
-        strength = abs(c.real.value) / c.scale if kind == "next_effect" else 0
-        return not c.differs, -(c.size * (c.share or 1) ** 0.5 if c.differs or kind == "share" else strength)
+    def weight(c: Comparison) -> float:
+        if c.differs or kind == "share":
+            # A small subgroup weighs less.
+            return c.size * (c.share or 1) ** 0.5
+        return abs(c.real.value) / c.scale if kind == "next_effect" else 0
 
-    return sorted((c for c in result.comparisons if c.kind == kind), key=rank)
+    rows = [c for c in result.comparisons if c.kind == kind]
+    # These are few, and read best in their own order: a mean, and then its percentiles.
+    if kind in ("total", "time_gap", "retention", "memory"):
+        return rows
+    return sorted(rows, key=lambda c: (not c.differs, -weight(c)))
 
 
 def _bars(c: Comparison) -> dict[str, list[float]]:
     """Each interval's ends and middle, and zero for an effect, in percent of a small plot's width."""
     both = {"synthetic": c.synthetic, "real": c.real}
     points = {name: [*e.interval, e.value] for name, e in both.items() if e}
-    if c.adjusted:
+    if c.kind in COEFFICIENTS:
         points["zero"] = [0.0]
     low, high = (pick(x for xs in points.values() for x in xs) for pick in (min, max))
     # A difference that is too small to matter should look small.
@@ -64,8 +70,7 @@ def render(
         real=real,
         synthetic=synthetic,
         public=public_only is not None,
-        returns=pictures.pop("returns"),
-        pictures=[picture for picture in pictures.values() if picture],
+        pictures={name: picture for name, picture in pictures.items() if picture},
     )
 
 

@@ -12,9 +12,9 @@ from privorl.evaluation.agents.inputs import Actor
 from privorl.evaluation.agents.share import Interval
 from privorl.evaluation.agents.training import letters
 from privorl.evaluation.agents.utility import AgentResult, Recipe, SeedMean, Utility
+from privorl.evaluation.comparisons.comparison import Comparison
 from privorl.evaluation.comparisons.estimates import Estimate
 from privorl.evaluation.comparisons.measures import Measure
-from privorl.evaluation.comparisons.rows import Comparison
 from privorl.evaluation.report.findings import Finding, find, leading, listed, number, percent
 from privorl.evaluation.rules import BrokenRule
 from privorl.formats.table.text import show
@@ -154,6 +154,8 @@ class Evaluation(Shown):
                 f"The synthetic data falls short on {len(off)} of {len(judged)} fidelity measures: "
                 f"{', '.join(off)}."
             )
+        elif judged and leading(self.findings):
+            lines.append(f"The {len(judged)} fidelity measures are too coarse to show these faults.")
         elif judged:
             lines.append(f"The synthetic data is close to real data on all {len(judged)} fidelity measures.")
         return lines
@@ -190,6 +192,7 @@ class Evaluation(Shown):
             "format": FORMAT,
             "private": False,
             "warning": WARNING,
+            "run_id": self.guarantee.get("run_id"),
             "level": self.level,
             "verdict": self.verdict(),
             "findings": [
@@ -255,7 +258,7 @@ def _stored(c: Comparison) -> dict[str, Any]:
     result = asdict(c) | {
         key: e and {"value": e.value, "interval": list(e.interval)} for key, e in both.items()
     }
-    return {key: value for key, value in result.items() if key not in ("scale", "share")}
+    return {key: value for key, value in result.items() if key not in ("scale", "share", "p_value")}
 
 
 def _row(title: str, *cells: str) -> str:
