@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-from privorl.evaluation.frame import frames
 
 import privorl
 from privorl.data.frame import frames

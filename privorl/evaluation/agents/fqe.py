@@ -14,6 +14,7 @@ from torch import nn
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout
+from privorl.data.rows import row_steps
 from privorl.evaluation.agents.adam import FlatAdam
 from privorl.evaluation.agents.gradients import Mlp
 from privorl.evaluation.agents.simulator import Policy
@@ -24,10 +25,6 @@ UPDATES = 4000
 BATCH = 256
 HIDDEN = 64
 TAU = 0.1
-
-
-def _step_numbers(data: Episodes) -> np.ndarray:
-    return np.arange(data.steps) - np.repeat(data.offsets[:-1], data.lengths)
 
 
 def _to_go(data: Episodes, discount: float) -> np.ndarray:
@@ -53,7 +50,7 @@ def estimate(data: Episodes, chosen: np.ndarray, discount: float, seed: int, upd
     """The value of the policy that takes the `chosen` action at each step of `data`."""
     observe = Features(data.layout.observations, data.observations)
     act = Features(data.layout.actions, data.actions)
-    step = _step_numbers(data)
+    step = row_steps(data)
     clock = [np.log1p(step) / np.log1p(step.max() + 1), step / (step.max() + 1)]
     states, logged, proposed, rewards, continues = (
         torch.from_numpy(array.astype(np.float32))

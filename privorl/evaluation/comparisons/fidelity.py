@@ -4,7 +4,7 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
-from privorl.data.rows import subsample
+from privorl.data.rows import row_columns, subsample
 
 # Enough for an error of about 0.003 in either score.
 MAX_ROWS = 200_000
@@ -21,7 +21,7 @@ def step_table(data: Episodes) -> np.ndarray:
     rows = subsample(data.steps, min(MAX_ROWS, MAX_CELLS // width))
     following = data.next_observations[rows]
     following[data.at_ends(~data.has_final)[rows]] = np.nan
-    return np.column_stack([data.observations[rows], data.actions[rows], data.rewards[rows], following])
+    return np.column_stack([*(column[rows] for column in row_columns(data)), following])
 
 
 def ks_complement(real: np.ndarray, synthetic: np.ndarray) -> float:

@@ -9,6 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from privorl.data.episodes import Episodes
 from privorl.data.frame import ending_name
+from privorl.evaluation.comparisons.classifier import fit_classifier
 from privorl.evaluation.comparisons.fidelity import correlation, ks_complement, marginal
 from privorl.evaluation.comparisons.misleading import (
     Scores,
@@ -170,7 +171,7 @@ def measure(
 
 
 def _classified(probes: Probes, candidates: list[Episodes], whole_episodes: bool) -> Measure:
-    classifiers = [probes.classifier(data, whole_episodes) for data in candidates]
+    classifiers = [fit_classifier(probes, data, whole_episodes) for data in candidates]
     found = _measured("classifier_auc", [c.auc if c else NOT_MEASURED for c in classifiers])
     if classifiers[1] is None or classifiers[1].auc < max(found.real or 0, 0.5) + LEAST_AUC_LEAD:
         return found

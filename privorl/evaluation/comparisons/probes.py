@@ -1,16 +1,15 @@
 """Models fitted to real steps that catch what marginals and correlations cannot."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
-from sklearn.ensemble import ExtraTreesRegressor, HistGradientBoostingClassifier
+from sklearn.ensemble import ExtraTreesRegressor
 from sklearn.linear_model import Ridge
-from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import NearestNeighbors
 
 from privorl.data.episodes import Episodes
-from privorl.data.rows import subsample
+from privorl.data.rows import row_columns, row_matrix, subsample
 from privorl.evaluation.features import MAX_FEATURE, Features, moments
 
 FIT_ROWS = 20_000
@@ -19,12 +18,8 @@ TEST_ROWS = 5_000
 FIT_CELLS = 500_000
 # With fewer rows than this, a probe says nothing.
 MIN_ROWS = 10
-WINDOW = 4
 SUPPORT_QUANTILE = 0.99
 NOT_MEASURED = float("nan")
-# A column with less of the classifier's lead is not named.
-LEAST_LEAD = 0.02
-LEAD_ROWS = 2000
 
 
 def halves(data: Episodes, seed: int = 0) -> tuple[Episodes, Episodes]:
@@ -43,11 +38,11 @@ def halves(data: Episodes, seed: int = 0) -> tuple[Episodes, Episodes]:
     return data.select(np.flatnonzero(first_half)), data.select(np.flatnonzero(~first_half))
 
 
-def _some(rows: np.ndarray, limit: int) -> np.ndarray:
+def some(rows: np.ndarray, limit: int) -> np.ndarray:
     return rows[subsample(len(rows), limit)]
 
 
-def _moving_rows(data: Episodes) -> np.ndarray:
+def moving_rows(data: Episodes) -> np.ndarray:
     """The steps with a true next observation. A terminal one is often a placeholder."""
     return np.flatnonzero(~data.at_ends(~data.has_final | data.terminated))
 
@@ -76,85 +71,41 @@ class Regression:
         return float(self.check(inputs, targets)[1].mean())
 
 
-@dataclass(frozen=True)
-class Classifier:
-    """Boosted trees, and windows of units that they did not see."""
-
-    model: HistGradientBoostingClassifier
-    windows: np.ndarray
-    # 0 for a real window, and 1 for the candidate's.
-    truth: np.ndarray
-    # The column that each feature of a window comes from.
-    sources: np.ndarray
-
-    @property
-    def auc(self) -> float:
-        return float(roc_auc_score(self.truth, self.model.decision_function(self.windows)))
-
-    def lead(self) -> list[tuple[str, float]]:
-        """The share of its lead that it loses when a column is shuffled, from the largest down.
-
-        The lead is in log odds, since an AUC near 1 hardly moves while a second column gives the data away.
-        """
-        rows = subsample(len(self.truth), LEAD_ROWS)
-        windows, drawn = self.windows[rows], self.truth[rows] == 1
-        shuffled = np.random.default_rng(0).permutation(windows)
-
-        def margin(names: list[str]) -> float:
-            scores = self.model.decision_function(np.where(np.isin(self.sources, names), shuffled, windows))
-            return float(scores[drawn].mean() - scores[~drawn].mean())
-
-        whole, found, pending = margin([]), [], [list(dict.fromkeys(self.sources.tolist()))]
-        # Halving passes over the many columns of wide data that it does not use.
-        while pending and whole > 0:
-            names = pending.pop()
-            if (lost := 1 - margin(names) / whole) < LEAST_LEAD:
-                continue
-            if len(names) == 1:
-                found.append((names[0], min(lost, 1.0)))
-            else:
-                pending += [names[: len(names) // 2], names[len(names) // 2 :]]
-        return sorted(found, key=lambda item: -item[1])
-
-
 class Probes:
-    """Fitted to `reference`. A method scores candidates in its category codes, or gives NaN."""
+    """Models of `reference`, which score candidates: data sets in the same layout. NaN is too few rows."""
 
     def __init__(self, reference: Episodes) -> None:
         self.reference = reference
         layout = reference.layout
         self.observe = Features(layout.observations, reference.observations)
         self.act = Features(layout.actions, reference.actions)
-        self.reward = Features([layout.reward], reference.rewards[:, None])
-        self.width = self.steps(reference, np.arange(1)).shape[1]
+        self.row = Features(layout.columns, row_matrix(reference))
+        self.width = len(self.row.sources)
         self.fit_rows = min(FIT_ROWS, FIT_CELLS // self.width)
 
     def steps(self, data: Episodes, rows: np.ndarray) -> np.ndarray:
         """Observation, action and reward. All in float32 first, so that rounding gives no data set away."""
-        parts = (
-            (self.observe, data.observations),
-            (self.act, data.actions),
-            (self.reward, data.rewards[:, None]),
-        )
-        return np.hstack([encode(array[rows].astype(np.float32)) for encode, array in parts])
+        return self.row(np.column_stack([column[rows] for column in row_columns(data)]).astype(np.float32))
 
     def choices(self, data: Episodes, rows: np.ndarray) -> np.ndarray:
+        """Observation and action."""
         return np.hstack([self.observe(data.observations[rows]), self.act(data.actions[rows])])
 
-    def _changes(self, data: Episodes, rows: np.ndarray) -> np.ndarray:
+    def changes(self, data: Episodes, rows: np.ndarray) -> np.ndarray:
+        """From the observation to the next."""
         before, after = (
             array[rows].astype(np.float32) for array in (data.observations, data.next_observations)
         )
         return self.observe(after) - self.observe(before)
 
     def next_state_errors(self, candidates: list[Episodes]) -> list[float]:
-        rows = _some(_moving_rows(self.reference), self.fit_rows)
+        rows = some(moving_rows(self.reference), self.fit_rows)
         if len(rows) < MIN_ROWS:
             return [NOT_MEASURED] * len(candidates)
-        model = Regression(self.choices(self.reference, rows), self._changes(self.reference, rows))
-        tests = [(data, _some(_moving_rows(data), TEST_ROWS)) for data in candidates]
+        model = Regression(self.choices(self.reference, rows), self.changes(self.reference, rows))
+        tests = [(data, some(moving_rows(data), TEST_ROWS)) for data in candidates]
         return [
-            model.error(self.choices(data, rows), self._changes(data, rows)) if len(rows) else NOT_MEASURED
+            model.error(self.choices(data, rows), self.changes(data, rows)) if len(rows) else NOT_MEASURED
             for data, rows in tests
         ]
 
@@ -189,56 +140,3 @@ class Probes:
         distances = [search.kneighbors(states(data, TEST_ROWS))[0] for data in candidates]
         radius = np.quantile(distances[0], SUPPORT_QUANTILE, method="higher") + 1e-4
         return [float((distance > radius).mean()) for distance in distances]
-
-    def _windows(self, data: Episodes, whole_episodes: bool) -> np.ndarray:
-        """A step and the changes that follow it: trees cannot subtract. Blank past an episode's end."""
-        limit = min(TEST_ROWS, self.fit_rows // WINDOW)
-        if not whole_episodes:
-            # Where no real step has a next observation, as in a bandit log, single steps are all there is.
-            if len(_moving_rows(self.reference)) < MIN_ROWS:
-                return self.steps(data, subsample(data.steps, limit))
-            rows = _some(_moving_rows(data), limit)
-            return np.hstack([self.steps(data, rows), self._changes(data, rows)])
-        rows = subsample(data.steps, limit)
-        ends = data.offsets[data.offsets.searchsorted(rows, "right")]
-        steps = [self.steps(data, np.minimum(rows + i, ends - 1)) for i in range(WINDOW)]
-        changes = [
-            np.where((rows + i < ends)[:, None], steps[i] - steps[i - 1], np.nan) for i in range(1, WINDOW)
-        ]
-        return np.hstack([steps[0], *changes])
-
-    def _sources(self) -> list[str]:
-        """The name of the column behind each feature of a step. Both clocks stand for a table's time."""
-        layout = self.reference.layout
-        time = layout.table.time if layout.table else None
-        parts = (
-            (self.observe, layout.observations),
-            (self.act, layout.actions),
-            (self.reward, [layout.reward]),
-        )
-        return [
-            name
-            for features, columns in parts
-            for name in [str(time) if columns[i].clock else columns[i].name for i in features.sources] or [""]
-        ]
-
-    def classifier_auc(self, candidate: Episodes, whole_episodes: bool) -> float:
-        """How well boosted trees tell its windows from the reference's, on units that they did not see."""
-        classifier = self.classifier(candidate, whole_episodes)
-        return classifier.auc if classifier else NOT_MEASURED
-
-    def classifier(self, candidate: Episodes, whole_episodes: bool) -> Classifier | None:
-        if candidate.steps < 2 * MIN_ROWS:
-            return None
-        train, test = (
-            [self._windows(data, whole_episodes) for data in pair]
-            for pair in zip(halves(self.reference, 1), halves(candidate, 1), strict=True)
-        )
-        if min(map(len, train + test)) < MIN_ROWS:
-            return None
-        labels, truth = (np.repeat([0, 1], [len(part) for part in pair]) for pair in (train, test))
-        # Blanks get a value that no feature has, because the trees refuse a column of nothing but blanks.
-        seen, unseen = (np.nan_to_num(np.vstack(pair), nan=-3 * MAX_FEATURE) for pair in (train, test))
-        model = HistGradientBoostingClassifier(max_iter=40, max_bins=63, early_stopping=False, random_state=0)
-        # A window repeats the features of a step, or the first of them, which are the observations'.
-        return Classifier(model.fit(seen, labels), unseen, truth, np.resize(self._sources(), seen.shape[1]))
