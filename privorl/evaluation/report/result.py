@@ -43,7 +43,9 @@ def with_interval(estimate: SeedMean | Estimate | None) -> str:
 
 
 def _rounded(value: float, half: float) -> str:
-    """Both to two digits of the interval, within reason."""
+    """Both to two digits of the interval's half-width, and to at most six digits of the value."""
+    if not half:
+        return number(value)
     size = max(half, 1e-4 * abs(value))
     if not 1e-7 < size < 1e9:
         return f"{number(value)} ± {half:.1g}"
