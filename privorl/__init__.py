@@ -11,9 +11,9 @@ from privorl.errors import InputError, PrivorlError
 
 if TYPE_CHECKING:
     from privorl.auditing import audit
-    from privorl.data.episodes import Episodes
     from privorl.evaluation.evaluate import evaluate
     from privorl.evaluation.forecast import forecast
+    from privorl.formats.conversions import Episodes
     from privorl.release.verify import verify
     from privorl.run.ledger import budget
     from privorl.run.publish import publish
@@ -38,7 +38,7 @@ __all__ = [
 
 # Imported on first use, since torch alone takes seconds.
 _HOMES = {
-    "Episodes": "data.episodes",
+    "Episodes": "formats.conversions",
     "audit": "auditing",
     "budget": "run.ledger",
     "evaluate": "evaluation.evaluate",

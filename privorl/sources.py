@@ -14,6 +14,7 @@ from privorl.data.layout import Column
 from privorl.data.limits import check_values
 from privorl.data.options import Options
 from privorl.errors import InputError
+from privorl.formats import conversions
 from privorl.formats.archives import reading
 from privorl.formats.environment import with_environment
 from privorl.formats.episodic import is_episode
@@ -44,7 +45,7 @@ def load(
     names: str | None = None,
     shifted: str | None = None,
     env: Any = None,
-) -> Episodes:
+) -> conversions.Episodes:
     """Reads a path, a Minari id, a task's name, a MinariDataset, a d3rlpy buffer, a DataFrame, a dict of
     arrays, a TensorDict, a list of episodes, or a list of any of the others as one data set.
 
@@ -55,7 +56,7 @@ def load(
     their roles, as in "rewards=next/reward,terminals=done". `shifted` lists the roles whose rows hold what
     led to that row's observation, as in "actions,rewards".
     """
-    return read(data, schema, Options(ends, finals, actions, precision, person, names, shifted, env=env))
+    return conversions.convertible(read(data, schema, Options.among(locals(), env=env)))
 
 
 def is_several(data: Any) -> bool:

@@ -26,6 +26,7 @@ from opacus.optimizers import DPOptimizer, DPOptimizerFastGradientClipping
 from studies.commands import PARTS, compare
 from torch.utils.flop_counter import FlopCounterMode
 
+from privorl.cli.allocator import keep_freed_memory
 from privorl.config import make_config
 from privorl.method.budget import divide_budget
 from privorl.method.encoding.measure import estimate_encoding
@@ -38,7 +39,6 @@ from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import DpSgd
 from privorl.privacy.plan import Budget
 from privorl.privacy.units import Sample, Units
-from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster, choose_device
 from privorl.tasks import collect

@@ -14,6 +14,8 @@ from privorl.evaluation.agents.actions import action_codec
 from privorl.evaluation.agents.simulator import Simulator
 from privorl.evaluation.agents.training import CONTINUOUS, DISCRETE, train, train_and_score
 from privorl.evaluation.features import Features, usable_steps
+from privorl.formats.spaces import flatten, leaves, unflatten
+from privorl.runtime.environments import space_json
 
 
 @pytest.mark.parametrize(
@@ -128,6 +130,20 @@ def test_actions_survive_encoding(kinds, values):
 def test_a_wrong_environment_is_refused(env, message):
     with pytest.raises(InputError, match=message):
         Simulator(env, walks(1).layout)
+
+
+def test_a_nested_value_becomes_a_row_in_gymnasiums_order_and_comes_back():
+    from gymnasium import spaces
+
+    inner = spaces.Tuple([spaces.Discrete(3, start=1), spaces.Box(-1, 1, (2, 2)), spaces.Box(0, 1, ())])
+    space = spaces.Dict({"a": spaces.MultiDiscrete([4, 5]), "b": inner}, seed=0)
+    value, found = space.sample(), leaves(space_json(space), "", "action")
+    row = flatten(value, found)
+    assert row.tolist() == [*value["a"], value["b"][0], *value["b"][1].ravel(), value["b"][2]]
+    again = unflatten(row, found)
+    assert space.contains(again) and np.array_equal(
+        spaces.flatten(space, again), spaces.flatten(space, value)
+    )
 
 
 @pytest.mark.parametrize("agent", ["iql", "ppo", ""])

@@ -11,8 +11,7 @@ from gymnasium import spaces
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from privorl import sources
-from privorl.data.episodes import Episodes
+from privorl import Episodes, sources
 from privorl.data.layout import Column, Layout, numbers
 from privorl.errors import InputError, PrivorlError
 from privorl.evaluation.features import usable_steps

@@ -25,11 +25,12 @@ from privorl.evaluation.features import usable_steps
 from privorl.privacy.plan import Gaussian
 from privorl.release.card import render_card
 from privorl.release.label import make_label, read_label
-from privorl.release.markup import cell, code, plain, printable
+from privorl.release.markup import cell, code, plain
 from privorl.release.match import Match
 from privorl.release.verify import verify
 from privorl.release.write import write_release
 from privorl.runtime.quiet import import_d3rlpy
+from privorl.text import printable
 
 DISCRETE = LAYOUT.model_copy(update={"actions": (Column(name="dose", kind="category", values=("a", "b")),)})
 SPACE = Dict(goal=Box(-np.inf, np.inf, (1,)), state=Box(-np.inf, np.inf, (2,)))

@@ -221,9 +221,7 @@ def test_the_title_and_the_licence_reach_the_hubs_metadata(hub, tmp_path):
     ],
 )
 def test_a_licence_becomes_one_that_the_hub_accepts(given, expected):
-    metadata = huggingface_hub.DatasetCard(
-        "\n".join([*front_matter(About(license=given)), ""])
-    ).data.to_dict()
+    metadata = huggingface_hub.DatasetCard(front_matter(About(license=given))).data.to_dict()
     assert [value for key, value in sorted(metadata.items()) if key not in ("tags", "viewer")] == expected
 
 

@@ -346,7 +346,8 @@ def test_rule_7_nothing_raw_reaches_a_checkpoint_or_the_log(twins):
     assert "NOT PRIVATE" in (first.run.owner / "source.json").read_text()
 
     def untimed(log):
-        return [re.sub(r"\d+ s$", "", line) for line in log.splitlines() if not line.endswith(" s left")]
+        lines = filter(None, map(str.strip, log.splitlines()))
+        return [re.sub(r"\d+ s$", "", line) for line in lines if not line.endswith(" s left")]
 
     assert "DP-SGD" in first.log and untimed(first.log) == untimed(second.log)
 

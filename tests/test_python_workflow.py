@@ -244,11 +244,30 @@ def test_progress_redraws_one_line_in_a_notebook(monkeypatch, capsys):
     monkeypatch.setitem(
         sys.modules, "IPython", SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=1))
     )
-    monkeypatch.setattr("privorl.runtime.progress.SECONDS_A_REDRAW", -1)
+    monkeypatch.setattr("privorl.runtime.progress.ON_SCREEN", 0)
     with progress("Work", 2) as advance:
         advance(1)
     shown = capsys.readouterr().err
-    assert f"\rWork: {'█' * 15}░" in shown and "\x1b" not in shown and shown.count("\n") == 1
+    assert "\rWork:  50%|" in shown and "\x1b" not in shown and shown.count("\n") == 1
+
+
+UNTOUCHED = """
+import multiprocessing, threading, numpy, structlog, privorl
+from privorl.runtime.progress import track
+structlog.configure(processors=[structlog.processors.JSONRenderer()])
+before = structlog.get_config()
+arrays = {name: numpy.ones((4, 1)) for name in ("observations", "actions", "rewards")}
+privorl.load(arrays, ends=2).to_d3rlpy()
+assert structlog.get_config() == before
+threads = threading.active_count()
+assert list(track([1], "Work")) == [1] and threading.active_count() == threads
+multiprocessing.set_start_method("spawn")
+"""
+
+
+def test_a_call_leaves_the_callers_logging_threads_and_start_method_alone():
+    result = subprocess.run([sys.executable, "-c", UNTOUCHED], capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
 def test_a_forecast_charges_nothing_and_has_the_dry_runs_attack_rate(runs, tmp_path):

@@ -5,6 +5,7 @@ import toy
 from pydantic import ValidationError
 from toy_cohort import SCALES, drawn, model
 
+import privorl
 from privorl.config import Config
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
@@ -79,7 +80,7 @@ def test_rules_and_a_grid_hold_together(level, horizon, judged):
     generator = model(level, schema, {"horizon": horizon, "effort": 2})
     generator = draw_pilot(generator, 30, Seeded(1)).model
     draw = sample(generator, wary(generator) if judged else None, 150, Seeded(0)).episodes
-    table = draw.to_dataframe()
+    table = privorl.load(draw).to_dataframe()
     assert len(draw) == 150 and all(np.all(check(table)) for check in LAWS.values())
     assert table.year.isin(np.arange(70, 85.1, 0.5)).all() and (change(table, "year") > 0).all()
     inside = ~draw.at_ends(True)[:-1]
@@ -190,7 +191,7 @@ def test_lengths_match_their_histogram_although_the_last_time_ends_some(ending, 
     generator = model(config={"horizon": horizon}, lengths=lengths, times=TimeGrid(max=82))
     generator = draw_pilot(generator, 2000, Seeded(1)).model
     data = sample(generator, None, 2500, Seeded(0)).episodes
-    assert data.to_dataframe().year.max() <= 82 and (data.terminated == bool(ending[0])).all()
+    assert privorl.load(data).to_dataframe().year.max() <= 82 and (data.terminated == bool(ending[0])).all()
     np.testing.assert_allclose(np.bincount(data.lengths)[1:] / len(data), shares, atol=0.035)
 
 

@@ -93,7 +93,7 @@ def test_a_subgroup_is_a_release_that_says_so(run, tmp_path):
 @pytest.mark.parametrize(("level", "episodes"), [("trajectory", 20), ("transition", 80)])
 def test_a_subgroup_is_evaluated_against_the_real_one(level, episodes, tmp_path, monkeypatch):
     def stop(real, *_, **__):
-        raise LookupError(real.to_dataframe().site.unique().tolist(), len(real))
+        raise LookupError(privorl.load(real).to_dataframe().site.unique().tolist(), len(real))
 
     monkeypatch.setattr("privorl.evaluation.evaluate.by_fqe", stop)
     new = privorl.sample(release(tmp_path, level), size=9, where="site == 'south'", out=tmp_path / "south")

@@ -56,7 +56,7 @@ def audit(
     if data is None and named_data(config)[0] is None:
         data = DEFAULT_TASK
         say(f"No DATA given, so this uses the built-in {data}.")
-    options = Options(ends, finals, actions, precision, person, names, shifted)
+    options = Options.among(locals())
     job = prepare(data, level, eps, delta, None, schema, options, config, steps)
     units, budget = Units(job.data, job.budget.unit), job.budget
     curator = Curator(job.data, budget, Checkpoints(None, cluster))

@@ -3,6 +3,7 @@
 import io
 import sys
 
+from privorl.cli.allocator import keep_freed_memory
 from privorl.cli.commands import app
 from privorl.errors import PrivorlError
 
@@ -12,6 +13,7 @@ def main() -> None:
     for stream in sys.stdout, sys.stderr:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
+    keep_freed_memory()
     try:
         app(prog_name="privorl")
     except PrivorlError as error:

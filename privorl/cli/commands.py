@@ -3,6 +3,8 @@
 import json
 import os
 import sys
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -39,13 +41,6 @@ Eps = Annotated[float, _option("E", "The privacy budget ε. Smaller is more priv
 Delta = Annotated[float | None, _option("D", "δ: by default 1e-6, or 1e-8 for transitions.")]
 Public = Annotated[list[str] | None, _option("DATA", "Public data to pre-train on. May be repeated.")]
 Schema = Annotated[Path | None, _option("FILE", "A table's schema. `privorl init` drafts one.")]
-Ends = Annotated[str | None, _option("RULE", "Where a flat file's episodes end, when that is ambiguous.")]
-Finals = Annotated[str | None, _option("stored|unknown", "Whether a flat file has each final observation.")]
-Actions = Annotated[str | None, _option("discrete|continuous", "For arrays that declare no action space.")]
-Precision = Annotated[int | None, _option("32|64", "Read arrays as floats of this many bits.")]
-Person = Annotated[str | None, _option("NAME|none", "The array of people's ids, or none.")]
-Names = Annotated[str | None, _option("ROLE=NAME,...", "Arrays for roles, as in rewards=next/reward.")]
-Shifted = Annotated[str | None, _option("ROLE,...", "Roles that are stored one row late, or none.")]
 Env = Annotated[str | None, _option("ID", "A Gymnasium id: spaces and a simulator for data that has none.")]
 Config = Annotated[str | None, _option("PRESET|FILE", "Settings: default, paper, or a TOML file.")]
 Steps = Annotated[int | None, _option("N", "DP-SGD steps of the model. Other training follows.")]
@@ -55,6 +50,37 @@ TrustedCluster = Annotated[
     bool, typer.Option("--trusted-cluster", help="Under torchrun: let what is not private cross machines.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+# The options of every command that reads DATA.
+READING = {
+    "ends": Annotated[
+        str | None, _option("RULE", "Where a flat file's episodes end, when that is ambiguous.")
+    ],
+    "finals": Annotated[
+        str | None, _option("stored|unknown", "Whether a flat file has each final observation.")
+    ],
+    "actions": Annotated[
+        str | None, _option("discrete|continuous", "For arrays that declare no action space.")
+    ],
+    "precision": Annotated[int | None, _option("32|64", "Read arrays as floats of this many bits.")],
+    "person": Annotated[str | None, _option("NAME|none", "The array of people's ids, or none.")],
+    "names": Annotated[str | None, _option("ROLE=NAME,...", "Arrays for roles, as in rewards=next/reward.")],
+    "shifted": Annotated[str | None, _option("ROLE,...", "Roles that are stored one row late, or none.")],
+}
+
+
+def _reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Typer takes a command's options from its signature, so READING goes there in place of `**reading`."""
+    *own, _ = signature(command).parameters.values()
+    shared = [Parameter(n, Parameter.KEYWORD_ONLY, default=None, annotation=x) for n, x in READING.items()]
+    command.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
+    return command
+
+
+def _arguments(given: dict[str, Any]) -> dict[str, Any]:
+    """A command's locals, as the arguments of the function of the same name."""
+    return {name: x for name, x in given.items() if name not in ("as_json", "reading")} | given.get(
+        "reading", {}
+    )
 
 
 def _show(result: Any, as_json: bool, summary: Any = None, every_rank: bool = False) -> None:
@@ -90,6 +116,7 @@ def _root(
 
 
 @app.command()
+@_reads_data
 def synthesize(
     level: Level,
     eps: Eps,
@@ -97,13 +124,6 @@ def synthesize(
     delta: Delta = None,
     public: Public = None,
     schema: Schema = None,
-    ends: Ends = None,
-    finals: Finals = None,
-    actions: Actions = None,
-    precision: Precision = None,
-    person: Person = None,
-    names: Names = None,
-    shifted: Shifted = None,
     env: Env = None,
     bounds: Annotated[
         str | None, _option("NAME=LOW:HIGH,...", "Public bounds for columns of arrays.")
@@ -126,13 +146,15 @@ def synthesize(
     ] = False,
     trusted_cluster: TrustedCluster = False,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Train a private model and write a synthetic data set."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = _arguments(locals())
     _show(privorl.synthesize(**options | {"data": _one_or_all(data)}), as_json, every_rank=sites)
 
 
 @app.command()
+@_reads_data
 def sample(
     run: RunFolder,
     out: Annotated[Path, _option("RUN2", "The new run's folder.")],
@@ -147,20 +169,14 @@ def sample(
         str | None, _option("DATA", "Continue these real episodes. The result is not a release.")
     ] = None,
     schema: Annotated[Path | None, _option("FILE", "The schema of --given. By default, the run's.")] = None,
-    ends: Ends = None,
-    finals: Finals = None,
-    actions: Actions = None,
-    precision: Precision = None,
-    person: Person = None,
-    names: Names = None,
-    shifted: Shifted = None,
     seed: Seed = None,
     device: Device = "auto",
     trusted_cluster: TrustedCluster = False,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Draw more data from a run's model, at no cost in budget."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = _arguments(locals())
     _show(privorl.sample(**options), as_json)
 
 
@@ -192,40 +208,29 @@ def init(
 
 
 @app.command()
+@_reads_data
 def inspect(
     data: Annotated[list[str], typer.Argument(metavar="DATA...", help=_DATA)],
     schema: Schema = None,
-    ends: Ends = None,
-    finals: Finals = None,
-    actions: Actions = None,
-    precision: Precision = None,
-    person: Person = None,
-    names: Names = None,
-    shifted: Shifted = None,
     env: Env = None,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Show how a data set is read."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = _arguments(locals())
     from privorl import sources
 
     _show(sources.inspect(**options | {"data": _one_or_all(data)}), as_json, text.inspection)
 
 
 @app.command()
+@_reads_data
 def evaluate(
     run: Annotated[
         list[Path], typer.Argument(metavar="RUN...", help="Runs' folders. Several go side by side.")
     ],
     real: Annotated[str | None, _option("DATA", "The real data. By default, the run's source.")] = None,
     schema: Schema = None,
-    ends: Ends = None,
-    finals: Finals = None,
-    actions: Actions = None,
-    precision: Precision = None,
-    person: Person = None,
-    names: Names = None,
-    shifted: Shifted = None,
     env: Annotated[str | None, _option("ID", "A Gymnasium id, or none. By default, the data's own.")] = None,
     agent: Annotated[
         list[str] | None, _option("NAME", "iql, td3+bc, cql, awac, bc, sac-n, edac, bcq or dt.")
@@ -238,13 +243,15 @@ def evaluate(
         bool, typer.Option("--no-agents", help="Compare the data only, which takes seconds.")
     ] = False,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Compare a release with the real data, and write owner/report.html."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = _arguments(locals())
     _show(privorl.evaluate(**options | {"run": _one_or_all(run)}), as_json)
 
 
 @app.command()
+@_reads_data
 def forecast(
     standin: Annotated[
         str, typer.Argument(metavar="STANDIN", help="Public data like yours: a release, a task or a path.")
@@ -256,13 +263,6 @@ def forecast(
     ] = None,
     delta: Delta = None,
     schema: Schema = None,
-    ends: Ends = None,
-    finals: Finals = None,
-    actions: Actions = None,
-    precision: Precision = None,
-    person: Person = None,
-    names: Names = None,
-    shifted: Shifted = None,
     env: Env = None,
     config: Config = None,
     steps: Steps = None,
@@ -273,34 +273,30 @@ def forecast(
     device: Device = "auto",
     out: Annotated[Path | None, _option("FILE", "The plot. By default a new runs/forecast.png.")] = None,
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Try budgets on a public stand-in, before any is spent."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = _arguments(locals())
     _show(privorl.forecast(**options), as_json)
 
 
 @app.command()
+@_reads_data
 def audit(
     level: Level,
     eps: Eps,
     data: Data = None,
     delta: Delta = None,
     schema: Schema = None,
-    ends: Ends = None,
-    finals: Finals = None,
-    actions: Actions = None,
-    precision: Precision = None,
-    person: Person = None,
-    names: Names = None,
-    shifted: Shifted = None,
     config: Config = None,
     steps: Steps = None,
     seed: Seed = None,
     device: Device = "auto",
     as_json: Json = False,
+    **reading: Any,
 ) -> None:
     """Attack the trainer, beside controls that the attacks must catch."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = _arguments(locals())
     result = privorl.audit(**options)
     _show(result, as_json)
     raise typer.Exit(0 if result.ok else 1)
@@ -322,7 +318,7 @@ def budget(
     as_json: Json = False,
 ) -> None:
     """Show what a ledger has spent, or set its limits."""
-    options = {name: value for name, value in locals().items() if name != "as_json"}
+    options = _arguments(locals())
     result = privorl.budget(**options)
     _show(result.to_dict(), as_json, text.spending)
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from privorl.text import printable
+
 SHOWN_COLUMNS = 12
 
 
@@ -26,7 +28,7 @@ def inspection(found: dict[str, Any]) -> str:
     lines += [*checks, *(f"Note: {note}" for note in found["notes"] if note not in checks)]
     lines += [f"Ambiguous: {found['ambiguity']}"] * bool(found["ambiguity"])
     # Names and notes quote the user's file, which must not steer the terminal.
-    return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+    return "\n".join(map(printable, lines))
 
 
 def _column(column: dict[str, Any]) -> str:

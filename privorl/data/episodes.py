@@ -6,16 +6,11 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from privorl.data.layout import Column, Layout
-
-if TYPE_CHECKING:
-    import minari
-    import pandas as pd
 
 # The code of a category that a layout does not list.
 UNLISTED = -1
@@ -143,38 +138,6 @@ class Episodes:
             observations=self.observations[:, shown],
             next_observations=self.next_observations[:, shown],
         )
-
-    def to_minari(
-        self, folder: Path | str | None = None, *, dataset_id: str | None = None
-    ) -> "minari.MinariDataset":
-        """Writes a Minari data set to a new folder, or under `dataset_id` to Minari's local store."""
-        from privorl.formats.conversions import to_minari
-
-        return to_minari(self, folder, dataset_id)
-
-    def to_d3rlpy(self) -> Any:
-        """A d3rlpy ReplayBuffer, without hidden columns and the steps whose action is missing.
-
-        A discrete action is its index in `layout.actions[0].values`.
-        """
-        from privorl.formats.conversions import to_d3rlpy
-
-        return to_d3rlpy(self.without_hidden())
-
-    def to_d4rl(self) -> dict[str, np.ndarray]:
-        """D4RL's observations, actions, rewards, next_observations, terminals and timeouts.
-
-        They are for an agent, so hidden columns are left out.
-        """
-        from privorl.formats.flat.write import flat_arrays
-
-        return flat_arrays(self.without_hidden())
-
-    def to_dataframe(self) -> "pd.DataFrame":
-        """A row for each step, with categories by name. A table gets its own columns back."""
-        from privorl.formats.conversions import to_dataframe
-
-        return to_dataframe(self)
 
 
 _STEP_ARRAYS = ("observations", "actions", "rewards", "next_observations")

@@ -1,7 +1,8 @@
 """What the owner declares about how DATA is read, where the file itself does not say."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from privorl.errors import InputError
 
@@ -14,7 +15,7 @@ ENDS = {
     "rows": "every row is an episode of its own",
     "single": "the whole file is one episode",
 }
-# The options that an owner can give, in the order of their fields.
+# The options that an owner can give.
 READING = ("ends", "finals", "actions", "precision", "person", "names", "shifted")
 _CHOICES = {"finals": ("stored", "unknown"), "actions": ("discrete", "continuous"), "precision": (32, 64)}
 
@@ -42,6 +43,11 @@ class Options:
     schema: Any = None
     # A Gymnasium environment, its factory, its id or its spec's JSON, for data that declares no spaces.
     env: Any = None
+
+    @classmethod
+    def among(cls, arguments: Mapping[str, Any], **others: Any) -> Self:
+        """From the arguments of a public function, which names each of READING."""
+        return cls(**{name: arguments[name] for name in READING}, **others)
 
     @property
     def declared(self) -> dict[str, Any]:

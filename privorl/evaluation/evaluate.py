@@ -27,7 +27,6 @@ from privorl.evaluation.report.result import Evaluation
 from privorl.evaluation.report.side_by_side import distinct_runs, side_by_side
 from privorl.evaluation.rules import find_broken_rules
 from privorl.formats.table import is_table
-from privorl.formats.table.text import show
 from privorl.release.label import MODEL
 from privorl.release.model import ModelCard
 from privorl.release.verify import require_verified
@@ -36,6 +35,7 @@ from privorl.run.folder import Run
 from privorl.runtime.checkpoints import load_record
 from privorl.runtime.files import expanded
 from privorl.runtime.progress import say
+from privorl.text import show
 
 # As --env, asks for FQE even where the data names an environment.
 NO_ENV = "none"
@@ -87,7 +87,7 @@ def evaluate(
             f"{run.path} is a release on its own, and a report that is not private must not go inside it. "
             "Move it to RUN/release in a new folder, and evaluate RUN with --real."
         )
-    reading = Options(ends, finals, actions, precision, person, names, shifted)
+    reading = Options.among(locals())
     data = _real_data(run, real, schema, reading, synthetic)
     _check_columns(data, synthetic)
     agents = list(agent) if isinstance(agent, list | tuple | set) else [agent] * (agent is not None)

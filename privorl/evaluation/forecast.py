@@ -127,7 +127,7 @@ def forecast(
         raise InputError("Give --eps one or more finite numbers, such as --eps 1 --eps 10.")
     plot, where = _place(out), choose_device(device)
     spaces = None if isinstance(env, str) and env.lower() == NO_ENV else env
-    reading = Options(ends, finals, actions, precision, person, names, shifted, env=spaces, sensitive=False)
+    reading = Options.among(locals(), env=spaces, sensitive=False)
     data, release = sources.read(standin, schema, reading), earlier_release(standin)
     if release and release.unit == "person" and data.people is None:
         data = replace(data, people=np.arange(len(data)))

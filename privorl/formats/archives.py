@@ -34,7 +34,7 @@ def _text(name: bytes) -> str:
     return name.decode(errors="surrogateescape")
 
 
-def printable(name: str) -> str:
+def as_utf8(name: str) -> str:
     """A name that is not UTF-8, made fit for a column."""
     return _bytes(name).decode(errors="backslashreplace")
 
@@ -179,7 +179,7 @@ class Hdf5Archive(Archive):
 
     def group(self, name: str, called: str = "") -> "Hdf5Archive":
         root = h5g.open(self.root, self._existing(name))
-        return Hdf5Archive(root, f"{self.place}, {called or printable(name)}", self.room)
+        return Hdf5Archive(root, f"{self.place}, {called or as_utf8(name)}", self.room)
 
     def header(self, name: str) -> tuple[Shape, np.dtype]:
         # The last array stays open, since it is usually read next.

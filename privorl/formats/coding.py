@@ -12,7 +12,6 @@ import numpy as np
 
 from privorl.data.layout import Column
 from privorl.errors import InputError, PrivorlError
-from privorl.formats.spaces import Leaf
 
 # Past these, float32 and float64 skip whole numbers.
 EXACT_32, EXACT_64 = 2**24, 2**53
@@ -154,14 +153,3 @@ class Coding:
                     f"its declared values from {labels.min()} to {labels.max()}. Fix the value or the space."
                 )
             out[start : start + BLOCK] = np.where(codes < len(column.values), codes, np.nan)
-
-
-def split(stored: np.ndarray, leaves: Sequence[Leaf]) -> list[np.ndarray]:
-    """A stored matrix as one array for each leaf, in the leaf's shape and type."""
-    arrays, start = [], 0
-    for leaf in leaves:
-        part = stored[:, start : start + leaf.width]
-        part = part if leaf.dtype.kind == "f" else np.rint(part)
-        arrays.append(np.ascontiguousarray(part, leaf.dtype).reshape(len(stored), *leaf.shape))
-        start += leaf.width
-    return arrays

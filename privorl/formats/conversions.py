@@ -1,27 +1,64 @@
 """Episodes as the objects of other libraries."""
 
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from privorl.data.episodes import Episodes, recorded_steps
+from privorl.data import episodes as plain
+from privorl.data.episodes import recorded_steps
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.formats.coding import Coding
+from privorl.formats.flat.write import flat_arrays
 from privorl.formats.minari import local_store
 from privorl.formats.minari.write import check_id
 from privorl.formats.saving import FLAT_SUFFIXES, save
-from privorl.runtime.quiet import import_d3rlpy
+from privorl.runtime.quiet import import_d3rlpy, silenced
 
 if TYPE_CHECKING:
     import minari
     import pandas as pd
 
 
-def to_minari(
-    episodes: Episodes, folder: Path | str | None, dataset_id: str | None
+class Episodes(plain.Episodes):
+    """A data set in memory, as privorl hands it to its callers: the plain record, with its conversions."""
+
+    def to_minari(
+        self, folder: Path | str | None = None, *, dataset_id: str | None = None
+    ) -> "minari.MinariDataset":
+        """Writes a Minari data set to a new folder, or under `dataset_id` to Minari's local store."""
+        return _to_minari(self, folder, dataset_id)
+
+    def to_d3rlpy(self) -> Any:
+        """A d3rlpy ReplayBuffer, without hidden columns and the steps whose action is missing.
+
+        A discrete action is its index in `layout.actions[0].values`.
+        """
+        return _to_d3rlpy(self.without_hidden())
+
+    def to_d4rl(self) -> dict[str, np.ndarray]:
+        """D4RL's observations, actions, rewards, next_observations, terminals and timeouts.
+
+        They are for an agent, so hidden columns are left out.
+        """
+        return flat_arrays(self.without_hidden())
+
+    def to_dataframe(self) -> "pd.DataFrame":
+        """A row for each step, with categories by name. A table gets its own columns back."""
+        return _to_dataframe(self)
+
+
+def convertible(data: plain.Episodes) -> Episodes:
+    """The same arrays, not copied."""
+    if isinstance(data, Episodes):
+        return data
+    return Episodes(**{field.name: getattr(data, field.name) for field in fields(data)})
+
+
+def _to_minari(
+    episodes: plain.Episodes, folder: Path | str | None, dataset_id: str | None
 ) -> "minari.MinariDataset":
     import minari
     from minari.namespace import create_namespace, list_local_namespaces
@@ -41,7 +78,7 @@ def to_minari(
     return minari.MinariDataset(save(episodes, folder, dataset_id=dataset_id) / "data")
 
 
-def to_d3rlpy(episodes: Episodes) -> Any:
+def _to_d3rlpy(episodes: plain.Episodes) -> Any:
     if not episodes.layout.actions:
         raise InputError("This log of events has no action for an agent to learn. Use to_dataframe.")
     d3rlpy, episodes = import_d3rlpy(), _recorded_parts(episodes)
@@ -67,15 +104,17 @@ def to_d3rlpy(episodes: Episodes) -> Any:
     )
     cuts = np.cumsum(episodes.lengths + padded)[:-1]
     pieces = zip(*(np.split(array, cuts) for array in arrays), episodes.terminated.tolist(), strict=True)
-    return d3rlpy.dataset.ReplayBuffer(
-        d3rlpy.dataset.InfiniteBuffer(),
-        episodes=[d3rlpy.dataset.Episode(*piece) for piece in pieces],
-        action_space=space,
-        action_size=size,
-    )
+    # d3rlpy logs what it finds in each new buffer.
+    with silenced():
+        return d3rlpy.dataset.ReplayBuffer(
+            d3rlpy.dataset.InfiniteBuffer(),
+            episodes=[d3rlpy.dataset.Episode(*piece) for piece in pieces],
+            action_space=space,
+            action_size=size,
+        )
 
 
-def _recorded_parts(data: Episodes) -> Episodes:
+def _recorded_parts(data: plain.Episodes) -> plain.Episodes:
     """Each run of recorded steps as an episode. One that meets a gap is truncated, and keeps its outcome."""
     kept = recorded_steps(data)
     if not kept.any():
@@ -99,7 +138,7 @@ def _recorded_parts(data: Episodes) -> Episodes:
     )
 
 
-def to_dataframe(episodes: Episodes) -> "pd.DataFrame":
+def _to_dataframe(episodes: plain.Episodes) -> "pd.DataFrame":
     import pandas as pd
 
     layout = episodes.layout

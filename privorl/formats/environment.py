@@ -11,7 +11,7 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.formats.spaces import declared_columns, leaves
-from privorl.runtime.environments import make_env, spec_of
+from privorl.runtime.environments import make_env, space_json, spec_of
 
 
 class Declared(BaseModel, frozen=True):
@@ -23,14 +23,10 @@ class Declared(BaseModel, frozen=True):
 
 
 def _declared(env: Any) -> Declared:
-    from minari.serialization import serialize_space
-
     made = make_env(env)
     try:
-        observed, acted = (serialize_space(space) for space in (made.observation_space, made.action_space))
-        return Declared(observation_space=observed, action_space=acted, env_spec=spec_of(made))  # type: ignore[arg-type]
-    except NotImplementedError as error:
-        raise InputError(f"The environment has a space that privorl cannot model ({error}).") from None
+        observed, acted = space_json(made.observation_space), space_json(made.action_space)
+        return Declared(observation_space=observed, action_space=acted, env_spec=spec_of(made))
     finally:
         if made is not env:
             made.close()

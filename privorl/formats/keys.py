@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 
 from privorl.data.options import Options
 from privorl.errors import InputError
-from privorl.formats.archives import Archive, Hdf5Archive, printable
+from privorl.formats.archives import Archive, Hdf5Archive, as_utf8
 from privorl.formats.conventions import CONVENTIONS, NAMES, USUAL, WEAK_NAMES, Convention
 
 NONE = "none"
@@ -39,7 +39,7 @@ def spelled(name: str) -> str:
 
 
 def listed(names: Iterable[str], most: int = 12) -> str:
-    shown = [printable(name) for name in names if not name.startswith("@")]
+    shown = [as_utf8(name) for name in names if not name.startswith("@")]
     return ", ".join(shown[:most]) + (", …" if len(shown) > most else "")
 
 
@@ -185,6 +185,6 @@ def _parts(groups: list[str], root: str, names: list[str]) -> dict[str, str]:
         # Among several groups, the last part of its name tells each from the others.
         label = root if len(groups) == 1 else f"{root}.{spelled(group).split('/')[-1].removeprefix('next_')}"
         for leaf in [group] if group in names else inside:
-            column = printable(label + leaf[len(group) :]).replace("/", ".")
+            column = as_utf8(label + leaf[len(group) :]).replace("/", ".")
             parts[leaf if column in parts else column] = leaf
     return parts

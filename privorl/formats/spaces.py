@@ -1,8 +1,11 @@
 """Gymnasium spaces, in Minari's JSON, as flat columns."""
 
+import functools
+import itertools
 import json
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -79,6 +82,39 @@ def _walk(space: dict[str, Any], path: tuple[str | int, ...], place: str, root: 
             "Replace it with numbers, or leave it out."
         )
     yield Leaf(path, shape, dtype, space)
+
+
+def split(stored: np.ndarray, leaves: Sequence[Leaf]) -> list[np.ndarray]:
+    """A stored matrix as one array for each leaf, in the leaf's shape and type."""
+    arrays, start = [], 0
+    for leaf in leaves:
+        part = stored[:, start : start + leaf.width]
+        part = part if leaf.dtype.kind == "f" else np.rint(part)
+        arrays.append(np.ascontiguousarray(part, leaf.dtype).reshape(len(stored), *leaf.shape))
+        start += leaf.width
+    return arrays
+
+
+def flatten(value: Any, leaves: Sequence[Leaf]) -> np.ndarray:
+    """A space's value as one row. Gymnasium's own would turn a discrete value into a one-hot code."""
+    parts = (functools.reduce(operator.getitem, leaf.path, value) for leaf in leaves)
+    return np.concatenate([np.asarray(part, np.float64).ravel() for part in parts])
+
+
+def unflatten(row: np.ndarray, leaves: Sequence[Leaf]) -> Any:
+    arrays = zip(leaves, split(row[None], leaves), strict=True)
+    return _nested(
+        [(leaf.path, int(x[0]) if leaf.space["type"] == "Discrete" else x[0, ...]) for leaf, x in arrays]
+    )
+
+
+def _nested(parts: list[tuple[tuple[str | int, ...], Any]]) -> Any:
+    """From each leaf's path and value, in order."""
+    if not (path := parts[0][0]):
+        return parts[0][1]
+    groups = itertools.groupby(parts, lambda part: part[0][0])
+    inner = {key: _nested([(path[1:], value) for path, value in group]) for key, group in groups}
+    return inner if isinstance(path[0], str) else tuple(inner.values())
 
 
 def column_names(name: str, shape: tuple[int, ...]) -> list[str]:

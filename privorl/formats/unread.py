@@ -12,7 +12,7 @@ import numpy as np
 from privorl.data.episodes import Episodes, id_texts
 from privorl.data.options import Options
 from privorl.errors import InputError
-from privorl.formats.archives import UNREADABLE, Archive, printable, reading
+from privorl.formats.archives import UNREADABLE, Archive, as_utf8, reading
 from privorl.formats.assembly import Arrays
 from privorl.formats.grouping import changes
 from privorl.formats.keys import Keys, spelled
@@ -37,13 +37,13 @@ def look(archive: Archive, keys: Keys, steps: int, options: Options) -> Arrays:
         values = _single_values(archive, name)
         role = None if keys.convention.fixed else _likely_role(name, values, keys, steps)
         if role and keys.dismissed.isdisjoint([name, role]):
-            doubt = f'has no "rewards", but "{printable(name)}" may hold them. Pass --names rewards=ARRAY'
+            doubt = f'has no "rewards", but "{as_utf8(name)}" may hold them. Pass --names rewards=ARRAY'
             if role != "rewards":
                 doubt = (
-                    f'has "{printable(name)}", which may mark ends or padding. Pass --names ROLE=ARRAY, '
+                    f'has "{as_utf8(name)}", which may mark ends or padding. Pass --names ROLE=ARRAY, '
                     "where ROLE is terminals, timeouts, dones, masks, starts, ends or valid"
                 )
-            escape = "rewards=none" if role == "rewards" else f"unread={printable(name)}"
+            escape = "rewards=none" if role == "rewards" else f"unread={as_utf8(name)}"
             raise InputError(f"{archive.place} {doubt}; or --names {escape} to read the data without it.")
         if values is not None and not options.person and "person" not in keys.roles and _suits_ids(values):
             possible[name] = np.nan_to_num(values, nan=-1) if values.dtype.kind == "f" else values
@@ -118,7 +118,7 @@ def extremes(values: np.ndarray) -> frozenset[str]:
 def possible_people(data: Episodes) -> list[str]:
     """A constant names nobody, and neither does a flag."""
     found = {} if data.people is not None else data.unread_ids
-    return [printable(name).lstrip("@") for name, ids in found.items() if len(ids) > 1 and ids != {"0", "1"}]
+    return [as_utf8(name).lstrip("@") for name, ids in found.items() if len(ids) > 1 and ids != {"0", "1"}]
 
 
 def person_doubt(names: list[str]) -> str:

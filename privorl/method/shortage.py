@@ -7,8 +7,8 @@ from privorl.errors import InputError
 from privorl.method.mechanism import signal_of
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget
-from privorl.runtime.notices import headed
 from privorl.runtime.progress import say
+from privorl.text import quality_note
 
 # Below this signal, noise decides most of what the model learns.
 ENOUGH_SIGNAL = 700
@@ -18,7 +18,7 @@ UNITS = {"transition": "transitions", "trajectory": "episodes", "person": "peopl
 def check_selection(curator: Curator) -> None:
     """Warns of data that is too small, and stops a run that could release nothing."""
     for warning in selection_warnings(curator):
-        say(headed(warning))
+        say(quality_note(warning))
     if not curator.layout.table and emptied(curator.layout):
         raise InputError(
             "No discrete value is common enough to release at this budget. Declare the values with --env, "

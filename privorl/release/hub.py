@@ -17,8 +17,8 @@ from huggingface_hub import CommitOperationAdd, HfApi, get_token
 from privorl.errors import InputError, PrivorlError
 from privorl.release.hub_metadata import front_matter
 from privorl.release.label import CARD, LABEL, Label
-from privorl.release.markup import printable
 from privorl.runtime.progress import say
+from privorl.text import printable
 
 INDEX = "namespace_metadata.json"
 DEFAULT_FOLDER = "synthetic-v0"
@@ -74,7 +74,7 @@ class Hub:
     def _readme(self, card: bytes, there: set[str], fetch: Callable[[str], bytes]) -> bytes:
         """An earlier version's card gives way, as its total is out of date. The owner's own words stay."""
         if CARD not in there:
-            return "\n".join([*front_matter(self.about), "", ""]).encode() + self._front_page(card)
+            return f"{front_matter(self.about)}\n".encode() + self._front_page(card)
         if self.about.license:
             say("The repository's README keeps its metadata, so check the licence there.")
         readme = fetch(CARD)

@@ -1,10 +1,12 @@
 """The YAML at the top of a repository's README. The Hub refuses a commit whose metadata it does not know."""
 
-import json
 import re
+from typing import Any
+
+from huggingface_hub import DatasetCardData
 
 from privorl.data.about import About
-from privorl.release.markup import printable
+from privorl.text import printable
 
 # From https://huggingface.co/docs/hub/repositories-licenses, without those of particular models.
 _LISTED = """
@@ -18,13 +20,14 @@ _LISTED = """
 LICENSES = frozenset(_LISTED.split())
 
 
-def front_matter(about: About) -> list[str]:
-    fields = {"tags": "[reinforcement-learning, differential-privacy, synthetic]", "viewer": "false"}
-    if title := _line(about.title):
-        fields["pretty_name"] = _quoted(title)
-    if license := _line(about.license):
-        fields |= _license(license)
-    return ["---", *(f"{key}: {value}" for key, value in fields.items()), "---"]
+def front_matter(about: About) -> str:
+    license = _line(about.license)
+    fields: dict[str, Any] = {
+        "pretty_name": _line(about.title) or None,
+        **(_license(license) if license else {}),
+    }
+    tags = ["reinforcement-learning", "differential-privacy", "synthetic"]
+    return f"---\n{DatasetCardData(tags=tags, viewer=False, **fields).to_yaml()}\n---\n"
 
 
 def _license(text: str) -> dict[str, str]:
@@ -34,15 +37,10 @@ def _license(text: str) -> dict[str, str]:
         if name in LICENSES:
             return {"license": name}
     if re.fullmatch(r"https://[\w.-]+(/[\w./~-]*)?", text, re.ASCII):
-        return {"license": "other", "license_name": "custom", "license_link": _quoted(text)}
+        return {"license": "other", "license_name": "custom", "license_link": text}
     name = "-".join(re.findall(r"[a-z0-9.]+", spelled))
-    return {"license": "other", "license_name": _quoted(name if 0 < len(name) <= 60 else "custom")}
+    return {"license": "other", "license_name": name if 0 < len(name) <= 60 else "custom"}
 
 
 def _line(text: str | None) -> str:
     return printable(" ".join((text or "").split()))
-
-
-def _quoted(line: str) -> str:
-    """A JSON string is also one of YAML."""
-    return json.dumps(line, ensure_ascii=False)

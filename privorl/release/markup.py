@@ -2,10 +2,7 @@
 
 import re
 
-
-def printable(text: object) -> str:
-    """One line with no control characters, for a terminal or a page."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(text))
+from privorl.text import printable
 
 
 def code(text: object) -> str:

@@ -10,12 +10,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+from tqdm import tqdm
+
 from privorl.errors import InputError, PrivorlError
 from privorl.release.card import render_card
 from privorl.release.contents import METADATA
 from privorl.release.earlier import on_guarantee
 from privorl.release.label import CARD, LABEL, Label, json_bytes, with_total
-from privorl.release.markup import printable
 from privorl.release.match import poor_matches
 from privorl.release.spent import Spent, summary
 from privorl.release.verify import Verification
@@ -23,6 +24,7 @@ from privorl.release.wording import NOUNS
 from privorl.release.write import refuse_inside_release
 from privorl.runtime.files import expanded, new_folder, refuse_existing, sha256
 from privorl.runtime.progress import say
+from privorl.text import printable, quality_note
 
 
 @dataclass(frozen=True)
@@ -166,16 +168,14 @@ def _minari_store(dataset_id: str, label: Label) -> Folder:
 
 
 def _describe(label: Label, spent: Spent, sizes: dict[str, int], target: Target) -> str:
-    from rich.filesize import decimal
-
     lines = [summary(spent, label.sites)]
     lines += [f"This run's release verifies, at {label.terms} for one {NOUNS[label.unit]}."]
     if label.where is not None:
         lines.append(f"It is a subgroup, and its label and card show the rule: {printable(label.where)}")
     for warning in label.warnings:
-        kind = "Warning on the guarantee" if on_guarantee(warning) else "Note on quality"
-        lines.append(f"{kind}: {printable(warning)}")
+        words = printable(warning)
+        lines.append(f"Warning on the guarantee: {words}" if on_guarantee(warning) else quality_note(words))
     lines += map(printable, poor_matches(label.match))
     lines += [f"These files will go to {target.location}:"]
-    lines += [f"  {name:<24}{decimal(size):>10}" for name, size in sorted(sizes.items())]
+    lines += [f"  {name:<24}{tqdm.format_sizeof(size, 'B'):>10}" for name, size in sorted(sizes.items())]
     return "\n".join(filter(None, [*lines, target.remark]))

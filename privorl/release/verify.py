@@ -26,10 +26,10 @@ from privorl.release.label import (
     label_bytes,
     parse_label,
 )
-from privorl.release.markup import printable
 from privorl.release.model import ModelFacts, open_model
 from privorl.runtime.files import expanded, sha256
 from privorl.runtime.notebook import Shown
+from privorl.text import printable
 
 
 @dataclass(frozen=True)

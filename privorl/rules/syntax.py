@@ -13,6 +13,7 @@ from functools import cached_property
 from typing import Literal
 
 from privorl.data.times import days
+from privorl.text import show
 
 MAX_LENGTH, MAX_DEPTH = 4000, 100
 # A flag is true or false. A label is a category whose values may be numbers or text. A time is a number or a
@@ -91,10 +92,8 @@ class Node:
 
 
 def quote(text: object, longest: int = 120) -> str:
-    """For a message: short, and with nothing that a terminal would act on."""
-    text = " ".join(str(text).split())
-    text = text if len(text) <= longest else text[: longest - 3] + "..."
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'
+    """An expression for a message, on one line."""
+    return show(" ".join(str(text).split()), longest)
 
 
 def label(value: bool | float | str) -> Label:

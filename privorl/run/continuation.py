@@ -15,6 +15,7 @@ from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout
 from privorl.data.options import Options
 from privorl.errors import InputError
+from privorl.formats import conversions
 from privorl.formats.minari.write import MinariWriter
 from privorl.formats.table import is_table
 from privorl.formats.table.continued import ContinuedWriter
@@ -58,7 +59,7 @@ class Continuation(Shown, os.PathLike):
     def __fspath__(self) -> str:
         return str(self.path)
 
-    def synthetic(self) -> Episodes:
+    def synthetic(self) -> conversions.Episodes:
         return sources.load(self.path)
 
     def to_dict(self) -> dict[str, Any]:

@@ -30,12 +30,11 @@ from privorl.release.guarantee import FALSE_POSITIVE_RATE, attack_curve
 from privorl.release.wording import NOUNS
 from privorl.run.folder import CHANGED_CELLS
 from privorl.run.job import Job
-from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.notebook import Shown
-from privorl.runtime.notices import headed
 from privorl.sampling.output import sample
 from privorl.sampling.sampler import LARGEST_BATCH
+from privorl.text import quality_note
 
 # What an episode costs in Minari's HDF5 layout, however short it is.
 EPISODE_BYTES, EPISODE_SECONDS = 1800, 0.001
@@ -89,11 +88,10 @@ class DryRun(Shown):
             )
         lines.append(f"Output: about {self.steps:,} steps, {self.megabytes:.1f} MB.")
         lines.append(f"Time: about {max(self.seconds / 60, 0.1):.1f} minutes on this machine.")
-        return "\n".join([*lines, *map(headed, self.warnings)])
+        return "\n".join([*lines, *map(quality_note, self.warnings)])
 
 
 def rehearse(job: Job, size: int | None, device: torch.device) -> DryRun:
-    keep_freed_memory()
     data, public = job.data, job.public.steps if job.public and job.config.pretraining else 0
     count = len(Units(data, job.budget.unit))
     plan = make_plan(count, data.layout, job.budget, partial(divide_budget, config=job.config, public=public))

@@ -8,14 +8,13 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from privorl.data.episodes import Episodes
-from privorl.data.options import READING, Options
+from privorl.data.options import Options
 from privorl.data.schema import Schema
+from privorl.formats.conversions import Episodes, convertible
 from privorl.formats.environment import Declared
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
 from privorl.release.label import MODEL, Label, read_label
-from privorl.release.markup import printable
 from privorl.release.match import poor_matches
 from privorl.release.model import ModelCard
 from privorl.release.networks import load_model
@@ -28,6 +27,7 @@ from privorl.runtime.records import load_record
 from privorl.sampling.output import Trained
 from privorl.sampling.pilot import draw_pilot
 from privorl.sources import load
+from privorl.text import printable
 
 CHANGED_CELLS = "Not private: reading changed or left out some cells. `privorl inspect` shows which."
 
@@ -71,7 +71,7 @@ class Source(BaseModel, frozen=True):
 
     @property
     def options(self) -> Options:
-        return Options(**{name: getattr(self, name) for name in READING}, env=self.env)
+        return Options.among(dict(self), env=self.env)
 
 
 @dataclass(frozen=True)
@@ -138,7 +138,7 @@ class Run(Shown, os.PathLike):
             return None
         model = Generator(Featurizer(self._card.encoding, self._card.config))
         model.load_state_dict(load_tensors(self._pretrained))
-        return draw_pilot(model, size, Seeded(0)).episodes
+        return convertible(draw_pilot(model, size, Seeded(0)).episodes)
 
     def _trained(self, device: Any) -> Trained:
         return load_model(self.release, self._card, device)

@@ -27,12 +27,12 @@ from privorl.run.job import check_whole
 from privorl.runtime.checkpoints import FORMAT, Checkpoints, Tensors, save_record
 from privorl.runtime.cluster import process_group
 from privorl.runtime.files import expanded, refuse_existing
-from privorl.runtime.notices import headed
 from privorl.runtime.progress import progress, say
 from privorl.runtime.threads import sleeping_threads
 from privorl.sampling.drawing import Draw
 from privorl.sampling.output import Trained, released
 from privorl.sampling.sampler import chunk_size
+from privorl.text import quality_note
 
 MOST_SEED = 2**32 - 1
 
@@ -98,7 +98,7 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
             f"{forced:,} of {steps:,} steps may be less realistic than the rest. They would have "
             'been drawn again with more time, which the setting "effort" allows.'
         )
-        say(headed(warning))
+        say(quality_note(warning))
         provenance = provenance.model_copy(update={"warnings": (*provenance.warnings, warning)})
 
     with progress("Writing the release", len(names)) as advance:
@@ -145,7 +145,7 @@ def sample(
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
     old = Run(Path(run))
-    options = Options(ends, finals, actions, precision, person, names, shifted, schema=schema)
+    options = Options.among(locals(), schema=schema)
     if not isinstance(where, str | None):
         raise InputError('--where takes a rule as text, such as "age >= 65".')
     if given is None:

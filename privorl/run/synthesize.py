@@ -48,7 +48,6 @@ from privorl.run.resume import (
     take_amendments,
 )
 from privorl.run.sample import MOST_SEED, default_size, release_samples
-from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.checkpoints import FORMAT, Checkpoints
 from privorl.runtime.cluster import Cluster, process_group
 from privorl.runtime.files import as_text, resolved
@@ -92,7 +91,7 @@ def synthesize(
     check_whole("size", size, 1)
     check_whole("seed", seed, 0, MOST_SEED)
     book = None if ledger is None else resolved(ledger)
-    options = Options(ends, finals, actions, precision, person, names, shifted, env=env)
+    options = Options.among(locals(), env=env)
     if sites:
         joint.check(eps, dry_run)
     joined = process_group(device, trusted=trusted_cluster or sites)
@@ -217,7 +216,6 @@ def _produce(
 ) -> None:
     saved.cluster.on_rank_zero(lambda: check_checkpoints(saved, job))
     curator = Curator(job.data, job.budget, saved)
-    keep_freed_memory()
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(request.seed)
         trained = pipeline.train(

@@ -9,7 +9,6 @@ from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Plan
 from privorl.run.job import Job
 from privorl.run.sample import default_size
-from privorl.runtime.allocator import keep_freed_memory
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.sites import ALONE, Sites
@@ -22,7 +21,6 @@ def trial(
     job: Job, seed: int, device: torch.device, sites: Sites = ALONE, most: float = float("inf")
 ) -> tuple[Episodes, Plan]:
     """The data that a run would release, up to `most` episodes or transitions, and its plan."""
-    keep_freed_memory()
     curator = Curator(job.data, job.budget, Checkpoints(None, Cluster(device=device), sites=sites))
     random = Seeded(seed, 0, device=device)
     with torch.random.fork_rng(devices=[]), sleeping_threads():

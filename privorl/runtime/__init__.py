@@ -1,1 +1,1 @@
-"""Plumbing that knows nothing of the method: ranks, progress, the allocator and atomic files."""
+"""Plumbing that knows nothing of the method: ranks, progress, stored records and atomic files."""

@@ -40,6 +40,16 @@ def make_env(env: Any) -> "gymnasium.Env":
     return made
 
 
+def space_json(space: "gymnasium.Space") -> str:
+    """As Minari stores it."""
+    from minari.serialization import serialize_space
+
+    try:
+        return str(serialize_space(space))
+    except NotImplementedError as error:
+        raise InputError(f"The environment has a space that privorl cannot model ({error}).") from None
+
+
 def spec_of(env: "gymnasium.Env") -> str | None:
     """The environment as text that another process can make it from, unless only this one knows it."""
     try:

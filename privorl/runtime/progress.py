@@ -2,21 +2,30 @@
 
 import contextlib
 import os
+import sys
+import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
-from typing import Any, TypeVar
-
-from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from typing import TypeVar
 
 from privorl.runtime.notebook import in_notebook
 
+# In a notebook without widgets, tqdm warns and draws a plain bar, which is just as good.
+with warnings.catch_warnings(action="ignore"):
+    from tqdm.auto import tqdm
+
 T = TypeVar("T")
-# A log file cannot redraw a bar, so it gets a line this often.
-SECONDS_A_LINE = 20
-# A notebook can redraw one line.
-SECONDS_A_REDRAW, BAR = 0.25, 30
+# Seconds between redraws. A log file keeps every one, so it gets few.
+ON_SCREEN, IN_A_LOG = 0.25, 20
+
+
+class _Bar(tqdm):
+    """Leaves no thread behind, and no lock that would fix the caller's way of starting processes."""
+
+    monitor_interval = 0
+    _lock = threading.RLock()
 
 
 # Each site has a terminal of its own, where the ranks of one curator share one.
@@ -32,47 +41,30 @@ def on_every_rank(wanted: bool) -> Iterator[None]:
         _every_rank.reset(token)
 
 
-def _console() -> Console:
-    quiet = os.getenv("RANK", "0") != "0" and not _every_rank.get()
-    # A notebook's stream passes for a terminal, but cannot move a cursor.
-    plain: dict[str, Any] = {"force_jupyter": False, "force_terminal": False} if in_notebook() else {}
-    return Console(stderr=True, markup=False, highlight=False, emoji=False, quiet=quiet, **plain)
+def _is_quiet() -> bool:
+    return os.getenv("RANK", "0") != "0" and not _every_rank.get()
 
 
 def say(message: str) -> None:
-    _console().print(message, soft_wrap=True)
+    if not _is_quiet():
+        _Bar.write(message, file=sys.stderr)
 
 
 @contextlib.contextmanager
-def progress(title: str, total: float) -> Iterator[Callable[[float], None]]:
+def progress(title: str, total: float) -> Iterator[Callable[[float], object]]:
     """Yields a function that takes the amount of work just done."""
-    console = _console()
-    if console.is_terminal:
-        columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn()
-        with Progress(*columns, TimeRemainingColumn(elapsed_when_finished=True), console=console) as bar:
-            task = bar.add_task(title, total=total)
-            yield lambda amount: bar.advance(task, amount)
-        return
-
-    start = last = time.monotonic()
-    done, redraws = 0.0, in_notebook() and not console.quiet
-
-    def advance(amount: float) -> None:
-        nonlocal done, last
-        done += amount
-        now = time.monotonic()
-        if not done or now - last <= (SECONDS_A_REDRAW if redraws else SECONDS_A_LINE):
-            return
-        last, state = now, f"{done / total:.0%}, {(now - start) * (total / done - 1):.0f} s left"
-        if redraws:
-            bar = "█" * round(BAR * done / total)
-            print(f"\r{title}: {bar:░<{BAR}} {state:<20}", end="", file=console.file, flush=True)
-        else:
-            say(f"{title}: {state}")
-
-    yield advance
-    if redraws:
-        print("\r" + " " * (len(title) + BAR + 23), end="\r", file=console.file)
+    start, pause = time.monotonic(), ON_SCREEN if sys.stderr.isatty() or in_notebook() else IN_A_LOG
+    with _Bar(
+        desc=title,
+        total=total,
+        bar_format="{l_bar}{bar}| {remaining_s:.0f} s left",
+        delay=pause,
+        mininterval=pause,
+        miniters=0,
+        leave=False,
+        disable=_is_quiet(),
+    ) as bar:
+        yield bar.update
     say(f"{title}: done in {time.monotonic() - start:.0f} s")
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import io
-import logging
+import sys
 import warnings
 from collections.abc import Iterator
 from types import ModuleType
@@ -19,10 +19,16 @@ def silenced() -> Iterator[None]:
 
 
 def import_d3rlpy() -> ModuleType:
-    """d3rlpy takes seconds to import and logs every call, so it comes late and muted."""
+    """d3rlpy takes seconds to import, so it comes late. It also sets up structlog, which is the caller's."""
+    import structlog
+
+    if "d3rlpy" in sys.modules:
+        return sys.modules["d3rlpy"]
+    before = structlog.get_config() if structlog.is_configured() else None
     with silenced():
         import d3rlpy
-        import structlog
 
-    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
+    structlog.reset_defaults()
+    if before:
+        structlog.configure(**before)
     return d3rlpy

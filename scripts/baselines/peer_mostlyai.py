@@ -75,7 +75,9 @@ def synthesize(
     if schema is None or schema.person is None or schema.episode not in (None, schema.person):
         raise privorl.InputError("The peer takes a table with one episode a person. Name the person alone.")
     spelled = dict(schema.header)
-    real = data.to_dataframe().rename(columns={theirs: ours for ours, theirs in spelled.items()})
+    real = (
+        privorl.load(data).to_dataframe().rename(columns={theirs: ours for ours, theirs in spelled.items()})
+    )
     job = {
         "person": schema.person,
         "static": [name for name, entry in schema.entries.items() if entry.static],

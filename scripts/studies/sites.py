@@ -91,7 +91,12 @@ def cohorts(run: int, work: Path) -> None:
     }
     for case, (sites, rows) in cases.items():
         if not recorded("cohorts", case, run):
-            record("cohorts", case, run, effects(among(sites, rows, run, schema).to_dataframe(), real))
+            record(
+                "cohorts",
+                case,
+                run,
+                effects(privorl.load(among(sites, rows, run, schema)).to_dataframe(), real),
+            )
 
 
 def periods(run: int, work: Path) -> None:
@@ -109,7 +114,7 @@ def periods(run: int, work: Path) -> None:
                 f.__name__: f(truth, data.recode(truth.layout))
                 for f in (fidelity.marginal, fidelity.correlation)
             }
-            record("periods", case, run, effects(data.to_dataframe(), later) | likeness)
+            record("periods", case, run, effects(privorl.load(data).to_dataframe(), later) | likeness)
 
 
 def forecast(run: int, work: Path) -> None:

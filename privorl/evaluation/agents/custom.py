@@ -14,6 +14,7 @@ from privorl.evaluation.agents.inputs import Actor, TrainingSet
 from privorl.evaluation.agents.learners import d3rlpy
 from privorl.evaluation.agents.simulator import Policy
 from privorl.evaluation.agents.transformer import TARGET_QUANTILE
+from privorl.formats.conversions import convertible
 from privorl.runtime.quiet import silenced
 
 _TRANSFORMER = d3rlpy.algos.TransformerConfig
@@ -62,7 +63,7 @@ def _buffer(data: TrainingSet) -> Any:
     choice = (Column(name="action", kind="category", values=tuple(range(size))),)
     columns = choice if isinstance(data.codec, DiscreteActions) else numbers("action", size)
     return dataclasses.replace(
-        episodes,
+        convertible(episodes),
         layout=Layout(observations=numbers("observation", data.width), actions=columns),
         observations=data.features(episodes.observations),
         next_observations=data.features(episodes.next_observations),

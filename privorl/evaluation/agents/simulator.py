@@ -2,7 +2,7 @@
 
 import contextlib
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,8 @@ from gymnasium import spaces
 from privorl.data.episodes import UNLISTED
 from privorl.data.layout import Column, Layout
 from privorl.errors import InputError
-from privorl.runtime.environments import make_env, spec_of
+from privorl.formats.spaces import Leaf, declared_columns, flatten, leaves, unflatten
+from privorl.runtime.environments import make_env, space_json, spec_of
 
 EPISODES = 50
 COPIES = 10
@@ -24,55 +25,18 @@ MAX_STEPS = 1000
 Policy = Callable[[np.ndarray, np.ndarray | None], np.ndarray]
 
 
-def _keys(space: spaces.Dict | spaces.Tuple) -> list[Any]:
-    """In the order of a layout's columns. An environment's own Dict may be unsorted."""
-    return sorted(space.keys()) if isinstance(space, spaces.Dict) else list(range(len(space)))
+def _leaves(space: spaces.Space, role: str) -> list[Leaf]:
+    return leaves(space_json(space), "The environment", role)
 
 
-def _leaves(space: spaces.Space) -> Iterator[spaces.Space]:
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        for key in _keys(space):
-            yield from _leaves(space[key])
-    else:
-        yield space
-
-
-def _width(space: spaces.Space) -> int:
-    return sum(int(np.prod(leaf.shape or ())) for leaf in _leaves(space))
-
-
-def _flatten(space: spaces.Space, value: Any) -> np.ndarray:
-    """Gymnasium's own flatten and unflatten use one-hot codes, where a layout has one column."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        return np.concatenate([_flatten(space[key], value[key]) for key in _keys(space)])
-    return np.asarray(value, np.float64).reshape(-1)
-
-
-def _unflatten(space: spaces.Space, values: Iterator[float]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _unflatten(space[key], values) for key in _keys(space)}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_unflatten(part, values) for part in space)
-    leaf = np.fromiter(values, np.float64, _width(space)).reshape(space.shape or ())
-    if not np.issubdtype(space.dtype, np.floating):
-        leaf = leaf.round()
-    return int(leaf) if isinstance(space, spaces.Discrete) else leaf.astype(space.dtype)
-
-
-def _ranges(space: spaces.Space) -> list[tuple[float, float, bool]]:
+def _ranges(found: list[Leaf], role: str) -> list[tuple[float, float, bool]]:
     """The lowest and highest value of each column, and whether it is discrete."""
-    result = []
-    for leaf in _leaves(space):
-        if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-            low, high = leaf.start, leaf.start + count - 1
-        elif isinstance(leaf, spaces.Box):
-            low, high = leaf.low, leaf.high
-        else:
-            low, high = np.zeros(leaf.shape or ()), np.ones(leaf.shape or ())
-        discrete = not isinstance(leaf, spaces.Box)
-        result += [(float(a), float(b), discrete) for a, b in zip(np.ravel(low), np.ravel(high), strict=True)]
-    return result
+    return [
+        (float(c.values[0]), float(c.values[-1]), True)
+        if c.kind == "category"
+        else (-np.inf if c.low is None else c.low, np.inf if c.high is None else c.high, False)
+        for c in declared_columns(found, "The environment", role)
+    ]
 
 
 def _labels(column: Column, low: float, high: float, discrete: bool) -> np.ndarray:
@@ -105,11 +69,12 @@ class Simulator(contextlib.AbstractContextManager):
         self.envs = [env := make_env(source)]
         self.name = env.spec.id if env.spec else type(env.unwrapped).__name__
         self.horizon = (env.spec and env.spec.max_episode_steps) or layout.max_steps or MAX_STEPS
-        self.observation_space = _recorded(env.observation_space, layout.observation_space)
-        self.action_space = env.action_space
-        self.observation_labels = self._categories("observation", self.observation_space, layout.observations)
-        self.action_labels = self._categories("action", self.action_space, layout.actions)
-        self.action_ranges = _ranges(self.action_space)
+        self.observed = _leaves(_recorded(env.observation_space, layout.observation_space), "observation")
+        self.acted = _leaves(env.action_space, "action")
+        self.action_ranges = _ranges(self.acted, "action")
+        observed = _ranges(self.observed, "observation")
+        self.observation_labels = self._categories("observation", observed, layout.observations)
+        self.action_labels = self._categories("action", self.action_ranges, layout.actions)
 
     def __exit__(self, *exception: object) -> None:
         for env in self.envs:
@@ -117,14 +82,13 @@ class Simulator(contextlib.AbstractContextManager):
                 env.close()
 
     def _categories(
-        self, role: str, space: spaces.Space, columns: tuple[Column, ...]
+        self, role: str, ranges: list[tuple[float, float, bool]], columns: tuple[Column, ...]
     ) -> dict[int, np.ndarray]:
-        if _width(space) != len(columns):
+        if len(ranges) != len(columns):
             raise InputError(
-                f'The environment "{self.name}" has {_width(space)} {role} values and the data has '
+                f'The environment "{self.name}" has {len(ranges)} {role} values and the data has '
                 f"{len(columns)}. Pass --env with the environment that the data came from, or --env none."
             )
-        ranges = _ranges(space)
         return {i: _labels(c, *ranges[i]) for i, c in enumerate(columns) if c.kind == "category"}
 
     def portable_spec(self) -> str | None:
@@ -173,14 +137,14 @@ class Simulator(contextlib.AbstractContextManager):
             actions = self._to_env(policy(self._to_rows(latest), history[-1] if history else None))
             rewards = np.zeros(count)
             for i in np.flatnonzero(running):
-                action = _unflatten(self.action_space, iter(actions[i]))
+                action = unflatten(actions[i], self.acted)
                 latest[i], rewards[i], terminated, truncated, _ = self.envs[i].step(action)
                 running[i] = not (terminated or truncated)
             history.append(rewards)
         return np.array(history).T
 
     def _to_rows(self, observations: list[Any]) -> np.ndarray:
-        rows = np.array([_flatten(self.observation_space, observation) for observation in observations])
+        rows = np.array([flatten(observation, self.observed) for observation in observations])
         for i, labels in self.observation_labels.items():
             codes = {label: code for code, label in enumerate(labels)}
             rows[:, i] = [codes.get(label, UNLISTED) for label in rows[:, i]]

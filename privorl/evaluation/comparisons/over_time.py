@@ -20,7 +20,7 @@ from privorl.evaluation.comparisons.quantities import (
 )
 from privorl.evaluation.comparisons.timelines import Timelines, followed_columns
 from privorl.evaluation.features import moments
-from privorl.formats.table.text import show
+from privorl.text import show
 
 MEMORY_LAGS = (1, 2)
 PERIODS = 10

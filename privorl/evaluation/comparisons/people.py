@@ -20,7 +20,7 @@ from privorl.evaluation.comparisons.quantities import (
 )
 from privorl.evaluation.comparisons.timelines import Timelines, episodes_are_people, followed_columns
 from privorl.evaluation.features import moments
-from privorl.formats.table.text import show
+from privorl.text import show
 
 PERCENTILES = {"median": 0.5, "90th percentile": 0.9, "99th percentile": 0.99}
 # Retention is read at these quantiles of the real people who have a second row.

@@ -8,7 +8,7 @@ import numpy as np
 from privorl.data.frame import Frame
 from privorl.data.rows import common_values
 from privorl.evaluation.features import moments
-from privorl.formats.table.text import show
+from privorl.text import show
 
 # A category counts with this many of its most common values.
 MAX_LEVELS = 8

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from privorl.evaluation.comparisons.comparison import COEFFICIENTS, Comparison
 from privorl.evaluation.comparisons.measures import Measure
 from privorl.evaluation.rules import BrokenRule
-from privorl.formats.table.text import show
+from privorl.text import show
 
 # The most findings of each topic in a verdict, so that one kind of fault cannot hide another.
 LEADING = {"effect": 2, "time": 1, "law": 4, "next_effect": 1, "subgroup": 1, "autocorrelation": 1}

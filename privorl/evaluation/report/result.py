@@ -17,8 +17,8 @@ from privorl.evaluation.comparisons.estimates import Estimate
 from privorl.evaluation.comparisons.measures import Measure
 from privorl.evaluation.report.findings import Finding, find, leading, listed, number, percent
 from privorl.evaluation.rules import BrokenRule
-from privorl.formats.table.text import show
 from privorl.runtime.notebook import Shown
+from privorl.text import printable, show
 
 if TYPE_CHECKING:
     from privorl.evaluation.agents.policy import TrainedPolicy
@@ -233,7 +233,7 @@ class Evaluation(Shown):
             lines.append(f"{title:<28}  {measure.skipped}" if measure.skipped else _row(title, *cells))
         lines += ["", *self.notes, *([f"Report: {self.report}"] if self.report else []), WARNING]
         # Names and values come from the user's file, which must not steer the terminal.
-        return "\n".join("".join(c if c.isprintable() else "?" for c in line) for line in lines)
+        return "\n".join(map(printable, lines))
 
     def _effects(self) -> list[str]:
         effects = sorted((c for c in self.comparisons if c.kind == "effect"), key=lambda c: not c.differs)

@@ -11,9 +11,9 @@ from privorl.evaluation.comparisons.measures import DEFINITIONS
 from privorl.evaluation.report.findings import leading
 from privorl.evaluation.report.page import write_report
 from privorl.evaluation.report.result import WARNING, Evaluation, share_cell, with_interval
-from privorl.release.markup import printable
 from privorl.run.folder import Run
 from privorl.runtime.files import resolved
+from privorl.text import printable
 
 FORMAT = 1
 CHOOSING = (

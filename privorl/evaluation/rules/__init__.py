@@ -9,12 +9,13 @@ from scipy import special
 from privorl.data.frame import Frame
 from privorl.errors import InputError
 from privorl.evaluation.comparisons.estimates import totals
-from privorl.evaluation.rules.candidate import DIRTY, MIN_ROWS, Candidate, Kind, toml_line
+from privorl.evaluation.rules.candidate import DIRTY, MIN_ROWS, Candidate, Kind
 from privorl.evaluation.rules.columns import changes, orders, ranges
 from privorl.evaluation.rules.combinations import MAX_CELLS, cells, limited_numbers
 from privorl.evaluation.rules.identities import identities
 from privorl.evaluation.rules.times import time_rules
 from privorl.rules import parse_rule
+from privorl.text import toml_line
 
 # For each rule, of which there may be a thousand.
 FALSE_ALARM = 1e-5

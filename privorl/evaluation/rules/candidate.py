@@ -1,9 +1,6 @@
 """What a search for rules proposes, and how it is written in a schema."""
 
-import datetime
-import json
 import math
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -100,19 +97,3 @@ def stored(variable: Variable, value: float) -> Any:
         return int(value) if value % 1 == 0 and abs(value) < 1e15 else value
     moment = moments(np.array(value)).item()
     return moment.date() if value % 1 == 0 else moment
-
-
-def toml(value: Any) -> str:
-    """On one line, and with nothing that a terminal would act on."""
-    if isinstance(value, dict):
-        return "{ " + ", ".join(toml_line(*item) for item in value.items()) + " }"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(toml, value)) + "]"
-    if isinstance(value, datetime.date):
-        return value.isoformat()
-    text = json.dumps(value, ensure_ascii=False)
-    return "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in text)
-
-
-def toml_line(key: str, value: Any) -> str:
-    return f"{key if re.fullmatch(r'[A-Za-z0-9_-]+', key) else toml(key)} = {toml(value)}"

@@ -22,9 +22,8 @@ from privorl.evaluation.rules.candidate import (
     outside,
     round_out,
     stored,
-    toml_line,
 )
-from privorl.formats.table.text import show
+from privorl.text import show, toml_line
 
 # Slips are at most this share of the changes the other way, or of the units.
 RARE = 0.03

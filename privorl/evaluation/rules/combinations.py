@@ -19,7 +19,7 @@ from privorl.evaluation.rules.candidate import (
     name,
     round_out,
 )
-from privorl.formats.table.text import show
+from privorl.text import show
 
 MAX_CATEGORIES = 40
 MAX_LEVELS = 20

@@ -25,7 +25,7 @@ from privorl.evaluation.rules.candidate import (
     outside,
     round_out,
 )
-from privorl.formats.table.text import show
+from privorl.text import show
 
 SEARCH_CELLS = 100_000
 MAX_TERMS = 8

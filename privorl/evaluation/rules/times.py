@@ -8,8 +8,8 @@ import numpy as np
 from privorl.data.frame import Frame
 from privorl.data.rows import common_values
 from privorl.data.times import DAY, TimeGrid
-from privorl.evaluation.rules.candidate import DIRTY, Candidate, limits, outside, round_out, stored, toml_line
-from privorl.formats.table.text import show
+from privorl.evaluation.rules.candidate import DIRTY, Candidate, limits, outside, round_out, stored
+from privorl.text import show, toml_line
 
 MAX_LISTED = 60
 # A step this much finer than the usual gap is only the precision at which times were written.

@@ -8,9 +8,9 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout
 from privorl.formats import record
-from privorl.formats.coding import Coding, split
+from privorl.formats.coding import Coding
 from privorl.formats.hdf5_output import Hdf5Writer
-from privorl.formats.spaces import leaves
+from privorl.formats.spaces import leaves, split
 
 CHUNK_BYTES = 1 << 16
 

@@ -13,10 +13,10 @@ from privorl.data.layout import Layout
 from privorl.errors import InputError
 from privorl.formats import record
 from privorl.formats.archives import bound_cache
-from privorl.formats.coding import Coding, split
+from privorl.formats.coding import Coding
 from privorl.formats.hdf5_output import Hdf5Writer
 from privorl.formats.minari import MAIN_FILE, METADATA_FILE, hdf5_name
-from privorl.formats.spaces import leaves
+from privorl.formats.spaces import leaves, split
 
 
 def check_id(dataset_id: str) -> None:

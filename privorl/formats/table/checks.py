@@ -12,9 +12,10 @@ from privorl.formats.table import spellings
 from privorl.formats.table.figures import scan_dates, scan_numbers
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.order import Arrangement
-from privorl.formats.table.text import WITHHELD, as_text, show, unescape
+from privorl.formats.table.text import WITHHELD, as_text, unescape
 from privorl.rules import Node, declared_rules, derived_columns, evaluate, quote
 from privorl.rules.syntax import label
+from privorl.text import show
 
 
 def check_declared(

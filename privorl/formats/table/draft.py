@@ -1,8 +1,5 @@
 """The commented schema that `privorl init` drafts. No cell of the table is copied into it."""
 
-import json
-import re
-
 import numpy as np
 
 from privorl.data.schema import FORMAT, check_encoding
@@ -13,6 +10,7 @@ from privorl.formats.table.grid import Grid, stacked
 from privorl.formats.table.guess import Guess, guess
 from privorl.formats.table.header import DRAFT_CELLS, has_units_row
 from privorl.formats.table.profile import QUORUM, Profile
+from privorl.text import toml_line
 
 _INTRODUCTION = f"""\
 # A draft schema. Review every line before you use it.
@@ -54,7 +52,7 @@ def draft_schema(source: Source, encoding: str | None = None) -> str:
     found = guess(grid)
     lines = [_INTRODUCTION, *_roles(found), _EXCEPTIONS]
     if encoding is not None:
-        lines.append(f"encoding = {_string(encoding)}")
+        lines.append(toml_line("encoding", encoding))
     if units:
         lines.append("units_row = true  # the row under the header is skipped; if it is data, write false")
     lines += [*_options(grid, found), "", _KNOWN, "", _COLUMNS]
@@ -90,11 +88,9 @@ def _roles(found: Guess) -> list[str]:
     lines, columns = [], found.ids | {role: profile.name for role, profile in found.roles.items()}
     for role, meaning in _ROLES.items():
         if role == "reward" and role in columns:
-            lines.append(
-                f"reward = {{ column = {_string(columns[role])}, missing = true }}  # a blank is zero"
-            )
+            lines.append(toml_line(role, {"column": columns[role], "missing": True}) + "  # a blank is zero")
         elif role in columns:
-            lines.append(f"{role} = {_string(columns[role])}  # {meaning}")
+            lines.append(f"{toml_line(role, columns[role])}  # {meaning}")
         elif role == "person":
             lines.append(_ASK_FOR_PERSON)
         elif role != "truncated":
@@ -113,7 +109,7 @@ def _roles(found: Guess) -> list[str]:
 
 
 def _options(grid: Grid, found: Guess) -> list[str]:
-    lines = [] if grid.sheet is None else [f"sheet = {_string(grid.sheet)}  # the longest of several"]
+    lines = [] if grid.sheet is None else [toml_line("sheet", grid.sheet) + "  # the longest of several"]
     if time := found.roles.get("time"):
         compact = time.voters.share(is_compact_date(time.codes)) > 0.5
         time.type = "date" if compact or time.type == "date" else "number"
@@ -154,13 +150,7 @@ def _choice(choice: Choice, profiles: list[Profile], usual: str | None) -> list[
 
 
 def _entry(profile: Profile) -> str:
-    settings = [] if profile.type == "number" else [f'type = "{profile.type}"']
-    settings += [f"{key} = true" for key in ("missing", "static") if getattr(profile, key)]
-    key = profile.name if re.fullmatch(r"[A-Za-z0-9_-]+", profile.name) else _string(profile.name)
-    line = f"{key} = {{ {', '.join(settings)} }}" if settings else f"{key} = {{}}"
+    settings: dict[str, object] = {} if profile.type == "number" else {"type": profile.type}
+    settings |= {key: True for key in ("missing", "static") if getattr(profile, key)}
+    line = toml_line(profile.name, settings)
     return f"# {line}  # left out: {profile.omit}" if profile.omit else line
-
-
-def _string(text: str) -> str:
-    """A TOML string is a JSON string in which DEL is escaped too."""
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -18,7 +18,7 @@ import pyarrow.compute as pc
 
 from privorl.formats.table import spellings
 from privorl.formats.table.grid import Cells, Grid
-from privorl.formats.table.text import show
+from privorl.text import show
 
 # Arrow converts these in bulk. In the second kind, such as 1.234, the point may separate thousands.
 _PLAIN = r"^-?[0-9]+(?:\.[0-9]+|(?:\.[0-9]{1,2}|\.[0-9]{4,})?(?:[eE][+-]?[0-9]{1,2})?)$"

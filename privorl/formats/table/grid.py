@@ -14,7 +14,8 @@ import pyarrow as pa
 from privorl.data import limits
 from privorl.data.episodes import Check
 from privorl.errors import InputError
-from privorl.formats.table.text import clean, show
+from privorl.formats.table.text import clean
+from privorl.text import show
 
 _SCALARS = (str, int, float, decimal.Decimal, datetime.date, datetime.time, datetime.timedelta)
 

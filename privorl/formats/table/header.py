@@ -15,7 +15,8 @@ from privorl.data.schema import Schema
 from privorl.errors import InputError
 from privorl.formats.table import spellings
 from privorl.formats.table.grid import Grid
-from privorl.formats.table.text import as_text, clean, count, fold, show, unescape
+from privorl.formats.table.text import as_text, clean, count, fold, unescape
+from privorl.text import show
 
 # The header is looked for among this many rows that are not empty.
 HEAD_ROWS = 50

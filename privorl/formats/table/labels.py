@@ -15,7 +15,8 @@ from privorl.data.layout import Value
 from privorl.data.schema import Entry
 from privorl.formats.table import spellings
 from privorl.formats.table.grid import Cells, Grid
-from privorl.formats.table.text import as_text, clean, count, show, unescape
+from privorl.formats.table.text import as_text, clean, count, unescape
+from privorl.text import show
 
 MAX_LABEL = 200
 # 1.000 is left alone: it may be a thousand.

@@ -8,7 +8,8 @@ from privorl.data import limits
 from privorl.data.schema import Schema
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import read_flags
-from privorl.formats.table.text import count, show
+from privorl.formats.table.text import count
+from privorl.text import show
 
 _NAME_IDS = 'Name the column that tells episodes apart with person = "..." or episode = "..." in the schema'
 

@@ -20,8 +20,9 @@ from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import read_categories, read_flags, read_ids
 from privorl.formats.table.order import Arrangement, arrange
 from privorl.formats.table.rows import read_rows, refuse_odd_header, take_out_codes
-from privorl.formats.table.text import as_text, escape, show, unescape
+from privorl.formats.table.text import as_text, escape, unescape
 from privorl.formats.table.write import written_header
+from privorl.text import show
 
 _NO_TIME = 'is not a time. Fill it in, delete the row, or write blank_times = "skip" in the schema.'
 

@@ -10,8 +10,8 @@ from privorl.data.rows import Rows, episode_rows
 from privorl.data.schema import Schema
 from privorl.data.times import DAY, FIRST_DAY, LAST_DAY
 from privorl.errors import PrivorlError
-from privorl.formats.table.text import show
 from privorl.rules import declared_rules
+from privorl.text import show
 
 DIGITS, DERIVED_DIGITS = 6, 12
 

@@ -14,7 +14,8 @@ from privorl.formats.table.files import Source, open_grid, tables_in
 from privorl.formats.table.grid import Grid, stacked
 from privorl.formats.table.header import has_units_row
 from privorl.formats.table.labels import finder
-from privorl.formats.table.text import clean, show
+from privorl.formats.table.text import clean
+from privorl.text import show
 
 
 def read_rows(sources: Sequence[Source], schema: Schema) -> Grid:

@@ -1,4 +1,4 @@
-"""How a piece of text is compared, quoted in a message, and kept from running as a formula."""
+"""How a piece of text is compared, and kept from running as a formula."""
 
 import datetime
 import re
@@ -38,13 +38,6 @@ def escape(text: str) -> str:
 
 def unescape(text: str) -> str:
     return text[1:] if text.startswith("'") and _FORMULA.match(text) else text
-
-
-def show(cell: object) -> str:
-    """A cell for a message: short, quoted, and with nothing that a terminal would act on."""
-    text = str(cell)
-    text = text if len(text) <= 60 else text[:57] + "..."
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'
 
 
 def count(number: int, noun: str) -> str:

@@ -12,7 +12,8 @@ from privorl.data.schema import Schema
 from privorl.errors import InputError
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.header import HEAD_ROWS, find_header, from_rows, is_empty
-from privorl.formats.table.text import fold, show
+from privorl.formats.table.text import fold
+from privorl.text import show
 
 # A sheet is held as a full rectangle, however few of its cells are filled.
 MAX_SHEET_CELLS = 30_000_000

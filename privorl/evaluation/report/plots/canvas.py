@@ -15,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from privorl.data.episodes import Episodes
 from privorl.data.frame import Frame, Variable
+from privorl.text import printable
 
 COLOURS = {"real": "#0072b2", "synthetic": "#d55e00", "public only": "#8c8c8c"}
 STYLE: dict[Any, Any] = {
@@ -45,7 +46,7 @@ class Picture:
 
 
 def short_text(name: object, limit: int = 26) -> str:
-    text = "".join(c if c.isprintable() else " " for c in str(name))
+    text = printable(name)
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

@@ -1,4 +1,7 @@
-"""Tells glibc to keep freed memory, which it otherwise returns and faults in again on every training step."""
+"""Tells glibc to keep freed memory, which it otherwise returns and faults in again on every training step.
+
+That cannot be undone, so only the command line does it, whose process is its own.
+"""
 
 import ctypes
 import platform
