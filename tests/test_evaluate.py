@@ -10,10 +10,13 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import onnx
 import pandas as pd
 import pytest
+from onnx.reference import ReferenceEvaluator
 from release_parts import edit_label
 from scipy import stats
+from toy import TINY
 from toy_panel import SCHEMA, judge, panel
 from toy_world import spec, walks
 from typer.testing import CliRunner
@@ -22,12 +25,14 @@ import privorl
 from privorl.cli.commands import app
 from privorl.data.layout import Column
 from privorl.errors import InputError, PrivorlError
-from privorl.evaluation.agents import learners
+from privorl.evaluation.agents import experiment, learners
 from privorl.evaluation.agents import utility as utilities
+from privorl.evaluation.agents.experiment import SeedMean
 from privorl.evaluation.agents.share import is_precise, share_interval
 from privorl.evaluation.agents.simulator import Simulator
-from privorl.evaluation.agents.utility import SeedMean, Utility, by_fqe, in_simulator
+from privorl.evaluation.agents.utility import Utility, by_fqe, in_simulator
 from privorl.evaluation.comparisons.measures import measure
+from privorl.evaluation.evaluate import find_simulator
 from privorl.evaluation.report import plots
 from privorl.evaluation.report.page import render
 from privorl.evaluation.report.plots.canvas import Picture
@@ -35,6 +40,12 @@ from privorl.evaluation.report.result import Evaluation
 from privorl.tasks import cache_folder
 
 HOSTILE = "$\\x$<script>价"
+TABLE_SCHEMA = {
+    "person": "who",
+    "reward": "gain",
+    "observations": {"x": {}},
+    "actions": {"move": {"type": "category"}},
+}
 QUICK = {"agents": ["bc"], "seeds": 1, "updates": 5, "whole_episodes": True}
 
 
@@ -82,8 +93,8 @@ AGENTS = {
 def test_the_interval_covers_the_true_share_even_though_it_decides_when_to_stop(kind, seeds):
     (truth, draw), rng, covered = AGENTS[kind], np.random.default_rng(0), []
     for _ in range(300):
-        gains = np.array([draw(rng) for _ in range(seeds or utilities.MOST_SEEDS)]).T
-        for count in range(seeds or utilities.FIRST_SEEDS, gains.shape[1] + 1):
+        gains = np.array([draw(rng) for _ in range(seeds or experiment.MOST_SEEDS)]).T
+        for count in range(seeds or experiment.FIRST_SEEDS, gains.shape[1] + 1):
             synthetic, real = gains[:, :count]
             if is_precise(synthetic.mean() / real.mean(), interval := share_interval(synthetic, real)):
                 break
@@ -101,7 +112,7 @@ def scripted(monkeypatch, spread, **settings):
         return 100 if data is real else 80 + spread * (-1) ** seed
 
     monkeypatch.setattr(utilities, "train_and_score", score)
-    monkeypatch.setattr(utilities, "run_all", lambda trials, _: [trial.run() for trial in trials])
+    monkeypatch.setattr(experiment, "run_all", lambda trials, _: [trial.run() for trial in trials])
     return Evaluation("trajectory", simulated(real, synthetic, **{"seeds": None} | settings), ())
 
 
@@ -110,7 +121,7 @@ def test_seeds_are_added_until_the_share_is_precise_or_the_time_is_up(monkeypatc
     assert len(steady.real.seeds) == 5 and 10 < len(noisy.real.seeds) < 20
     assert noisy.share_interval == pytest.approx((noisy.share - 0.145, noisy.share + 0.145), abs=0.005)
     assert len(scripted(monkeypatch, 25, seeds=7).utility.agents[0].real.seeds) == 7
-    monkeypatch.setattr(utilities, "MOST_SECONDS", -1)
+    monkeypatch.setattr(experiment, "MOST_SECONDS", -1)
     assert len(scripted(monkeypatch, 25).utility.agents[0].real.seeds) == 5
 
 
@@ -206,6 +217,50 @@ def test_a_log_with_no_reward_is_a_stated_skip():
     assert "no reward" in by_fqe(data, data, **QUICK)[0].skipped
 
 
+def test_a_log_with_no_actions_gets_its_comparisons_and_a_reason_for_the_missing_agents(tmp_path):
+    table, schema = panel(150), {"person": "id", "time": "year", "observations": {"wage": {}}}
+    options = {"level": "trajectory", "eps": float("inf"), "steps": 3, "size": 30, "config": TINY}
+    run = privorl.synthesize(table, schema=schema, out=tmp_path / "run", **options)
+    result = privorl.evaluate(run, real=table)
+    assert any(line.startswith("No agent was trained. The data has no actions") for line in result.verdict())
+    assert {"total", "retention", "time_gap", "habit", "curve"} <= {c.kind for c in result.comparisons}
+    assert "Effects of actions" not in result.report.read_text(encoding="utf-8")
+
+
+def test_no_agent_or_saved_policy_sees_a_hidden_column(tmp_path):
+    """The hidden column says which arm pays. An agent that sees it earns 1, and any other about a half."""
+    paying, arm, cue = np.random.default_rng(0).integers(2, size=(3, 1000))
+    table = pd.DataFrame({"paying": paying, "cue": cue, "arm": arm, "won": 1 * (arm == paying)})
+
+    def trained(hidden):
+        schema = {"person": "id", "reward": "won", "actions": {"arm": {"values": [0, 1]}}}
+        schema["observations"] = {"paying": {"hidden": hidden}, "cue": {}}
+        data = privorl.load(table.assign(id=table.index), schema)
+        utility, recipe = by_fqe(data, data, **QUICK | {"agents": [], "updates": 120})
+        return Evaluation("trajectory", utility, (), recipe=recipe)
+
+    seeing, blind = trained(False), trained(True)
+    assert seeing.utility.agents[0].synthetic.mean > 0.9 > 0.6 > blind.utility.agents[0].synthetic.mean
+    policy = blind.policy()
+    saved = onnx.load(policy.save(tmp_path / "policy.onnx"))
+    assert [c["name"] for c in json.loads(saved.metadata_props[0].value)["observations"]] == ["cue"]
+    [actions] = ReferenceEvaluator(saved).run(None, {"observations": cue[:, None] * 1.0})
+    np.testing.assert_array_equal(actions[:, 0], policy(table))
+
+
+def test_a_simulator_need_not_give_a_hidden_column():
+    data = walks(20)
+    columns = (Column(name="outcome", hidden=True), *data.layout.observations)
+    wider = replace(
+        data,
+        layout=data.layout.model_copy(update={"observations": columns}),
+        observations=np.column_stack([data.rewards, data.observations]),
+        next_observations=np.column_stack([data.rewards, data.next_observations]),
+    )
+    with find_simulator(spec(), wider)[0] as simulator:
+        assert in_simulator(wider, wider, simulator, **QUICK)[0] == simulated(data, data)
+
+
 def test_decision_transformer_is_refused_where_it_cannot_work():
     with pytest.raises(InputError, match="needs episodes"):
         simulated(walks(5), walks(5), agents=["dt"], whole_episodes=False)
@@ -247,13 +302,7 @@ def table_run(tmp_path_factory):
         }
     )
     frame.to_csv(folder / "log.csv", index=False)
-    schema = {
-        "person": "who",
-        "reward": "gain",
-        "observations": {"x": {}},
-        "actions": {"move": {"type": "category"}},
-    }
-    options = {"schema": schema, "level": "trajectory", "eps": float("inf"), "steps": 3, "size": 20}
+    options = {"schema": TABLE_SCHEMA, "level": "trajectory", "eps": float("inf"), "steps": 3, "size": 20}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PRIVORL_HOME", str(folder / "home"))
         return privorl.synthesize(folder / "log.csv", out=folder / "run", **options)
@@ -264,6 +313,7 @@ def test_a_run_is_evaluated_with_no_other_argument_and_only_owner_changes(table_
     result = privorl.evaluate(table_run.path, seeds=2, updates=5)
     stored = json.loads((table_run.owner / "evaluation.json").read_text())
     assert stored == result.to_dict() and stored["private"] is False and stored["notes"] == []
+    assert stored["run_id"] == table_run.label.run_id
     assert stored["utility"]["method"] == "fqe" and stored["utility"]["agents"][0]["agent"] == "cql"
     assert stored["fidelity"]["classifier_auc"]["close"] is False
     page = Path(stored["report"]).read_text(encoding="utf-8")
@@ -299,6 +349,7 @@ def test_names_stay_text_in_findings_and_lines_to_paste():
         ({"no_agents": True, "agent": "bc"}, "Leave one out"),
         ({"real": walks(3)}, "2 columns of observations"),
         ({"agent": "ppo"}, "no agent"),
+        ({"schema": TABLE_SCHEMA | {"observations": {"x": {"hidden": True}}}}, 'whether "x" is hidden'),
     ],
 )
 def test_bad_options_are_refused(table_run, options, message):

@@ -11,6 +11,7 @@ from toy_panel import SCHEMA, judge, panel
 from toy_world import walks
 
 import privorl
+from privorl.data.rows import with_own_times
 from privorl.evaluation.comparisons import estimates
 from privorl.evaluation.comparisons.measures import measure
 
@@ -146,6 +147,16 @@ def test_a_minor_finding_does_not_lead_even_where_it_is_the_only_one():
 def test_single_transitions_are_not_blamed_for_not_knowing_their_time():
     fresh = transitions(privorl.load(panel(seed=1), SCHEMA))
     assert not judge(panel(), fresh, whole_episodes=False).findings
+
+
+def test_single_transitions_with_their_own_times_are_judged_on_those():
+    def verdict(table):
+        real, fresh = (with_own_times(privorl.load(each, SCHEMA)) for each in (panel(), table))
+        return judge(real, transitions(fresh), whole_episodes=False, own_times=True).verdict()
+
+    late = panel(seed=1).assign(year=lambda table: table.year + 5)
+    assert any(line.startswith("Impossible times") for line in verdict(late))
+    assert not any(line.startswith("Impossible") for line in verdict(panel(seed=1)))
 
 
 def test_tiny_data_is_not_called_faultless():

@@ -289,6 +289,13 @@ def test_a_forecast_shows_a_budget_that_would_be_refused(tmp_path):
     assert "would be refused" in found.summary() and "ε = 0.05" in found.points[0].refused
 
 
+def test_a_forecast_shows_a_range_that_noise_hid_as_a_refusal_with_nothing_to_resume(tmp_path, monkeypatch):
+    monkeypatch.setattr("privorl.method.encoding.measure.describe_lacking_ranges", lambda *_: '"x"')
+    options = {"level": "trajectory", "no_agents": True, "out": tmp_path / "plot.png"}
+    found = privorl.forecast(toy_world.walks(1000), eps=10, **options)
+    assert "would be refused" in found.summary() and found.points[0].refused == 'Noise hid the range of "x".'
+
+
 def test_a_stand_in_is_resized_by_whole_people():
     data = replace(toy.walks(6), people=np.array([0, 0, 0, 1, 2, 2]))
     grown = resized(data, "person", 7, np.random.default_rng(0))

@@ -125,6 +125,14 @@ def test_a_run_is_evaluated_against_its_recorded_source(stored, format, name, ag
     assert after["format"] == before["format"] and keys(before) <= keys(after)
 
 
+@pytest.mark.parametrize(("name", "notes"), [("no_person", 0), ("table_transition", 1)])
+def test_a_table_with_no_person_or_with_no_times_of_its_own_is_evaluated(stored, monkeypatch, name, notes):
+    stored(2)
+    monkeypatch.setattr("privorl.evaluation.evaluate.render", lambda *_: "")
+    result = privorl.evaluate(f"finished/{name}", no_agents=True)
+    assert result.comparisons and ["so it is not compared" in note for note in result.notes] == [True] * notes
+
+
 def test_a_policy_file_gives_its_actions_and_a_new_one_is_used_in_the_same_way(stored):
     stored(2)
     recorded = np.load("policy.npz")

@@ -55,11 +55,11 @@ def panel(people=600, seed=0, effect=0.4, training=0.5, gap=-0.4, carry=0.7):
     return table[rng.random(len(table)) < 0.85].reset_index(drop=True)
 
 
-def judge(real, synthetic, schema=SCHEMA, whole_episodes=True):
+def judge(real, synthetic, schema=SCHEMA, whole_episodes=True, own_times=False):
     pair = [
         privorl.load(data, schema) if isinstance(data, pd.DataFrame) else data for data in (real, synthetic)
     ]
-    ours, theirs = frames(*pair, whole_episodes=whole_episodes)
+    ours, theirs = frames(*pair, whole_episodes=whole_episodes, own_times=own_times)
     return Evaluation(
         "trajectory" if whole_episodes else "transition",
         Utility(None, skipped="None."),

@@ -48,13 +48,12 @@ def ending_name(data: Episodes) -> str:
     return (schema and schema.terminated) or "terminated"
 
 
-def _variables(real: Episodes, whole_episodes: bool) -> tuple[Variable, ...]:
+def _variables(real: Episodes, timed: bool) -> tuple[Variable, ...]:
     layout, schema = real.layout, real.layout.table
     entries = schema.entries if schema else {}
     inside = ~real.at_ends(np.ones(len(real), bool))[:-1]
     result = []
-    # A single transition knows when its episode began, and not how long ago that was.
-    if schema and schema.time is not None and whole_episodes:
+    if schema and schema.time is not None and timed:
         result.append(Variable(name=schema.time, role="time", date=schema.time_type == "date"))
     for role, columns, array, limit in (
         ("observation", layout.observations, real.observations, MAX_OBSERVATIONS),
@@ -175,7 +174,8 @@ class Frame:
         return times.round(13 - int(np.log10(abs(times).max() + 1)))
 
 
-def frames(real: Episodes, *others: Episodes, whole_episodes: bool) -> list[Frame]:
-    """All in the real data's variables and codes."""
-    variables, finals = _variables(real, whole_episodes), bool(real.has_final.any()) or not whole_episodes
+def frames(real: Episodes, *others: Episodes, whole_episodes: bool, own_times: bool = False) -> list[Frame]:
+    """All in the real data's variables and codes. Single transitions have a time only with `own_times`."""
+    variables = _variables(real, timed=whole_episodes or own_times)
+    finals = bool(real.has_final.any()) or not whole_episodes
     return [Frame(data.recode(real.layout), variables, whole_episodes, finals) for data in (real, *others)]

@@ -23,6 +23,7 @@ from privorl.evaluation.agents.training import find_agent
 from privorl.evaluation.agents.utility import by_fqe, in_simulator
 from privorl.evaluation.comparisons import fidelity
 from privorl.evaluation.evaluate import NO_ENV, check_counts, find_simulator
+from privorl.method.encoding.measure import NoRangeError
 from privorl.privacy.plan import Unit
 from privorl.privacy.units import Units
 from privorl.release.guarantee import FALSE_POSITIVE_RATE, attack_curve
@@ -140,7 +141,8 @@ def forecast(
     data = resized(jobs[0].data, unit, units, np.random.default_rng(0))
     # A release's spec names code to import, so there the simulator has to be named.
     simulator = None if no_agents or (release and env is None) else find_simulator(env, data)[0]
-    if not no_agents:
+    if not no_agents and data.layout.actions:
+        # A wrong name is refused now, and not after the first synthesis.
         find_agent(agent, simulator.bounded_actions() if simulator else data.layout.actions)
     settings: dict[str, Any] = {"agents": [agent], "seeds": 1, "updates": updates, "whole_episodes": whole}
 
@@ -162,21 +164,14 @@ def forecast(
                 refuse_hopeless(sized := replace(job, data=data))
                 synthetic, plan = trial(sized, seed, where)
             except InputError as error:
-                points.append(Point(job.budget.epsilon, None, None, None, None, refused=str(error)))
+                reason = error.without_resuming if isinstance(error, NoRangeError) else str(error)
+                points.append(Point(job.budget.epsilon, None, None, None, None, refused=reason))
                 continue
-            likeness = (
-                score(data, synthetic.recode(data.layout))
-                for score in (fidelity.marginal, fidelity.correlation)
-            )
+            recoded = synthetic.recode(data.layout)
+            scores = fidelity.marginal(data, recoded), fidelity.correlation(data, recoded)
+            marginal, correlation = (score if math.isfinite(score) else None for score in scores)
             rate = attack_curve(plan)(FALSE_POSITIVE_RATE)
-            points.append(
-                Point(
-                    job.budget.epsilon,
-                    rate,
-                    share(synthetic),
-                    *(x if math.isfinite(x) else None for x in likeness),
-                )
-            )
+            points.append(Point(job.budget.epsilon, rate, share(synthetic), marginal, correlation))
     image = _draw(points, plot.suffix[1:].lower())
     with creating(plot) as path:
         path.write_bytes(image)

@@ -30,7 +30,7 @@ def _has_numeric_values(column: Column) -> bool:
 
 
 class TrainedPolicy:
-    """Call it with observations, one row each. Nothing in it comes from the real data."""
+    """Call it with rows of the observations that are not hidden. Nothing in it comes from the real data."""
 
     def __init__(self, actor: Actor, layout: Layout, about: dict[str, Any]) -> None:
         self._graph, self._layout, self._about = _Graph(actor, layout), layout, about

@@ -90,7 +90,11 @@ def train(
     actions: Sequence[Column] | None = None,
     at_checkpoint: Callable[[Policy], None] | None = None,
 ) -> Policy:
-    """`actions` stands in for the layout's action columns where an environment tells more about them."""
+    """The policy takes the observations that are not hidden.
+
+    `actions` stands in for the layout's action columns where an environment tells more about them.
+    """
+    data = data.without_hidden()
     actions = actions or data.layout.actions
     found, rows = find_agent(agent, actions), usable_steps(data)
     if not len(rows):
@@ -115,6 +119,7 @@ def train_and_score(
     The starts follow from the seed alone. So one seed's scores on two data sets are a pair, and the spread
     over seeds includes the luck of the starts.
     """
+    data = data.without_hidden()
     returns: list[float] = []
     with Simulator(env_spec, data.layout) as simulator, one_fast_thread(seed):
         discount, actions = discount_for(simulator.horizon), simulator.bounded_actions()

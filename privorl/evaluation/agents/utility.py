@@ -1,72 +1,29 @@
 """The same agents, trained on the synthetic and on the real data, and scored in a simulator or by FQE."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal
 
-import joblib
 import numpy as np
-from scipy import stats
 
 from privorl.data.episodes import Episodes
 from privorl.data.fingerprint import fingerprint
 from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.evaluation.agents import fqe
-from privorl.evaluation.agents.share import CONFIDENCE, Interval, is_precise, is_undecided, share_interval
+from privorl.evaluation.agents.experiment import AgentResult, Experiment
 from privorl.evaluation.agents.simulator import Policy, Simulator
 from privorl.evaluation.agents.training import Agent, discount_for, find_agent, train, train_and_score
 from privorl.evaluation.agents.trials import Trial, run_all
 from privorl.evaluation.features import has_reward, usable_steps
-from privorl.runtime.progress import say
 
-# Without --seeds, each agent starts with this many. It gets more until its share is precise, or a limit.
-FIRST_SEEDS, MOST_SEEDS = 5, 50
-MOST_SECONDS = 300
 # With no simulator and no declared episode limit.
 DISCOUNT = 0.95
 # On a small log, longer training only memorises it.
 SMALL_STEPS = 20_000
 SMALL_UPDATES = 1500
-
-
-@dataclass(frozen=True)
-class SeedMean:
-    seeds: tuple[float, ...]
-    mean: float
-    # Student's t over seeds. One seed gives none.
-    interval: tuple[float, float] | None
-
-    @classmethod
-    def of(cls, values: Sequence[float]) -> "SeedMean":
-        mean = float(np.mean(values))
-        if len(values) < 2:
-            return cls(tuple(values), mean, None)
-        half = float(stats.t.ppf((1 + CONFIDENCE) / 2, len(values) - 1) * stats.sem(values))
-        return cls(tuple(values), mean, (mean - half, mean + half))
-
-    def normalised(self, zero: float, hundred: float) -> "SeedMean":
-        return SeedMean.of([100 * (value - zero) / (hundred - zero) for value in self.seeds])
-
-
-@dataclass(frozen=True)
-class AgentResult:
-    agent: str
-    updates: int
-    synthetic: SeedMean
-    real: SeedMean
-    synthetic_normalised: SeedMean | None = None
-    real_normalised: SeedMean | None = None
-    # The synthetic agent's gain over the baseline as a share of the real agent's, where that one has a gain.
-    share: float | None = None
-    share_interval: Interval | None = None
-
-    @property
-    def undecided(self) -> bool:
-        """Whether it has a share whose interval cannot tell a good release from a bad one."""
-        return self.share is not None and is_undecided(self.share, self.share_interval)
+NO_ACTIONS = "The data has no actions, so there is nothing for an agent to choose."
 
 
 @dataclass(frozen=True)
@@ -105,6 +62,7 @@ def _agents(
     for agent in dict.fromkeys(find_agent(name, actions) for name in names or [None]):
         if agent.needs_episodes and not whole_episodes:
             raise InputError(f"{agent.name} needs episodes, not transitions. Choose another agent.")
+        # Several configs of one algorithm are told apart by numbers.
         alike = sum(other.name.startswith(agent.name) for other in agents if other.config)
         name = f"{agent.name} {alike + 1}" if agent.config and alike else agent.name
         agents.append(replace(agent, name=name, updates=updates or agent.updates))
@@ -120,60 +78,6 @@ def _reason_to_skip(real: Episodes, synthetic: Episodes) -> str | None:
     return None
 
 
-@dataclass(frozen=True)
-class _Experiment:
-    """Agents on both data sets, in pairs that share a seed."""
-
-    score: Callable[[Episodes, Agent, int], float]
-    real: Episodes
-    synthetic: Episodes
-    # All but the agent and the seed that decides a score on the real data. None if that is not known.
-    key: tuple[object, ...] | None
-    parallel: bool
-    baseline: float
-    # The real data's agent must beat the baseline by more than this for there to be a share.
-    least_gain: float = 0.0
-
-    def results(self, agents: Sequence[Agent], seeds: int | None) -> list[AgentResult]:
-        deadline = time.monotonic() + MOST_SECONDS
-        scores: dict[Agent, list[list[float]]] = {agent: [] for agent in agents}
-        pending, new_seeds = list(agents), range(seeds or FIRST_SEEDS)
-        while pending and new_seeds:
-            trials = [trial for agent in pending for seed in new_seeds for trial in self._pair(agent, seed)]
-            values = np.reshape(run_all(trials, self.parallel), (len(pending), -1, 2))
-            for agent, pairs in zip(pending, values.tolist(), strict=True):
-                scores[agent] += pairs
-            if seeds or time.monotonic() > deadline:
-                break
-            pending = [agent for agent in pending if _needs_seeds(self._result(agent, scores[agent]))]
-            # As many as the cores can train at once.
-            count = max(1, joblib.cpu_count() // (2 * len(pending))) if pending and self.parallel else 1
-            new_seeds = range(new_seeds.stop, min(new_seeds.stop + count, MOST_SEEDS))
-            if pending and new_seeds:
-                say(f"The share needs more seeds. {deadline - time.monotonic():.0f} s are left for them.")
-        return [self._result(agent, scores[agent]) for agent in agents]
-
-    def _pair(self, agent: Agent, seed: int) -> tuple[Trial, Trial]:
-        # A config may hold the caller's own code, which can change unseen.
-        key = None if agent.config or self.key is None else (*self.key, agent.name, agent.updates, seed)
-        return (
-            Trial(partial(self.score, self.synthetic, agent, seed)),
-            Trial(partial(self.score, self.real, agent, seed), key),
-        )
-
-    def _result(self, agent: Agent, pairs: list[list[float]]) -> AgentResult:
-        synthetic, real = (SeedMean.of(side) for side in zip(*pairs, strict=True))
-        result = AgentResult(agent.name, agent.updates, synthetic, real)
-        if (gain := real.mean - self.baseline) <= self.least_gain:
-            return result
-        interval = share_interval(*(np.array(pairs).T - self.baseline))
-        return replace(result, share=(synthetic.mean - self.baseline) / gain, share_interval=interval)
-
-
-def _needs_seeds(result: AgentResult) -> bool:
-    return result.share is not None and not is_precise(result.share, result.share_interval)
-
-
 def in_simulator(
     real: Episodes,
     synthetic: Episodes,
@@ -184,6 +88,8 @@ def in_simulator(
     updates: int | None,
     whole_episodes: bool,
 ) -> tuple[Utility, Recipe | None]:
+    """`simulator` has the real data's layout, without its hidden columns."""
+    real, synthetic = real.without_hidden(), synthetic.without_hidden()
     chosen = _agents(agents, simulator.bounded_actions(), whole_episodes, updates)
     if reason := _reason_to_skip(real, synthetic):
         return Utility(None, skipped=reason), None
@@ -195,7 +101,7 @@ def in_simulator(
         references = None
     zero = references[0] if references else simulator.random_return()
     parallel = spec is not None and not any(agent.config for agent in chosen)
-    results = _Experiment(score, real, synthetic, key, parallel, zero).results(chosen, seeds)
+    results = Experiment(score, real, synthetic, key, parallel, zero).results(chosen, seeds)
     for i, result in enumerate(results):
         if (hundred := references[1] if references else result.real.mean) > zero:
             results[i] = replace(
@@ -236,6 +142,10 @@ def by_fqe(
     updates: int | None,
     whole_episodes: bool,
 ) -> tuple[Utility, Recipe | None]:
+    if not real.layout.actions:
+        return Utility(None, skipped=NO_ACTIONS), None
+    # FQE leaves them out too. A hidden column may be a result of the action, and would then bias it.
+    real, synthetic = real.without_hidden(), synthetic.without_hidden()
     # The agents' settings follow from the release alone.
     limit = synthetic.layout.max_steps if whole_episodes else None
     discount = discount_for(limit) if limit else DISCOUNT
@@ -263,7 +173,7 @@ def by_fqe(
     # A share of a gain that lies within FQE's known error would be noise over noise.
     least_gain = 2 * abs(check - behaviour)
     parallel = not any(agent.config for agent in chosen)
-    results = _Experiment(score, real, synthetic, key, parallel, behaviour, least_gain).results(chosen, seeds)
+    results = Experiment(score, real, synthetic, key, parallel, behaviour, least_gain).results(chosen, seeds)
     return Utility(
         "fqe", tuple(results), discount=discount, baseline=behaviour, behaviour_by_fqe=check
     ), recipe

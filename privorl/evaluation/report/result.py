@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privorl.errors import InputError
+from privorl.evaluation.agents.experiment import AgentResult, SeedMean
 from privorl.evaluation.agents.inputs import Actor
 from privorl.evaluation.agents.share import Interval
 from privorl.evaluation.agents.training import letters
-from privorl.evaluation.agents.utility import AgentResult, Recipe, SeedMean, Utility
+from privorl.evaluation.agents.utility import Recipe, Utility
 from privorl.evaluation.comparisons.comparison import Comparison
 from privorl.evaluation.comparisons.estimates import Estimate
 from privorl.evaluation.comparisons.measures import Measure

@@ -62,7 +62,14 @@ LAWS: Mechanism[None] = Mechanism(
 
 
 class NoRangeError(InputError):
-    pass
+    """Its argument names the columns, and says how to declare their bounds."""
+
+    def __str__(self) -> str:
+        return f"Noise hid the range of {self.args[0]}, and add --resume to finish this run at no new charge."
+
+    @property
+    def without_resuming(self) -> str:
+        return f"Noise hid the range of {self.args[0]}."
 
 
 def estimate_encoding(curator: Curator) -> Encoding:
@@ -87,9 +94,7 @@ def complete_encoding(curator: Curator, level: Level) -> Encoding:
         encoding = with_declarations(measured, curator.declared)
         found = [i for i, scale in enumerate(encoding.scales) if scale.span]
         if lacking := describe_lacking_ranges(encoding.layout, found):
-            raise NoRangeError(
-                f"Noise hid the range of {lacking}, and add --resume to finish this run at no new charge."
-            )
+            raise NoRangeError(lacking)
         # Columns that only now have bounds are scaled by those.
         columns = zip(encoding.layout.columns, encoding.scales, strict=True)
         scales = tuple(scale if scale.span else blind(encoding.layout, column) for column, scale in columns)
