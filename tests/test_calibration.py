@@ -100,9 +100,8 @@ def found_in(real):
 def test_true_laws_are_found_and_no_false_ones(seeded_noise):
     found = found_in(episodes(3000, 0))
     assert found.times.values == tuple(YEARS)
-    text = "\n".join(found.rules).replace("`", "")
-    assert "year - born - age == 0" in text and "(visits - previous(visits)) >= 0" in text
-    assert "not (married == 1 and never == 1)" in text
+    rules = {"age == year - born", "visits >= previous(visits)", "not (married == true and never == true)"}
+    assert rules <= set(found.rules)
     fresh = episodes(3000, 5)
     assert all(parse_rule(rule, fresh.layout).holds(episode_rows(fresh)).all() for rule in found.rules)
 

@@ -1,6 +1,6 @@
 """A bounded sample of a data set's rows, each beside the row after it, for statistics and searches."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -138,14 +138,25 @@ class Frame:
                 result[last, i] = data.next_observations[self.rows[last], self.variables[i].place]
         return result
 
-    def named(self, with_previous: bool = False) -> Rows:
-        """For rules to read. `with_previous` gives the following rows, which have these before them."""
-        labels = {variable.name: variable.values for variable in self.variables if variable.is_category}
-        names = [variable.name for variable in self.variables]
-        rows = Rows(len(self), dict(zip(names, self.values.T, strict=True)), labels)
-        if with_previous:
-            return Rows(len(self), dict(zip(names, self.following.T, strict=True)), labels, previous=rows)
-        return rows
+    @cached_property
+    def is_followed(self) -> np.ndarray:
+        return ~np.isnan(self.following).all(1)
+
+    @cached_property
+    def named(self) -> Rows:
+        """For a rule to read."""
+        return self._named(self.values)
+
+    @cached_property
+    def named_following(self) -> Rows:
+        """For a rule on the row before to read: the following rows, which have these before them."""
+        return replace(self._named(self.following), previous=self.named, first=~self.is_followed)
+
+    def _named(self, values: np.ndarray) -> Rows:
+        if self.data.observations.dtype == np.float32:
+            values = _seven_digits(values)
+        columns = {variable.name: column for variable, column in zip(self.variables, values.T, strict=True)}
+        return Rows(len(self), columns, {v.name: v.values for v in self.variables if v.is_category})
 
     def ahead(self, lag: int) -> np.ndarray:
         result = self.take(np.minimum(self.rows + lag, self.data.steps - 1))
@@ -172,6 +183,12 @@ class Frame:
         if self.variables[0].date:
             return np.rint(times * DAY) / DAY
         return times.round(13 - int(np.log10(abs(times).max() + 1)))
+
+
+def _seven_digits(values: np.ndarray) -> np.ndarray:
+    """Without the error that makes 0.1 in float32 differ from the 0.1 of a rule. Whole digits all stay."""
+    scale = 10.0 ** np.clip(6 - np.floor(np.log10(np.where(abs(values) > 0, abs(values), 1))), 0, 60)
+    return np.rint(values * scale) / scale
 
 
 def frames(real: Episodes, *others: Episodes, whole_episodes: bool, own_times: bool = False) -> list[Frame]:

@@ -4,9 +4,10 @@ syntax, scope   text becomes a tree, whose names and kinds are checked
 evaluation      a tree's value in many rows at once
 rule, declared  a rule for a layout; the rules that a schema declares
 conflicts       proves that no row can meet some rules
+propose/        suggests rules that some rows keep
 """
 
-from privorl.rules.declared import checked_schema, declared_rules, derived_columns, parse_rule
+from privorl.rules.declared import checked_schema, declared_rules, derived_columns, layout_scope, parse_rule
 from privorl.rules.evaluation import evaluate
 from privorl.rules.rule import Rule, breaches, first_steps_meet
 from privorl.rules.scope import Scope, variable
@@ -23,6 +24,7 @@ __all__ = [
     "derived_columns",
     "evaluate",
     "first_steps_meet",
+    "layout_scope",
     "parse_rule",
     "quote",
     "variable",
