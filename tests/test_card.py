@@ -215,6 +215,8 @@ def test_the_card_opens_with_what_is_promised_and_ends_with_scripts_and_tables()
         "at most",
         "### Not covered",
         "## Files",
+        "too narrow",
+        "### Mechanisms",
         "```python",
         "| Order |",
     ]

@@ -36,6 +36,25 @@ def test_a_folder_gets_exactly_the_files_that_were_shown(run, tmp_path):
     assert json.loads(json.dumps(result.to_dict()))["files"] == sorted(tree(run / "release"))
 
 
+@pytest.mark.parametrize(
+    ("stored", "shown"),
+    [
+        (None, "never evaluated"),
+        ('{"run_id": "r1", "verdict": ["Revenue is 43% too low.\\u001b[2J"]}', r"43% too low.\x1b[2J"),
+        ('{"run_id": "other", "verdict": ["Revenue is right."]}', "never evaluated"),
+        ('{"format": 1}', "holds no verdict"),
+        ("[", "holds no verdict"),
+    ],
+)
+def test_the_last_verdict_comes_before_the_question_and_is_not_sent(run, tmp_path, stored, shown):
+    if stored:
+        (run / "owner/evaluation.json").write_text(stored)
+    questions = []
+    publish(run, tmp_path / "out", confirm=lambda text: questions.append(text) or True)
+    assert shown in questions[0] and "\x1b" not in questions[0]
+    assert not any(b"Revenue" in content for content in tree(tmp_path / "out").values())
+
+
 @pytest.mark.parametrize("confirm", [None, lambda text: False, lambda text: "no"])
 def test_nothing_leaves_without_a_yes(run, tmp_path, confirm):
     with pytest.raises(InputError, match="Nothing was sent"):

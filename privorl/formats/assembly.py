@@ -41,7 +41,7 @@ class Raw:
     # Each episode's person. Episodes are sorted by them, unless they are `in_order` already.
     people: np.ndarray | None = None
     in_order: bool = False
-    # As in Episodes.
+    # These six become the fields of Episodes with the same meaning.
     unread_ids: dict[str, frozenset[str]] = field(default_factory=dict)
     used_options: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)

@@ -13,7 +13,7 @@ from privorl.errors import InputError
 from privorl.formats.coding import Coding
 from privorl.formats.flat.write import flat_arrays
 from privorl.formats.minari import local_store
-from privorl.formats.minari.write import check_id
+from privorl.formats.minari.write import check_id, make_namespace
 from privorl.formats.saving import FLAT_SUFFIXES, save
 from privorl.runtime.quiet import import_d3rlpy, silenced
 
@@ -61,7 +61,6 @@ def _to_minari(
     episodes: plain.Episodes, folder: Path | str | None, dataset_id: str | None
 ) -> "minari.MinariDataset":
     import minari
-    from minari.namespace import create_namespace, list_local_namespaces
 
     if dataset_id is not None:
         check_id(dataset_id)
@@ -70,9 +69,8 @@ def _to_minari(
             raise InputError(
                 "A Minari data set lives on disk. Pass a folder, or a dataset_id for Minari's local store."
             )
-        folder, namespace = local_store() / dataset_id, dataset_id.rpartition("/")[0]
-        if namespace and namespace not in list_local_namespaces():
-            create_namespace(namespace)
+        folder = local_store() / dataset_id
+        make_namespace(dataset_id)
     if Path(folder).suffix.lower() in FLAT_SUFFIXES:
         raise InputError(f"{folder}: a Minari data set is a folder. Choose a name without that suffix.")
     return minari.MinariDataset(save(episodes, folder, dataset_id=dataset_id) / "data")

@@ -1,5 +1,6 @@
 """Brings together the rows that share an id."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -24,8 +25,13 @@ def changes(*ids: np.ndarray) -> np.ndarray:
     return np.append(np.any([each[1:] != each[:-1] for each in ids], 0), True)
 
 
+def sort_rows(ids: Sequence[np.ndarray], time: np.ndarray | None = None) -> np.ndarray:
+    """The order by each of the ids in turn and then by time. Rows that tie keep their order."""
+    return np.lexsort([*([] if time is None else [time]), *map(_codes, reversed(ids))])
+
+
 def group(ids: list[np.ndarray], time: np.ndarray | None = None) -> np.ndarray | None:
-    """The order by each of the ids in turn and then by time, or None if the rows are grouped already."""
+    """As `sort_rows`, or None if rows with the same ids lie together already, in order of time."""
     for depth in range(1, len(ids) + 1):
         last = changes(*ids[:depth])
         if len(np.unique(np.rec.fromarrays([_codes(each[last]) for each in ids[:depth]]))) < last.sum():
@@ -33,24 +39,25 @@ def group(ids: list[np.ndarray], time: np.ndarray | None = None) -> np.ndarray |
     else:
         if time is None or (last[:-1] | (time[1:] >= time[:-1])).all():
             return None
-    return np.lexsort([*([] if time is None else [time]), *map(_codes, reversed(ids))])
+    return sort_rows(ids, time)
 
 
 def with_people(episodes: Episodes, ids: np.ndarray, in_order: bool = False) -> Episodes:
     """`ids` has each episode's person. With `in_order`, a person's episodes lie together already."""
     if not in_order and (ids[1:] < ids[:-1]).any():
-        order = np.argsort(ids, kind="stable")
+        order = sort_rows([ids])
         episodes, ids = replace(episodes, people=None).select(order), ids[order]
     first = np.roll(changes(ids), 1)
     return replace(episodes, people=np.cumsum(first) - 1, person_ids=id_texts(ids[first]))
 
 
 def _codes(ids: np.ndarray) -> np.ndarray:
-    return np.unique(ids, return_inverse=True)[1]
+    """Whole numbers in the order of the ids."""
+    return ids if ids.dtype.kind in "iu" else np.unique(ids, return_inverse=True)[1]
 
 
 def refuse_repeats(ids: np.ndarray, time: np.ndarray, last: np.ndarray, place: str, name: str) -> None:
-    """For rows in order."""
+    """The rows are sorted already, and `last` marks each episode's last one."""
     if (twice := np.flatnonzero(~last[:-1] & (time[1:] == time[:-1]))).size:
         raise InputError(
             f'{place}: episode {ids[twice[0]]} has two rows whose "{name}" is {time[twice[0]]}, so a '

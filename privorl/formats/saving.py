@@ -1,6 +1,5 @@
 """Writes a whole data set: completely or not at all, and never over an existing one."""
 
-import os
 import re
 from pathlib import Path
 
@@ -11,7 +10,7 @@ from privorl.errors import InputError
 from privorl.formats import record
 from privorl.formats.flat.write import write_flat
 from privorl.formats.minari.write import MinariWriter
-from privorl.runtime.files import creating
+from privorl.runtime.files import creating, refuse_existing
 
 FLAT_SUFFIXES = (".hdf5", ".h5", ".npz")
 _TABLE_SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
@@ -20,8 +19,7 @@ CHUNK_STEPS = 1 << 18
 
 
 def check_target(out: Path) -> None:
-    if os.path.lexists(out):
-        raise InputError(f"{out} already exists. Choose another place, or remove it first.")
+    refuse_existing(out)
     if out.suffix.lower() in _TABLE_SUFFIXES:
         raise InputError(f"{out}: arrays are not saved as a table. Name a folder, or a .hdf5 or .npz file.")
 

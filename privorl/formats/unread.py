@@ -94,7 +94,11 @@ def _suits_ids(values: np.ndarray) -> bool:
 
 
 def could_be_ids(values: np.ndarray, last: np.ndarray, few: float) -> bool:
-    """For a value on each row. `few` is FEW_LEVELS, or infinite if the ends are sure, or 0 if in doubt."""
+    """Whether an array with a value on each row could name people. `last` marks each episode's last row.
+
+    One that changes within episodes is taken for a measurement if it has at most `few` levels. That is
+    infinite where the episodes are certain, and 0 where they are in doubt.
+    """
     changed, episode = changes(values), np.cumsum(last) - last
     varying, longer = (len(np.unique(episode[rows])) for rows in (changed & ~last, ~last))
     if varying <= SLIPS * longer:

@@ -49,6 +49,7 @@ def render_card(label: Label, layout: Layout, times: dictionary.Times = dictiona
         matches=match.worst_first(label.match),
         close=match.CLOSE,
         fair=match.FAIR,
+        nouns=NOUNS,
         noun=NOUNS[label.unit],
         table=TABLE if layout.table is not None else None,
         discrete=len(layout.actions) == 1 and layout.actions[0].kind == "category",

@@ -8,6 +8,11 @@ from privorl.privacy.plan import Plan
 OTHER_RUNS = "Other runs on the same people. Each has its own ε and δ, and they add up."
 PART_OF_PERSON = "one step, k steps or whole episodes of a person whose other data the attacker knows"
 PART_OF_EPISODE = "one step or k steps of an episode whose other steps the attacker knows"
+# By format, with its units. Format 1 counted too few: a change to each of two transitions is four.
+OBSERVATION = {
+    1: ("one observation, which is in two transitions: as s and as s′", 2),
+    2: ("the value of one observation, which changes two transitions: as s and as s′", 4),
+}
 
 # Format 2, and later labels of a model that is as old.
 MECHANISMS = {
@@ -38,8 +43,6 @@ TREATED_AS_PUBLIC = (
     "The settings of the run.",
     "The public data used in pre-training, if any. The model may reproduce it.",
 )
-# Too few: a change to each of two transitions is four units.
-OBSERVATION = ("one observation, which is in two transitions: as s and as s′", 2)
 FIRST_MECHANISMS = {
     "count": "A noisy count of the units (OpenDP). It sets the sampling rate and the default output size.",
     "categories": "The choice of category values that the owner did not list (OpenDP). Rare ones drop out.",

@@ -19,6 +19,14 @@ LARGEST_PROFILE_EPSILON = 100
 USELESS_RATE = 0.99
 # The chance that is cut off from a privacy profile, or lost to rounding.
 PROFILE_ERROR = 1e-7
+TWO_VERSIONS = (
+    "which of two versions of {} was used, such as with or without one step. That is one {} removed and one "
+    "added, so the bound is weaker"
+)
+OBSERVATION = (
+    "the value of one observation. It ends one transition and starts the next, so changing it removes two "
+    "transitions and adds two"
+)
 
 
 class Claim(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
@@ -114,14 +122,14 @@ def groups(
         twice = "a person who is at two sites" if unit == "person" else "one unit that two sites both hold"
         return [*groups(unit, steps_per_episode, label_format), (twice, 2)]
     if unit == "person":
-        versions = "which of two versions of a person's record was used, such as with or without one step"
+        versions = TWO_VERSIONS.format("a person's record", "record")
         return [
             ("one person, with all their episodes and steps", 1),
             (versions if label_format > 2 else earlier.PART_OF_PERSON, 2),
             ("10 people", 10),
         ]
     if unit == "trajectory":
-        versions = "which of two versions of an episode was used, such as with or without one step"
+        versions = TWO_VERSIONS.format("an episode", "episode")
         return [
             ("one episode, with all its steps", 1),
             (versions if label_format > 2 else earlier.PART_OF_EPISODE, 2),
@@ -129,10 +137,9 @@ def groups(
             ("a person with 10 episodes", 10),
             ("a person with any number of episodes", None),
         ]
-    observation = ("the value of one observation, which changes two transitions: as s and as s′", 4)
     result: list[tuple[str, int | None]] = [
         ("one step (a transition)", 1),
-        earlier.OBSERVATION if label_format == 1 else observation,
+        earlier.OBSERVATION.get(label_format, (OBSERVATION, 4)),
         ("10 steps", 10),
     ]
     if steps_per_episode is not None:

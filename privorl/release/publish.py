@@ -13,6 +13,8 @@ from typing import Any, Protocol
 from tqdm import tqdm
 
 from privorl.errors import InputError, PrivorlError
+from privorl.formats.minari import local_store
+from privorl.formats.minari.write import check_id, make_namespace
 from privorl.release.card import render_card
 from privorl.release.contents import METADATA
 from privorl.release.earlier import on_guarantee
@@ -65,17 +67,23 @@ class Folder:
     def receive(self) -> Iterator[Path]:
         with new_folder(self.path) as folder:
             yield folder
-            if namespace := (self.dataset_id or "").rpartition("/")[0]:
-                from minari.namespace import create_namespace, list_local_namespaces
-
-                if namespace not in list_local_namespaces():
-                    create_namespace(namespace)
+            if self.dataset_id:
+                make_namespace(self.dataset_id)
 
 
 def send(
-    verified: Verification, spent: Spent, to: Path | str, *, yes: bool, confirm: Callable[[str], bool] | None
+    verified: Verification,
+    spent: Spent,
+    verdict: list[str],
+    to: Path | str,
+    *,
+    yes: bool,
+    confirm: Callable[[str], bool] | None,
 ) -> Publication:
-    """The copy's label and card state `spent`. The release itself stays as it is."""
+    """The copy's label and card state `spent`. The release itself stays as it is.
+
+    The `verdict` is not private. It is only shown to the owner, with the question.
+    """
     assert verified.label is not None and verified.model is not None
     release, label = verified.release, with_total(verified.label, spent)
     target = _target(to, label)
@@ -91,7 +99,7 @@ def send(
     copied = sorted(hashes.keys() - rewritten.keys())
     sizes = {name: (release / name).stat().st_size for name in copied}
     sizes |= {name: len(content) for name, content in rewritten.items()}
-    question = _describe(label, spent, sizes, target)
+    question = _describe(label, spent, verdict, sizes, target)
     if yes:
         say(question)
     elif confirm is None:
@@ -142,24 +150,12 @@ def _target(to: Path | str, label: Label) -> Target:
 
 
 def _minari_store(dataset_id: str, label: Label) -> Folder:
-    from minari.dataset.minari_dataset import parse_dataset_id
-
-    from privorl.formats.minari import local_store
-
     if label.level == "transition":
         raise InputError(
             "Minari stores episodes, and this release holds separate transitions. Publish it to a folder or "
             "to hf://OWNER/NAME, or synthesize with --level trajectory."
         )
-    try:
-        parse_dataset_id(dataset_id)
-        well_formed = "//" not in dataset_id
-    except (ValueError, TypeError):  # the latter when the version is missing
-        well_formed = False
-    if not well_formed:
-        raise InputError(
-            f'"{printable(dataset_id)}" is not a Minari id. Write it like clinic/sepsis-v0, with no dots.'
-        )
+    check_id(dataset_id)
     # Minari takes any folder that has a data/ in it for a data set, and then fails to list the whole store.
     for parent in Path(dataset_id).parents[:-1]:
         if parent.name == "data" or (local_store() / parent / "data").exists():
@@ -167,7 +163,7 @@ def _minari_store(dataset_id: str, label: Label) -> Folder:
     return Folder(local_store() / dataset_id, dataset_id)
 
 
-def _describe(label: Label, spent: Spent, sizes: dict[str, int], target: Target) -> str:
+def _describe(label: Label, spent: Spent, verdict: list[str], sizes: dict[str, int], target: Target) -> str:
     lines = [summary(spent, label.sites)]
     lines += [f"This run's release verifies, at {label.terms} for one {NOUNS[label.unit]}."]
     if label.where is not None:
@@ -175,7 +171,7 @@ def _describe(label: Label, spent: Spent, sizes: dict[str, int], target: Target)
     for warning in label.warnings:
         words = printable(warning)
         lines.append(f"Warning on the guarantee: {words}" if on_guarantee(warning) else quality_note(words))
-    lines += map(printable, poor_matches(label.match))
+    lines += map(printable, [*poor_matches(label.match), *verdict])
     lines += [f"These files will go to {target.location}:"]
     lines += [f"  {name:<24}{tqdm.format_sizeof(size, 'B'):>10}" for name, size in sorted(sizes.items())]
     return "\n".join(filter(None, [*lines, target.remark]))

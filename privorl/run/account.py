@@ -18,7 +18,7 @@ from privorl.privacy import renyi
 from privorl.privacy.plan import Fixed, Unit
 
 UNITS: tuple[Unit, ...] = ("transition", "trajectory", "person")  # each contains the one before
-# Of a Rényi ledger's δ, the share for the fixed steps' own. The rest turns the divergence into ε.
+# The share of a Rényi ledger's limit on δ that runs' fixed steps may use. The rest turns divergence into ε.
 FIXED_SHARE = 0.25
 LARGEST_ORDER = 256
 
@@ -42,7 +42,7 @@ def room(epsilon: float, delta: float, order: int) -> float:
 
 
 def best_order(epsilon: float, delta: float) -> int:
-    """The one that admits the most Gaussian mechanisms."""
+    """The Rényi order that admits the most Gaussian mechanisms."""
     return max(range(2, LARGEST_ORDER + 1), key=lambda order: room(epsilon, delta, order) / order)
 
 
@@ -84,7 +84,7 @@ class Account:
     limits: Limits
     history: tuple[Limits, ...]
     charges: tuple[Charge, ...]
-    # Of a Rényi ledger.
+    # The order at which a Rényi ledger adds up divergences. None for a ledger that adds up ε.
     order: int | None = None
     # For each run, what identifies its data beside its source.
     aliases: Mapping[str, set[str]] = field(default_factory=dict, repr=False)

@@ -110,7 +110,8 @@ def continue_given(
             for first in range(0, total, each):
                 chosen, numbers = np.divmod(np.arange(first, min(first + each, total)), size)
                 real = data.select(chosen)
-                # From a seed's stream, one person could work out how many draws another's steps took.
+                # Not seeded by default: a person who guessed the seed could tell from their own steps
+                # how many random numbers the others' episodes had used.
                 random = (
                     SecureStream(device) if seed is None else Seeded(seed, 2, first // each, device=device)
                 )

@@ -61,8 +61,11 @@ def _whole_if(column: Column, values: np.ndarray) -> Column:
 
 
 def with_given(given: Episodes, drawn: Episodes, going: np.ndarray) -> Episodes:
-    """`drawn` continues the model's reading of the `going` episodes. This has the given values themselves."""
-    # Nothing is taken for the others, so any drawn episode may stand in.
+    """The given episodes, unchanged, each with the steps that were drawn after it.
+
+    `drawn` has an episode for each one that is `going`, and starts with the model's view of the given steps.
+    """
+    # An episode that is not going takes no drawn step, so any drawn episode can fill its place.
     drawn = drawn.select(np.maximum(np.cumsum(going) - 1, 0))
     layout, lengths = given.layout, np.maximum(drawn.lengths * going, given.lengths)
     result = _spliced(given, drawn, lengths)

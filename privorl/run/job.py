@@ -118,7 +118,7 @@ def prepare(
     layout = with_values_of(public_layout(episodes.layout), parts) if among_sites else episodes.layout
     parts = [part.recode(layout) for part in parts]
     if len(earlier) == len(sources) > 0 and "public_rewards" not in settings.chosen:
-        # An earlier release is of the same task.
+        # An earlier release is of the same task, so its rewards are worth learning too.
         settings = settings.model_copy(update={"public_rewards": True})
     check_categories(episodes.layout)
     as_read, episodes = episodes, replace(episodes, layout=with_bounds(episodes.layout, bounds))

@@ -8,13 +8,14 @@ from privorl.data.episodes import Episodes
 from privorl.errors import InputError
 
 LONGEST_RUN = 128
-# Where this share of a set's pieces occur once each, two pieces together identify a record.
+# Runs of steps are hashed in two halves. If this share of the halves occur only once, a whole run that two
+# data sets share is no coincidence.
 DISTINCT = 0.98
 _MIX = np.uint64(0x9E3779B97F4A7C15)
 
 
 def refuse_overlap(sensitive: Episodes, public: Episodes, name: str) -> None:
-    """Both have the same layout.
+    """The two data sets must have the same layout.
 
     This compares exact values, so it cannot find a copy that was altered, nor a few short episodes in data
     so coarse that such episodes agree by chance.
@@ -118,7 +119,8 @@ def _shares_a_record(ours: _Runs, theirs: _Runs) -> bool:
         counts = (np.unique(half, return_counts=True)[1] for half in (runs.first, runs.second))
         return all(np.mean(count == 1) >= DISTINCT and len(count) > 1 for count in counts)
 
-    # Either set may hold its records several times over, and a small set is distinct by uniforms.
+    # One set may repeat its own records, so either may show that halves are rare. But a small public set
+    # shows nothing, since it has few repeats by chance alone.
     if not distinct(ours) and not (len(theirs.rows) >= min(len(ours.rows), 1000) and distinct(theirs)):
         return False
     first, second, whole = (

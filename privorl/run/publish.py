@@ -41,7 +41,21 @@ def publish(
         spent = max(label.spent, spent, key=lambda s: (s.epsilon, s.runs, s.runs_without_privacy, s.complete))
     if not spent.complete:
         say(f"The ledger of run {label.run_id!r} was not found. If you have it, pass --ledger FILE.")
-    return send(result, spent, to, yes=yes, confirm=confirm)
+    return send(result, spent, _last_verdict(release, label), to, yes=yes, confirm=confirm)
+
+
+def _last_verdict(release: Path, label: Label) -> list[str]:
+    """What `evaluate` said, so that nobody publishes a poor release for having forgotten it."""
+    path = resolved(release).parent / "owner" / "evaluation.json"
+    remedy = "`privorl evaluate` compares it with the real data."
+    try:
+        stored = json.loads(path.read_bytes()) if path.exists() else None
+        if stored is None or stored.get("run_id", label.run_id) != label.run_id:
+            return [f"This run was never evaluated here. {remedy}"]
+        sentences = [f"  {sentence}" for sentence in stored["verdict"]]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return [f"{path} holds no verdict: it is damaged, or from privorl 0.1. {remedy}"]
+    return ["The last evaluation said (this is not private, and is not sent):", *sentences]
 
 
 def _total(label: Label, recorded: str | None, given: Path | str | None) -> Spent:

@@ -35,9 +35,9 @@ MOST_EXPOSED = 0.1
 MARGIN = 1.5
 # A range that is this many times as wide as all the real values counts as not found.
 TOO_WIDE = 10
-# So does a constant 0, if this share of the units has other values.
+# A column that would be released as a constant 0 is not found either, if this share of the units differs.
 NOT_RARE = 0.1
-# A column with values in so many units, in deviations of one sum's noise, needs no rehearsal.
+# A column needs no rehearsal if the units that fill it number this many times the deviation of a sum's noise.
 PLAINLY_ENOUGH = 500
 NOT_CHARGED = "Nothing was charged."
 

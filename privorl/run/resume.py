@@ -37,7 +37,7 @@ class Request(BaseModel, frozen=True):
     run_id: str
     seed: int
     terms: dict[str, Any]
-    # Of the checkpoints, when the run began.
+    # The format that checkpoints had when the run began.
     checkpoint_format: int = 1
 
     @property
@@ -126,7 +126,7 @@ def take_amendments(run: Run, source: Source, job: Job, reread: Reread) -> None:
             f"The data or its schema has changed since {run.path} began. A resumed run may correct rules, "
             "and add bounds or --env. Restore the rest, or start a new run."
         )
-    # They were drawn under the old declarations. Drawing them again costs no budget.
+    # Stored samples were drawn under the old declarations. Drawing them again costs no budget.
     for path in run.checkpoints.glob("samples-*"):
         path.unlink()
     record(run, source)

@@ -42,7 +42,7 @@ def load_tensors(path: Path) -> Tensors:
 
 
 def _tensors_digest(tensors: Tensors) -> str:
-    """Of the values, so that it outlives a change in how safetensors lays a file out."""
+    """A checksum of the values, so that it outlives a change in how safetensors lays a file out."""
     arrays = ((name, tensors[name].numpy()) for name in sorted(tensors))
     return digest([(n, a.dtype.name, a.shape, hashlib.sha256(a.tobytes()).hexdigest()) for n, a in arrays])
 
@@ -109,11 +109,11 @@ class Checkpoints:
         return any(self._existing(name + suffix) for suffix in (".safetensors", ".json"))
 
     def names(self) -> list[str]:
-        """Of the files of tensors."""
+        """The names under which tensors are stored."""
         return sorted(path.stem for path in self.folder.glob("*.safetensors")) if self.folder else []
 
     def digest(self, names: Iterable[str]) -> str:
-        """Of what is stored under those of these names that hold tensors."""
+        """One checksum for all the tensors that are stored under these names."""
         paths = (self._existing(f"{name}.safetensors") for name in sorted(names))
         return digest([metadata(path)["sha256"] for path in paths if path])
 

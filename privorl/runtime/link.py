@@ -87,8 +87,8 @@ def connect(backend: str) -> Iterator[Link]:
     with contextlib.ExitStack() as opened:
         try:
             if not dist.is_initialized():
-                # Imported later, as torch.optim does, its default arguments would keep the group's threads
-                # alive, and those can abort the process as Python exits.
+                # torch.optim imports this later on. Its default arguments would then hold on to the group,
+                # whose threads can abort the process as Python exits. So it is imported first.
                 importlib.import_module("torch.distributed.nn")
                 dist.init_process_group(backend, timeout=TIMEOUT)
                 opened.callback(dist.destroy_process_group)

@@ -19,7 +19,7 @@ M = TypeVar("M", bound=BaseModel)
 
 
 def metadata(path: Path) -> dict[str, str]:
-    """Of a file of tensors. safe_open would give it too, but takes no path that is not UTF-8."""
+    """The header of a file of tensors. safetensors' own safe_open takes no path that is not UTF-8."""
     with reading(path), path.open("rb") as file:
         size = min(int.from_bytes(file.read(8), "little"), path.stat().st_size)
         return dict(json.loads(file.read(size))["__metadata__"])

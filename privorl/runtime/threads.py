@@ -30,7 +30,10 @@ def sleeping_threads() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _idle_team(gomp: ctypes.CDLL) -> Iterator[None]:
-    """GNU's runtime has no such call. It spins only while it has no more threads than CPUs, idle or not."""
+    """GNU's OpenMP cannot be told to sleep once it is loaded.
+
+    It stops spinning if it has more threads than CPUs, so this parks an idle team of that many.
+    """
     done = threading.Event()
 
     def park() -> None:

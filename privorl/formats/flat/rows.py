@@ -49,7 +49,7 @@ class Rows:
             role: {label: archive.variants(leaf) for label, leaf in keys.parts[role].items()}
             for role in ("observations", "actions")
         }
-        # These and the arrays above move together.
+        # These have a value for each row, and are reordered with the arrays above.
         self.marks, self.marker = read_marks(archive, roles, steps)
         if name := roles.get("rewards"):
             self.marks["rewards"] = archive.read(name).reshape(steps)
@@ -125,7 +125,7 @@ class Rows:
         return {name: unread.extremes(array) for name, array in found.items()}
 
     def _unfilled(self) -> str | None:
-        """A doubt, since replay buffers are saved at their full size."""
+        """Replay buffers are saved at their full size, so rows of zeros at the end may be no steps."""
         options, arrays = self.options, (array for each in self._arrays() for array in each.values())
         if self.ours or options.ends or not doubts.is_unfilled(arrays, self.steps):
             return None
@@ -133,7 +133,7 @@ class Rows:
             f"{self.place} ends in rows of zeros, as a buffer does that was not full. "
             "Save only the filled rows, or pass --ends flags if these are real steps."
         )
-        # They would be most of what a model learns, whatever the unit.
+        # Such rows could be most of what a model learns, so a run refuses them at either level.
         if options.level:
             raise InputError(doubt)
         return doubt
@@ -171,7 +171,7 @@ class Rows:
         options = self.options
         if follows is None or options.finals:
             return self.ours or options.finals != "unknown"
-        # Where the ends are in doubt, they come first.
+        # If the ends are in doubt too, the owner is asked about those first.
         if doubts.is_shifted(follows, cut.last) and (not cut.doubt or options.level == "transition"):
             name = self.keys.roles["next_observations"]
             raise InputError(

@@ -17,6 +17,7 @@ from privorl.formats.coding import Coding
 from privorl.formats.hdf5_output import Hdf5Writer
 from privorl.formats.minari import MAIN_FILE, METADATA_FILE, hdf5_name
 from privorl.formats.spaces import leaves, split
+from privorl.text import show
 
 
 def check_id(dataset_id: str) -> None:
@@ -24,10 +25,21 @@ def check_id(dataset_id: str) -> None:
 
     try:
         parse_dataset_id(dataset_id)
-    except (ValueError, TypeError) as error:
+        well_formed = "//" not in dataset_id
+    except (ValueError, TypeError):  # the latter when the version is missing
+        well_formed = False
+    if not well_formed:
         raise InputError(
-            f'"{dataset_id}" is not a Minari id. Write it as namespace/name-v0, with no dots.'
-        ) from error
+            f"{show(dataset_id)} is not a Minari id. Write it like clinic/sepsis-v0, with no dots."
+        )
+
+
+def make_namespace(dataset_id: str) -> None:
+    """In Minari's local store, unless it is there or the id has none."""
+    from minari.namespace import create_namespace, list_local_namespaces
+
+    if (namespace := dataset_id.rpartition("/")[0]) and namespace not in list_local_namespaces():
+        create_namespace(namespace)
 
 
 class MinariWriter(Hdf5Writer):

@@ -6,6 +6,7 @@ import numpy as np
 
 from privorl.data import limits
 from privorl.data.schema import Schema
+from privorl.formats.grouping import changes, sort_rows
 from privorl.formats.table.grid import Grid
 from privorl.formats.table.labels import read_flags
 from privorl.formats.table.text import count
@@ -38,8 +39,8 @@ def arrange(
     if episode is None:
         episode, ambiguity = _without_ids(grid, schema, list(flags.values()))
 
-    rows = np.lexsort((episode, person) if time is None else (time, episode, person))
-    same = (np.diff(person[rows]) == 0) & (np.diff(episode[rows]) == 0)
+    rows = sort_rows([person, episode], time)
+    same = ~changes(person[rows], episode[rows])[:-1]
     starts = np.flatnonzero(np.concatenate([[True], ~same]))
     lengths = np.diff(starts, append=len(rows))
     if time is not None:
