@@ -15,10 +15,10 @@ from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
 from privorl.release.model import ModelCard
 from privorl.rules import breaches, parse_rule
-from privorl.sampling.exchange import exchange
+from privorl.rules.mend.draft import Draft, RowFormat
+from privorl.rules.mend.exchange import exchange
 from privorl.sampling.output import sample
 from privorl.sampling.pilot import draw_pilot
-from privorl.sampling.rows import Draft, RowFormat
 
 
 def change(frame, name):
@@ -146,7 +146,7 @@ def test_an_exchange_keeps_each_change_of_category_and_breaks_no_rule():
     rows[::50, 3], free = np.nan, np.tile(~form.static, (2000, 1))
     draft, broken = Draft(rows.copy(), before, free * 1.0, free), breaches(rules, form.named(rows)).T
     earlier = broken.copy()
-    changed = exchange(draft, rules, broken, free, form, Seeded(0))
+    changed = exchange(draft, rules, broken, free, form, rng.random)
     np.testing.assert_array_equal(broken, breaches(rules, form.named(draft.rows)).T)
     assert not (broken & ~earlier).any() and broken[:, 0].sum() < earlier[:, 0].sum() / 10
     np.testing.assert_array_equal(draft.rows[~changed], rows[~changed])

@@ -14,6 +14,9 @@ import numpy as np
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Layout, Value
 
+# How a step ends. These are also the classes of the first variable that the model draws in a step.
+CONTINUES, TERMINATES, TRUNCATES = range(3)
+
 
 @dataclass(frozen=True)
 class Rows:

@@ -9,11 +9,12 @@ import torch
 
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column
+from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.method.mechanism import Context, Mechanism, Problem, Workload
 from privorl.method.pilot import pilot_rows, stored
 from privorl.method.significance import beyond_noise, threshold
 from privorl.model.codec import UNKNOWN, Codec
-from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES, ConditionalModel
+from privorl.model.conditional import ConditionalModel
 from privorl.model.generator import Featurizer, Generator
 from privorl.privacy.curator import Curator
 from privorl.privacy.sums import Histogram, Histograms, Noisy

@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 
 from privorl.data.episodes import Episodes
+from privorl.data.rows import TERMINATES
 from privorl.method.curiosity import Curiosity, concatenate_batches
 from privorl.method.mechanism import Context
-from privorl.model.conditional import TERMINATES
 from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Batch, Generator
 from privorl.model.optimiser import Optimiser

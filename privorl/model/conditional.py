@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn.functional import hardswish, linear
 
 from privorl.config import DENOISERS, Config
+from privorl.data.rows import TRUNCATES
 from privorl.model import edm
 from privorl.model.codec import UNKNOWN, constant, one_hot
 from privorl.model.mlp import FoldedMlp, MlpDenoiser
@@ -28,8 +29,6 @@ from privorl.model.networks import (
 )
 from privorl.model.random import Random
 
-# The classes of a step's first variable.
-CONTINUES, TERMINATES, TRUNCATES = range(3)
 HEAD_WIDTH = 64
 CLASS_WEIGHT = 1.5
 HUBER = 2.0

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes
+from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.data.windows import Windows, episode_of, windows
 from privorl.model.codec import UNKNOWN, to_device
-from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES, Examples
+from privorl.model.conditional import Examples
 from privorl.model.generator import FIXED_POINT, Batch, Featurizer, History
 from privorl.model.random import Random, below
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from privorl.config import Config
+from privorl.data.rows import CONTINUES
 from privorl.model.codec import UNKNOWN, Codec, constant, one_hot
-from privorl.model.conditional import CONTINUES, ConditionalModel, Examples, PickEnd
+from privorl.model.conditional import ConditionalModel, Examples, PickEnd
 from privorl.model.encoding import Encoding
 from privorl.model.networks import FourierFeatures
 from privorl.model.random import Random

@@ -5,6 +5,7 @@ evaluation      a tree's value in many rows at once
 rule, declared  a rule for a layout; the rules that a schema declares
 conflicts       proves that no row can meet some rules
 propose/        suggests rules that some rows keep
+mend/           makes drawn rows keep them
 """
 
 from privorl.rules.declared import checked_schema, declared_rules, derived_columns, layout_scope, parse_rule

@@ -8,7 +8,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 from privorl.data.episodes import Episodes
-from privorl.model.conditional import CONTINUES
+from privorl.data.rows import CONTINUES
 from privorl.model.critic import Critic
 from privorl.model.generator import Generator
 from privorl.model.random import Random

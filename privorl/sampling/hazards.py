@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES
+from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.model.generator import Generator
 
 MOST_NUDGE = 8.0

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from privorl.data.episodes import Episodes
-from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES
+from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.model.generator import Featurizer, History
 from privorl.sampling.drawing import Draw, as_episodes
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from privorl.model.conditional import CONTINUES
+from privorl.data.rows import CONTINUES
 from privorl.sampling.lanes import Lanes, Steps
 
 # From a position in a proposed fragment and the rows that are still valid there, to their steps.

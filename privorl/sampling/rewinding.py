@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from privorl.model.conditional import CONTINUES, TERMINATES
+from privorl.data.rows import CONTINUES, TERMINATES
 from privorl.model.critic import Critic
 from privorl.model.random import Random
 from privorl.sampling.lanes import Lanes, Steps

@@ -4,12 +4,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.model.conditional import CONTINUES, TERMINATES
+from privorl.data.rows import CONTINUES, TERMINATES
+from privorl.rules.mend.draft import FIXED, Draft
 from privorl.sampling.constraints import REDRAWS, Constraints
 from privorl.sampling.hazards import hazards
 from privorl.sampling.lanes import Lanes, Steps
 from privorl.sampling.loop import Check
-from privorl.sampling.rows import Draft
 
 # How often an episode is rewound for a declared rule, before it is made to end instead.
 MOST_FAILURES = 3
@@ -51,8 +51,8 @@ class RuleCheck(Check):
         if failed.any():
             self._retreat(lanes, batch[failed], time[failed] + lanes.tensor(verdict.stuck[failed]))
 
-        state, action, reward, _, ends = form.unpack(verdict.rows, time.device)
-        after, _, _, later, _ = form.unpack(verdict.following, time.device)
+        state, action, reward, _, ends = constraints.unpack(verdict.rows)
+        after, _, _, later, _ = constraints.unpack(verdict.following)
         kept = lanes.tensor(~again & ~failed)
         lanes.states[time[kept], batch[kept]] = state[kept]
         self.clock[time[kept] + 1, batch[kept]] = later[kept]
@@ -61,18 +61,18 @@ class RuleCheck(Check):
         return Steps(batch, action, reward, after, ends, rows)[kept]
 
     def _draft(self, lanes: Lanes, steps: Steps) -> Draft:
-        form, batch, time = self.form, steps.lanes, lanes.time[steps.lanes]
-        rows = form.pack(lanes.state(batch), steps.action, steps.reward, self.clock[time, batch], steps.ends)
+        pack, batch, time = self.constraints.pack, steps.lanes, lanes.time[steps.lanes]
+        rows = pack(lanes.state(batch), steps.action, steps.reward, self.clock[time, batch], steps.ends)
         done = (lanes.actions[time, batch], lanes.rewards[time, batch])
-        before = form.pack(lanes.states[time - 1, batch], *done, self.clock[time - 1, batch], 0 * steps.ends)
+        before = pack(lanes.states[time - 1, batch], *done, self.clock[time - 1, batch], 0 * steps.ends)
         first = (time == 0).cpu().numpy()
         before[first] = np.nan
         endings = self.endings[time]
         endings[:, CONTINUES] &= time < lanes.limit[batch]
         # A real person's values are never changed.
         costs, given = self.constraints.row_costs(first), lanes.given[batch]
-        costs[((given > 0) & (time == lanes.floor[batch])).cpu().numpy(), form.state] = np.inf
-        costs[(time < given).cpu().numpy()] = np.inf
+        costs[((given > 0) & (time == lanes.floor[batch])).cpu().numpy(), self.form.state] = FIXED
+        costs[(time < given).cpu().numpy()] = FIXED
         return Draft(rows, before, costs, endings.cpu().numpy())
 
     def _needed(self, lanes: Lanes, batch: Tensor) -> np.ndarray:

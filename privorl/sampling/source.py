@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from privorl.model.conditional import CONTINUES, draw
+from privorl.data.rows import CONTINUES
+from privorl.model.conditional import draw
 from privorl.model.generator import Generator
 from privorl.model.random import Random
 from privorl.sampling.drawing import Starts, decode_step

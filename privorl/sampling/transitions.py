@@ -6,14 +6,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from privorl.model.conditional import CONTINUES, TERMINATES, TRUNCATES
+from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.model.critic import Critic
 from privorl.model.encoding import Encoding
 from privorl.model.generator import Generator
 from privorl.model.random import Random
+from privorl.rules.mend.draft import Draft
 from privorl.sampling.constraints import REDRAWS, Constraints
 from privorl.sampling.drawing import Draw, Starts, as_episodes, decode_step
-from privorl.sampling.rows import Draft
 
 TRANSITION_BATCH = 4096
 STRAY_SHARE = 0.005
@@ -83,7 +83,7 @@ def _constrain(constraints: Constraints, part: list[Tensor]) -> tuple[list[Tenso
     rows, following = form.blank(len(state)), form.blank(len(state))
     pending, kept = np.arange(len(state)), np.ones(len(state), bool)
     for redraws in range(REDRAWS, -1, -1):
-        drawn = form.pack(state[pending], action, reward, time[pending], flags[pending])
+        drawn = constraints.pack(state[pending], action, reward, time[pending], flags[pending])
         endings = np.tile([False, True, True], (len(drawn), 1))
         draft = Draft(
             drawn, form.blank(len(drawn)), constraints.row_costs(np.ones(len(drawn), bool)), endings
@@ -97,6 +97,6 @@ def _constrain(constraints: Constraints, part: list[Tensor]) -> tuple[list[Tenso
         given = ends[pending]
         values, classes = model.draw_steps(state[pending], None, constraints.random, lambda *_: given)  # noqa: B023
         action, reward, after = decode_step(model, state[pending], values[:, 0], classes[:, 0])
-    *steps, _, ends = form.unpack(rows, state.device)
-    after = form.unpack(following, state.device)[0]
+    *steps, _, ends = constraints.unpack(rows)
+    after = constraints.unpack(following)[0]
     return [*steps, after, ends == TERMINATES], torch.from_numpy(kept).to(state.device)

@@ -1,50 +1,62 @@
 """Keeps the times of drawn rows on their grid. The model draws a start and gaps, and knows no grid."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
+from privorl.data.layout import Layout
+from privorl.data.rows import clock_places
 from privorl.data.times import DAY, TimeGrid
-from privorl.model.encoding import Encoding
+from privorl.rules.mend.draft import Spread
 
 
 class Clock:
-    """`declared` always holds. `grid` is the found one as far as that lies within it."""
+    """`declared` always holds. `grid` is the `found` one as far as that lies within it."""
 
-    def __init__(self, encoding: Encoding) -> None:
-        layout, found = encoding.layout, encoding.times
-        places = {column.clock: i for i, column in enumerate(layout.observations)}
-        self.start, self.gap = places["start"], places["gap"]
+    def __init__(
+        self, layout: Layout, spreads: Sequence[Spread], found: TimeGrid | None, ties: bool, longest: int
+    ) -> None:
+        """With `ties`, a gap of 0 gives two rows one time. No episode has more rows than `longest`."""
+        self.start, self.gap, self.ties = clock_places(layout)["start"], clock_places(layout)["gap"], ties
         bounds = (layout.table and layout.table.time_grid) or TimeGrid()
-        self.declared = bounds if bounds.discrete else self._ticks(bounds, encoding)
+        self.declared = bounds if bounds.discrete else self._ticks(bounds, layout, spreads)
         self.grid = (found and _within(found, bounds, self.declared)) or self.declared
         self.ends = math.isfinite(self.grid.last)
         # Where episodes use most of the grid, as in a balanced panel, a skipped point costs them a row.
-        self.dense, self.ties = False, encoding.ties
-        if self.ends and not self.ties and math.isfinite(self.grid.first):
+        self.dense = False
+        if self.ends and not ties and math.isfinite(self.grid.first):
             first, self._last = self.grid.index(np.array([self.grid.first, self.grid.last]))
-            self.dense = self._last - first < 2 * len(encoding.lengths)
+            self.dense = self._last - first < 2 * longest
 
-    def _ticks(self, bounds: TimeGrid, encoding: Encoding) -> TimeGrid:
-        """With no grid, times are whole, or have as many digits as a table shows."""
-        layout, gap, start = encoding.layout, encoding.scales[self.gap], encoding.scales[self.start]
-        largest = max(abs(start.low), abs(start.high))
-        step = 10.0 ** math.floor(math.log10(max(1e-4 * (gap.knee or gap.deviation), 1e-11 * largest, 1e-9)))
+    def _ticks(self, bounds: TimeGrid, layout: Layout, spreads: Sequence[Spread]) -> TimeGrid:
+        """With no declared grid, times are whole, or have as many digits as a table shows."""
+        gap, start = spreads[self.gap], spreads[self.start]
         if all(layout.observations[i].kind == "integer" for i in (self.start, self.gap)):
             step = 1.0
         elif layout.table and layout.table.time_type == "date":
             step = 1 / DAY
-        return _narrowed(TimeGrid(step=min(step, 1.0)), bounds) or TimeGrid(values=(bounds.first,))
+        else:
+            # Four digits of a usual gap, as far as a float can hold them beside the largest time.
+            finest = max(
+                1e-4 * (gap.knee or gap.deviation), 1e-11 * max(abs(start.low), abs(start.high)), 1e-9
+            )
+            step = min(10.0 ** math.floor(math.log10(finest)), 1.0)
+        return _narrowed(TimeGrid(step=step), bounds) or TimeGrid(values=(bounds.first,))
 
     def _latest(self, rows_after: np.ndarray | int) -> np.ndarray:
         """The latest time that leaves room for these rows."""
         return self.grid.at(np.asarray(self._last - rows_after, float))
 
     def begin(self, starts: np.ndarray, rows_after: int) -> np.ndarray:
+        """The first times of episodes that need `rows_after` further rows."""
         return self.grid.snap(np.minimum(starts, self._latest(rows_after)) if self.dense else starts)
 
     def advance(self, times: np.ndarray, gaps: np.ndarray, rows_after: np.ndarray) -> np.ndarray:
-        """Infinite past the last time. `rows_after` the next one are needed, or -1 if that is not either."""
+        """The next rows' times, which are infinite past the last time.
+
+        An episode needs `rows_after` rows after its next one. That is -1 if it may end without a next one.
+        """
         later = self.grid.advance(times, gaps)
         # A given history may lie before the grid.
         later = np.maximum(later, self.grid.first)
@@ -52,11 +64,13 @@ class Clock:
             return np.where((gaps == 0) & self.grid.allows(times), times, later)
         if not self.dense:
             return later
+        # Never before the grid's next point.
         latest = np.maximum(self._latest(rows_after), self.grid.advance(times, 0 * gaps))
         return np.where(rows_after < 0, later, np.minimum(later, latest))
 
 
 def _within(found: TimeGrid, bounds: TimeGrid, declared: TimeGrid) -> TimeGrid | None:
+    """The found grid's points that the schema allows. A declared step or list wins over a found step."""
     if found.values is not None:
         listed = np.array(found.values)
         listed = listed[bounds.allows(listed)]
@@ -72,8 +86,9 @@ def _narrowed(grid: TimeGrid, bounds: TimeGrid) -> TimeGrid | None:
         return TimeGrid(values=listed) if listed else None
     first = grid.min
     if low > grid.first:
-        index = grid.index(np.array(low))
-        first = max(low, float(grid.at(index + (not TimeGrid(min=low).within(grid.at(index))))))
+        nearest = grid.index(np.array(low))
+        too_early = not TimeGrid(min=low).within(grid.at(nearest))
+        first = max(low, float(grid.at(nearest + 1 if too_early else nearest)))
     if first is not None and first > high:
         return None
     result = grid.model_copy(update={"min": first, "max": high if math.isfinite(high) else None})
