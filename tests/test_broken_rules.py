@@ -1,6 +1,7 @@
 """Rules of the real data that synthetic rows break, and the lines to paste. All the data is seeded."""
 
 import tomllib
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -124,6 +125,22 @@ def test_a_value_out_of_range_comes_with_its_columns_line():
     assert privorl.load(synthetic, pasted(SCHEMA, broken.line)).to_dataframe().experience.min() == 0
 
 
+CLINIC = {
+    "person": "id",
+    "reward": "cost",
+    "observations": {
+        "in": {"type": "date"},
+        "left on": {"type": "date"},
+        "stay": {"type": "integer"},
+        "ward": {"type": "category"},
+        "vent": {"type": "category"},
+        "served": {},
+        "eaten": {},
+    },
+    "actions": {"dose (mg)": {}},
+}
+
+
 def clinic(seed, broken=False):
     """Dates, names that need backticks and values with quotes."""
     rng, rows = np.random.default_rng(seed), 2000
@@ -150,14 +167,32 @@ def clinic(seed, broken=False):
 
 
 def test_every_line_parses_and_is_broken_by_the_rows_that_the_report_counts():
-    observed = {"in": {"type": "date"}, "left on": {"type": "date"}, "stay": {"type": "integer"}}
-    observed |= {"ward": {"type": "category"}, "vent": {"type": "category"}, "served": {}, "eaten": {}}
-    schema = {"person": "id", "reward": "cost", "observations": observed, "actions": {"dose (mg)": {}}}
     real, synthetic = clinic(0), clinic(1, broken=True)
-    rules = judge(real, synthetic, schema).broken_rules
+    rules = judge(real, synthetic, CLINIC).broken_rules
     expected = [{"in", "left on", "stay"}, {"ward", "vent"}, {"ward", "dose (mg)"}, {"eaten", "served"}]
     assert all(columns in [set(broken.columns) for broken in rules] for columns in expected)
     assert any("cost" in broken.columns for broken in rules)
     for broken in rules:
-        shares = [counted(table, pasted(schema, broken.line)) for table in (real, synthetic)]
+        shares = [counted(table, pasted(CLINIC, broken.line)) for table in (real, synthetic)]
         assert shares == pytest.approx([broken.real, broken.synthetic], abs=0.001), broken.line
+
+
+def test_a_value_that_real_rows_of_some_kind_always_lack_is_reported():
+    schema = CLINIC | {"observations": CLINIC["observations"] | {"eaten": {"missing": True}}}
+    real = clinic(0).assign(eaten=lambda t: t.eaten.mask(t.ward == "icu"))
+    synthetic = clinic(1).assign(eaten=lambda t: t.eaten.mask((t.ward == "icu") & some(t, 0.5)))
+    [broken] = judge(real, synthetic, schema).broken_rules
+    assert broken.breach == '"ward" = icu with "eaten" not missing'
+    expected = ((synthetic.ward == "icu") & synthetic.eaten.notna()).mean()
+    assert [broken.synthetic, counted(synthetic, pasted(schema, broken.line))] == pytest.approx(
+        [expected] * 2
+    )
+
+
+def test_float32_breaks_no_limit_that_the_same_numbers_keep():
+    real, fresh = (
+        privorl.load(clinic(seed).assign(served=lambda t: t.served.mask(t.ward == "day", 0.1)), CLINIC)
+        for seed in (0, 1)
+    )
+    narrow = replace(fresh, observations=fresh.observations.astype(np.float32))
+    assert not [broken for broken in judge(real, narrow).broken_rules if broken.kind == "combination"]

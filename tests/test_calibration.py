@@ -1,4 +1,4 @@
-"""A table's effects and laws, recovered from a pilot that has lost them. The noise is seeded."""
+"""A table's effects and rules, recovered from a pilot that has lost them. The noise is seeded."""
 
 import json
 from dataclasses import replace
@@ -97,7 +97,7 @@ def found_in(real):
     return find_rules(pool_of("rules", real, 2.0), encoding, episodes(4000, 1, lawful=False), True)
 
 
-def test_true_laws_are_found_and_no_false_ones(seeded_noise):
+def test_true_rules_are_found_and_no_false_ones(seeded_noise):
     found = found_in(episodes(3000, 0))
     assert found.times.values == tuple(YEARS)
     rules = {"age == year - born", "visits >= previous(visits)", "not (married == true and never == true)"}
@@ -106,12 +106,12 @@ def test_true_laws_are_found_and_no_false_ones(seeded_noise):
     assert all(parse_rule(rule, fresh.layout).holds(episode_rows(fresh)).all() for rule in found.rules)
 
 
-def test_laws_that_the_real_rows_break_are_not_kept(seeded_noise):
+def test_rules_that_the_real_rows_break_are_not_kept(seeded_noise):
     found = found_in(episodes(3000, 0, lawful=False))
     assert found.rules == () and (found.times is None or found.times.allows(np.array([80.0])).all())
 
 
-def test_a_wide_table_of_few_people_gets_no_false_law_from_thinned_votes(seeded_noise):
+def test_a_wide_table_of_few_people_gets_no_false_rule_from_thinned_votes(seeded_noise):
     def noise(people, seed):
         rng = np.random.default_rng(seed)
         table = pd.DataFrame(rng.normal(size=(3 * people, 20)).round(3)).add_prefix("w")
@@ -139,7 +139,7 @@ class Stop(Exception):
 
 
 @pytest.mark.parametrize("level", ["trajectory", "transition"])
-def test_a_stopped_run_asks_nothing_twice_and_its_release_keeps_laws_and_calibration(
+def test_a_stopped_run_asks_nothing_twice_and_its_release_keeps_rules_and_calibration(
     level, tmp_path, monkeypatch, seeded_noise
 ):
     table, ask, asked = cohort(2500, 0), Curator.sum, []

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from release_parts import chunk, provenance
-from test_sampling_rules import LAWS, change, wary
+from test_sampling_rules import TOGETHER, change, wary
 from toy_cohort import SCHEMA, model, release, table
 from typer.testing import CliRunner
 
@@ -23,7 +23,7 @@ from privorl.sampling.continuation import continue_episodes
 from privorl.sampling.output import Trained
 
 DECLARED = {
-    "rules": list(LAWS),
+    "rules": list(TOGETHER),
     "time": {"column": "year", "min": 70, "max": 85, "step": 0.5},
     "derived": {"gain": "a - previous(a)"},
 }
@@ -55,7 +55,7 @@ def test_given_rows_stay_and_what_is_declared_holds_after_them(run, tmp_path):
         pd.testing.assert_frame_equal(kept, expected, check_dtype=False, rtol=1e-13, atol=0)
         added = part[part.given == 0]
         assert set(added.id) == set(real.id) - {"P000", "P001"}
-        assert all(np.all(check(added)) for check in LAWS.values())
+        assert all(np.all(check(added)) for check in TOGETHER.values())
         assert (change(part, "a")[added.index] >= 0).all() and (change(part, "year") > 0).all()
         np.testing.assert_allclose(added.gain, change(part, "a")[added.index], atol=1e-9)
         assert added.year.isin(np.arange(70, 85.1, 0.5)).all()

@@ -30,14 +30,14 @@ def near(left, right):
 
 
 # Each rule, and the same in pandas.
-LAWS = {
+TOGETHER = {
     "not (married and never)": lambda t: ~(t.married & t.never),
     "-1 <= year - born - age <= 2": lambda t: (t.year - t.born - t.age).between(-1 - 1e-9, 2 + 1e-9),
     "`total` == 1.0*`a` + 1.0*`b`": lambda t: near(t.total, t.a + t.b),
     "a >= previous(a)": lambda t: change(t, "a") >= 0,
     "arm == 'drug' or dose == 0": lambda t: (t.arm == "drug") | (t.dose == 0),
 }
-RULES = LAWS | {
+RULES = TOGETHER | {
     "age == previous(age) + 1": lambda t: change(t, "age") == 1,
     "abs(total - 0.5*a - 2*dose - 3) <= 0.1": lambda t: (
         abs(t.total - 0.5 * t.a - 2 * t.dose - 3) <= 0.1 + 1e-9
@@ -76,12 +76,12 @@ def test_a_declared_rule_holds_in_every_row_of_an_untrained_model(rule):
 @pytest.mark.parametrize("judged", [False, True])
 @pytest.mark.parametrize(("level", "horizon"), [("transition", 1), ("trajectory", 1), ("trajectory", 3)])
 def test_rules_and_a_grid_hold_together(level, horizon, judged):
-    schema = {"rules": list(LAWS), "time": {"column": "year", "min": 70, "max": 85, "step": 0.5}}
+    schema = {"rules": list(TOGETHER), "time": {"column": "year", "min": 70, "max": 85, "step": 0.5}}
     generator = model(level, schema, {"horizon": horizon, "effort": 2})
     generator = draw_pilot(generator, 30, Seeded(1)).model
     draw = sample(generator, wary(generator) if judged else None, 150, Seeded(0)).episodes
     table = privorl.load(draw).to_dataframe()
-    assert len(draw) == 150 and all(np.all(check(table)) for check in LAWS.values())
+    assert len(draw) == 150 and all(np.all(check(table)) for check in TOGETHER.values())
     assert table.year.isin(np.arange(70, 85.1, 0.5)).all() and (change(table, "year") > 0).all()
     inside = ~draw.at_ends(True)[:-1]
     np.testing.assert_array_equal(draw.next_observations[:-1][inside], draw.observations[1:][inside])
@@ -107,9 +107,9 @@ def test_a_rule_that_cannot_be_met_is_named(level, rules, count):
     assert len(draw_pilot(generator, count, Seeded(0)).episodes) == count
 
 
-def test_found_laws_hold_and_give_way_to_declared_ones():
-    table = drawn(model(rules=tuple(LAWS)))
-    assert all(np.mean(check(table)) > 0.99 for check in LAWS.values())
+def test_found_rules_hold_and_give_way_to_declared_ones():
+    table = drawn(model(rules=tuple(TOGETHER)))
+    assert all(np.mean(check(table)) > 0.99 for check in TOGETHER.values())
     found = {
         "rules": ("dose >= 8", "a > 200", "total == a + b"),
         "times": TimeGrid(values=(60, 71, 72.5, 74)),
@@ -154,7 +154,7 @@ def test_an_exchange_keeps_each_change_of_category_and_breaks_no_rule():
     np.testing.assert_array_equal(*(np.sort(x + 2 * before, 0) for x in (draft.rows, rows)))
 
 
-def test_a_found_law_reaches_just_past_the_common_values_of_a_column(monkeypatch):
+def test_a_found_rule_reaches_just_past_the_common_values_of_a_column(monkeypatch):
     ages = Scale(low=45, high=60, mean=52, deviation=5, atoms=tuple(range(45, 61)), continuous=False)
     monkeypatch.setitem(SCALES, "age", ages)
     table = drawn(model(rules=("age == year - born",), times=TimeGrid(min=70, max=80, step=1)))
@@ -164,12 +164,12 @@ def test_a_found_law_reaches_just_past_the_common_values_of_a_column(monkeypatch
 
 
 @pytest.mark.parametrize("rule", ["a >", "nobody > 1", "__import__('os')", "arm == 'east'"])
-def test_a_malformed_law_is_refused(rule):
+def test_a_malformed_rule_is_refused(rule):
     with pytest.raises(ValidationError):
         ModelCard(encoding=model(rules=(rule,)).featurizer.encoding, config=Config(), warnings=())
 
 
-def test_laws_hold_in_arrays():
+def test_rules_hold_in_arrays():
     generator = toy.network(Generator, "trajectory")
     encoding = toy.ENCODING.model_copy(update={"rules": ("x >= previous(x)", "abs(reward - push) <= 0.01")})
     data = draw_pilot(Generator(Featurizer(encoding, generator.featurizer.config)), 100, Seeded(0)).episodes

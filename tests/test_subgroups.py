@@ -3,7 +3,7 @@ import pandas as pd
 import pytest
 from release_parts import edit_label, rehash
 from scipy.stats import ks_2samp
-from test_sampling_rules import LAWS, wary
+from test_sampling_rules import TOGETHER, wary
 from toy_cohort import drawn, model, release, table
 
 import privorl
@@ -55,12 +55,12 @@ def test_a_subgroup_is_distributed_as_the_filtered_population(rule):
 
 @pytest.mark.parametrize("horizon", [1, 3])
 def test_rules_and_the_grid_hold_in_a_subgroup(horizon):
-    schema = {"rules": list(LAWS), "time": {"column": "year", "min": 70, "max": 85, "step": 0.5}}
+    schema = {"rules": list(TOGETHER), "time": {"column": "year", "min": 70, "max": 85, "step": 0.5}}
     generator = model(schema=schema, config={"horizon": horizon, "effort": 2})
     frame = subgroup(generator, "dose > 5 and married", 60, wary(generator))
     assert len(firsts(frame).query("dose > 5 and married")) == 60
     assert (
-        all(np.all(check(frame)) for check in LAWS.values())
+        all(np.all(check(frame)) for check in TOGETHER.values())
         and frame.year.isin(np.arange(70, 85.1, 0.5)).all()
     )
 

@@ -15,7 +15,7 @@ import z3
 
 from privorl.rules.syntax import Label, Node
 
-# The time limit. Rules that are not proved impossible by then are accepted.
+# The time limit for translating, and again for solving. Rules not proved impossible by then are accepted.
 SECONDS = 3.0
 # Text is only tested for equality, so each text stands as a multiple of a number that no label can be.
 _TEXT = 10**19
@@ -72,6 +72,8 @@ def conflict(trees: Sequence[Node], domains: Mapping[str, Domain]) -> list[int]:
         if time.monotonic() < deadline:
             switches[index] = z3.FreshBool(ctx=row.context)
             row.solver.add(z3.Implies(switches[index], z3.Not(row.is_known(tree, False))))
+
+    deadline = time.monotonic() + SECONDS
 
     def impossible(chosen: Sequence[int]) -> bool:
         row.solver.set(timeout=max(round(1000 * (deadline - time.monotonic())), 1), ctrl_c=False)

@@ -10,6 +10,7 @@ from privorl.evaluation.rules import BrokenRule
 from privorl.text import show
 
 # The most findings of each topic in a verdict, so that one kind of fault cannot hide another.
+# evaluation.json has always called the topic of a broken rule "law".
 LEADING = {"effect": 2, "time": 1, "law": 4, "next_effect": 1, "subgroup": 1, "autocorrelation": 1}
 LEADING |= {"share": 2, "classifier": 1, "reward": 2, "ending": 2}
 LEADING |= {"total": 1, "time_gap": 1, "retention": 1, "habit": 2, "memory": 1, "curve": 2}
