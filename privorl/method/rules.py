@@ -249,6 +249,6 @@ def _votes(rules: Sequence[_Tested]) -> Products:
 
 def _merged(kept: Sequence[Proposal]) -> Found:
     bounds = tightest(rule for rule in kept if isinstance(rule, Bound))
-    texts = [rule.text for rule in (*bounds, *(rule for rule in kept if isinstance(rule, Combination)))]
+    texts = [bound.text for bound in bounds] + [rule.text for rule in kept if isinstance(rule, Combination)]
     times = one_grid([rule for rule in kept if isinstance(rule, Times)])
     return Found(rules=tuple(texts[:MOST_RULES]), times=times)

@@ -42,6 +42,7 @@ class Candidates:
         asks_for_blanks = any(node.op == "missing" for node in nodes)
         if asks_for_blanks and self.columns[place].missing:
             yield np.full(len(now), np.nan), np.ones(len(now))
+        found: Iterator[Candidate]
         if self.columns[place].kind == "category":
             # No category is nearer than another, so chance decides.
             codes = range(len(self.columns[place].values))

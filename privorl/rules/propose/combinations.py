@@ -61,7 +61,7 @@ class _Classes:
 
 def _values(frame: Frame, term: Term) -> list[Condition]:
     """Without a category's unlisted values, and text with both kinds of quotes, which no rule can name."""
-    values, variable = common_values(frame.values[:, term.index], MOST_CLASSES), term.variable
+    values, variable = common_values(frame.values[:, term.index], MOST_CLASSES).tolist(), term.variable
     if variable.is_category:
         values = [x for x in values if x >= 0 and not {"'", '"'} <= set(str(variable.values[int(x)]))]
     return [Condition(term, "==", float(value)) for value in values]
