@@ -4,7 +4,7 @@ import argparse
 import runpy
 import sys
 
-STUDIES = ("audit", "fqe", "functional-noise", "scale", "sites", "tables")
+STUDIES = ("analyses", "audit", "fqe", "functional-noise", "scale", "sites", "tables")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

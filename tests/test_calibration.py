@@ -13,14 +13,15 @@ from privorl.config import Config
 from privorl.data.rows import episode_rows
 from privorl.data.schema import validate
 from privorl.formats.table import to_frame
-from privorl.method.calibration import measure
+from privorl.method.calibration import CALIBRATION, measure
 from privorl.method.pool import Pool
 from privorl.method.rules import find_rules
 from privorl.model.encoding import Encoding, Scale
 from privorl.privacy.curator import Curator
 from privorl.release.model import ModelCard
 from privorl.rules import parse_rule
-from privorl.sampling.calibration import pick
+from privorl.sampling.picker import pick, pick_by_tilt
+from privorl.sampling.targets import calibration_targets
 from privorl.sources import load
 
 SCHEMA = {
@@ -70,13 +71,19 @@ def pool_of(name, data, noise):
 @pytest.mark.parametrize("episodic", [True, False])
 def test_picking_restores_a_halved_effect_and_repeats_nobody(episodic, seeded_noise):
     real, pilot, pool = episodes(3000, 0), episodes(4000, 1, 0.5), episodes(6000, 2, 0.5)
-    calibration = measure(pool_of("calibration", real, 1.0), pilot, episodic, 1 if episodic else 4)
+    calibration = measure(
+        pool_of("calibration", real, 1.0), pilot, episodic, 1 if episodic else 4, {}, CALIBRATION.settings
+    )
     if not episodic:
         ones = np.ones(pool.steps, np.int64)
         pool = replace(pool, lengths=ones, terminated=ones == 0, has_final=ones == 0, people=None)
     count = len(pool) // 4
     for whole in (True, False):
-        chosen = pick(calibration, pool, count, np.random.default_rng(0).random(len(pool)), whole)
+        targets, luck = (
+            calibration_targets(calibration, calibration.vectors(pool)),
+            np.random.default_rng(0).random(len(pool)),
+        )
+        chosen = (pick if whole else pick_by_tilt)(targets, count, luck)
         assert len(set(chosen)) == count
         picked = pool.select(chosen)
         treated = np.array(picked.layout.actions[0].values)[picked.actions[:, 0].astype(int)]
@@ -86,7 +93,9 @@ def test_picking_restores_a_halved_effect_and_repeats_nobody(episodic, seeded_no
 
 def test_noise_alone_leaves_the_model_as_it_is(seeded_noise):
     pilot = episodes(2000, 1)
-    calibration = measure(pool_of("calibration", episodes(50, 0), 50.0), pilot, True, 1)
+    calibration = measure(
+        pool_of("calibration", episodes(50, 0), 50.0), pilot, True, 1, {}, CALIBRATION.settings
+    )
     noise = 50 * calibration.clip / 50
     moved = np.array(calibration.target) - calibration.vectors(pilot).mean(0)
     assert np.sqrt(np.square(moved).mean()) < 0.2 * noise

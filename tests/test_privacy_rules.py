@@ -57,6 +57,7 @@ SCHEMA = {
         "ward": {"type": "category"},
     },
     "actions": {"dose": {"values": [0, 1]}},
+    "analyses": {"effect": {"outcome": "reward", "terms": ["dose", "previous(pulse)"]}},
 }
 
 
@@ -235,6 +236,7 @@ def test_rule_2_only_public_things_and_accounted_mechanisms_shape_a_release(twin
         m.name for m in first.label.mechanisms
     }
     files = [contents(run.release) for run in (first, second)]
+    assert ("analyses.json" in files[0]) == ("synthetic.csv" in files[0])
     # The label and the card name the run, and the day may have turned.
     assert {name for name in files[0] | files[1] if files[0].get(name) != files[1].get(name)} <= {
         "privacy.json",

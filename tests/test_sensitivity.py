@@ -156,6 +156,9 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
         schema["observations"] = {
             name: toy_cohort.SCHEMA["observations"][name] for name in ("married", "never", "a", "b")
         }
+    schema["analyses"] = {"plain": {"outcome": "log(total)", "terms": ["married", "b"]}}
+    if level == "trajectory":
+        schema["analyses"]["changes"] = {"outcome": "a", "terms": ["previous(total)", "year"], "within": True}
     data = load(table, validate(schema))
     data = replace(data, people=np.arange(len(data)) // 2 if unit == "person" else None)
     seen = set()
@@ -178,8 +181,9 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
     class Checked(Curator):
         def sum(self, name, query, *rest, **named):
             seen.add(name)
-            for value in EXTREMES if name in ("rules", "calibration") else ():
-                whole, others, own = (query.exact(Units(part, unit))[0] for part in neighbours(value))
+            for value in EXTREMES if name in ("rules", "calibration", "analyses") else ():
+                sums = (query.exact(Units(part, unit)) for part in neighbours(value))
+                whole, others, own = (np.concatenate([*map(np.ravel, each)]) for each in sums)
                 assert np.linalg.norm(whole - others) <= query.sensitivity * (1 + 1e-6)
                 assert np.linalg.norm(whole - others - own) <= query.sensitivity * 1e-4
             return super().sum(name, query, *rest, **named)
@@ -187,7 +191,7 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
     curator = Checked(data, Budget(unit=unit, epsilon=10, delta=1e-6), Checkpoints(None, Cluster()))
     config = Config(level=level, steps=30, **toy.TINY | {"warm_start": 0, "critic": 0})
     pipeline.train(curator, config, None, Seeded(0))
-    assert {"rules", "calibration"} <= seen
+    assert {"rules", "calibration", "analyses"} <= seen
 
 
 @pytest.mark.parametrize("unit", ["transition", "trajectory", "person"])

@@ -89,7 +89,7 @@ def neighbours(unit, extra, place=5, count=12):
 def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):
     """`count` stands for the noisy count."""
     names = ("ranges", "lengths", "laws", "world-model", "shares", "critic-calibration")
-    names += ("rules", "calibration")
+    names += ("rules", "calibration", "analyses")
     mechanisms = [Gaussian(name=name, noise_multiplier=noise) for name in names]
     mechanisms += [
         Gaussian(name=name, noise_multiplier=noise, sample_rate=rate, steps=1000)

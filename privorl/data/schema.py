@@ -18,6 +18,7 @@ from pydantic import (
 )
 
 from privorl.data.about import About
+from privorl.data.analyses import MOST_ANALYSES, Analysis, AnalysisName
 from privorl.data.keys import Keys, Text
 from privorl.data.times import DAY, Bound, TimeGrid
 from privorl.errors import InputError
@@ -155,6 +156,7 @@ class Schema(Keys, frozen=True):
     actions: dict[str, Entry] = {}
     rules: tuple[str, ...] = Field(default=(), max_length=MAX_EXPRESSIONS)
     derived: dict[str, Derived] = Field(default={}, max_length=MAX_EXPRESSIONS)
+    analyses: dict[AnalysisName, Analysis] = Field(default={}, max_length=MOST_ANALYSES)
     about: About | None = None
     # The rest of `time = { column, ... }`.
     time_grid: TimeGrid | None = None
@@ -187,7 +189,7 @@ class Schema(Keys, frozen=True):
     later = (
         *("rules", "derived", "about", "time_grid", "time_description", "no_person", "person_from_file"),
         *("units_row", "multiline_cells", "short_rows", "blank_times", "missing_values", "value_labels"),
-        "max_exceptions",
+        *("max_exceptions", "analyses"),
     )
     internal = ("header", "time_grid", "time_description", "no_person", "person_from_file")
 
@@ -435,6 +437,10 @@ def _explain(error: ValidationError) -> str:
         message = 'write an expression in quotes, such as "age < 18"'
         if keys[1] in Schema.model_fields:
             message = "move this key to the top of the file, above [derived]"
+    if keys == ["analyses"] and first["type"] == "too_long":
+        message = f"there are more than {MOST_ANALYSES}, and all share one budget. Remove some"
+    elif keys[:1] == ["analyses"] and first["type"].endswith(("_type", "missing")):
+        message = 'under [analyses.NAME], write outcome = "log(wage)", terms = ["age"] and within = false'
     if keys == ["about"] and isinstance(given, Mapping) and (above := set(given) & set(Schema.model_fields)):
         message = f"move {min(above)} to the top of the file, above [about]"
     if keys[:1] == ["rules"] and first["type"].endswith("_type"):

@@ -9,6 +9,7 @@ import numpy as np
 from privorl.config import Config
 from privorl.data.layout import Layout
 from privorl.errors import InputError
+from privorl.method.analyses import ANALYSES
 from privorl.method.calibration import CALIBRATION
 from privorl.method.encoding.measure import LAWS, LENGTHS, RANGES
 from privorl.method.marginals import SHARES
@@ -25,7 +26,7 @@ from privorl.privacy.plan import Budget, Gaussian
 
 # These take what they ask for. The world model comes next, and DP-SGD gets the rest.
 STATISTICS: tuple[Mechanism, ...] = (RANGES, SHARES, LENGTHS, RULES, CALIBRATION, LAWS, CRITIC)
-MECHANISMS: tuple[Mechanism, ...] = (*STATISTICS, WORLD, MODEL)
+MECHANISMS: tuple[Mechanism, ...] = (*STATISTICS, WORLD, MODEL, ANALYSES)
 # A model with so few steps is a trial, whose samples gain nothing from redraws or a fine sampler.
 TRIAL_STEPS = 100
 
@@ -81,6 +82,10 @@ def _shares(problem: Problem) -> dict[str, float]:
     shares |= {name: factor * shares[name] for name in others}
     shares[WORLD.name] = min(WORLD.wanted(problem), 1 - least - sum(shares.values()))
     shares[MODEL.name] = 1 - sum(shares.values())
+    # Declared analyses are paid for by all but the ranges, in proportion, and with at most half of theirs.
+    paid = min(ANALYSES.wanted(problem) / (1 - shares[RANGES.name]), 0.5)
+    shares |= {name: (1 - paid) * share for name, share in shares.items() if name != RANGES.name}
+    shares[ANALYSES.name] = paid * (1 - shares[RANGES.name])
     return {name: share for name, share in shares.items() if share}
 
 
@@ -118,7 +123,7 @@ def check_tuning(config: Config) -> None:
             raise InputError(f'There is no mechanism "{name}" to tune. Choose from {", ".join(known)}.')
         settings = known[name].settings
         numbers = [field.name for field in fields(settings)] if settings else []
-        optional = known[name] not in (RANGES, LENGTHS, MODEL)
+        optional = known[name] not in (RANGES, LENGTHS, MODEL, ANALYSES)
         for key, value in given.items():
             if key not in (allowed := ["share"] * optional + numbers):
                 choice = f"Choose from {', '.join(allowed)}." if allowed else "It has none."

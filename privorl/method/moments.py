@@ -67,7 +67,7 @@ class Means:
         counts = self.pool.sum(Histograms(1, tabulate), NORMS_SHARE * share)
         # Clipping one more unit should cost as much in bias as it saves in noise (Amin et al. 2019).
         clipped = 2 * size**0.5 * counts.deviation * (NORMS_SHARE / (1 - NORMS_SHARE)) ** 0.5
-        clip = _upper_quantile(counts.sums[0], counts.deviation, clipped, middles)
+        clip = upper_quantile(counts.sums[0], counts.deviation, clipped, middles)
         return self.clipped(vectors, (1 - NORMS_SHARE) * share, clip)
 
     def clipped(self, vectors: Vectors, share: float, clip: float) -> Mean:
@@ -84,7 +84,7 @@ class Means:
         return factors
 
 
-def _upper_quantile(counts: np.ndarray, noise: float, beyond: float, middles: np.ndarray) -> float:
+def upper_quantile(counts: np.ndarray, noise: float, beyond: float, middles: np.ndarray) -> float:
     """The norm that about `beyond` units pass, looking no further than one bin past those that stand out."""
     peak = int(np.convolve(counts, [1, 2, 1], "same").argmax())
     last = max([peak, *np.flatnonzero(counts > threshold(noise, len(counts)))])

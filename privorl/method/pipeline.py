@@ -2,6 +2,7 @@
 
 from privorl.config import Config
 from privorl.data.episodes import Episodes
+from privorl.method.analyses import measure_analyses
 from privorl.method.budget import freeze_plan
 from privorl.method.calibration import calibrate
 from privorl.method.encoding.measure import complete_encoding, with_declarations
@@ -30,6 +31,7 @@ def train(curator: Curator, config: Config, public: Episodes | None, random: Ran
     critic = train_discriminator(run, pilot)
 
     model = keep_rules(run, pilot.model)
-    model, calibration = calibrate(run, model)
+    estimates = measure_analyses(run, model)
+    model, calibration = calibrate(run, model, estimates)
     declared = with_declarations(model.featurizer.encoding, curator.declared)
-    return Trained(model.copy(declared), critic, calibration)
+    return Trained(model.copy(declared), critic, calibration, estimates)

@@ -1,4 +1,10 @@
-"""The statistics of one episode that calibration matches. No episode affects another's."""
+"""The statistics of one episode that calibration matches. No episode affects another's.
+
+Each column gives one or more terms, such as its number or whether it is a certain class. A term's score is
+its standardised value in a row. The statistics are sums of scores and of their products over an episode's
+rows. Matching them matches the columns' means, their covariances between and within people, and
+their changes. A `Basis` lists the terms. It is stored in model.json, so the order of `_blocks` is fixed.
+"""
 
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, Self
@@ -10,11 +16,9 @@ from privorl.data.episodes import Episodes
 from privorl.data.rows import by_length, row_matrix
 
 Matrix = tuple[tuple[float, ...], ...]
-# Products grow with the square of the terms, so those of the least use have their means matched alone.
+# The most terms, key terms and marginal terms that a stored basis may have.
 MOST_TERMS, MOST_KEYS, MOST_MARGINALS = 40, 6, 400
 LARGEST_SCORE = 6.0
-# Analysts and agents ask most of actions and rewards, so products with those are measured more precisely.
-EMPHASIS = 2.0
 
 
 class Term(BaseModel, frozen=True, extra="forbid"):
@@ -34,16 +38,17 @@ class Term(BaseModel, frozen=True, extra="forbid"):
 
 
 class Basis(BaseModel, frozen=True, extra="forbid"):
+    # Whether statistics are of whole episodes. Otherwise each row has its own.
     episodic: bool
-    # Terms whose products are matched. Those that change come first, and of those the reward and actions.
+    # Terms whose products are matched. The first `moving` of them can change during an episode.
     terms: tuple[Term, ...] = Field(max_length=MOST_TERMS)
     moving: NonNegativeInt
-    # Which of `terms` are of the reward or an action.
+    # The key terms, which are those of the reward or an action, by their places in `terms`.
     keys: tuple[NonNegativeInt, ...] = Field(max_length=MOST_KEYS)
-    # Terms whose means alone are matched, over rows and over `episode_values`.
+    # Terms whose means alone are matched: over rows, and over `episode_values`.
     marginals: tuple[Term, ...] = Field(max_length=MOST_MARGINALS)
     totals: tuple[Term, ...] = Field(max_length=MOST_MARGINALS)
-    # They whiten an episode's means, and its rows' deviations from those.
+    # They whiten an episode's mean scores, and its rows' deviations from those.
     between: Matrix
     within: Matrix
 
@@ -65,18 +70,22 @@ class Basis(BaseModel, frozen=True, extra="forbid"):
 
 
 class _Block(NamedTuple):
-    # (episode, statistic), over the steps.
+    """Statistics of one kind."""
+
+    # (episode, statistic), summed over the steps.
     sums: np.ndarray
-    emphasis: np.ndarray | float
+    # For each statistic or for all: its `priorities`, and its `is_key`.
+    priority: np.ndarray | int
     key: np.ndarray | int
 
 
 def episode_values(data: Episodes) -> np.ndarray:
+    """Each episode's length, whether it terminated, and its return."""
     return np.column_stack([data.lengths, data.terminated, data.returns])
 
 
 def scores(terms: tuple[Term, ...], rows: np.ndarray) -> np.ndarray:
-    """A missing number scores 0."""
+    """(row, term). A missing number scores 0."""
     result = np.empty((len(terms), len(rows)), np.float32)
     for n, term in enumerate(terms):
         result[n] = ((term.raw(rows) - term.mean) / term.deviation).clip(-LARGEST_SCORE, LARGEST_SCORE)
@@ -90,7 +99,7 @@ def statistics(basis: Basis, data: Episodes) -> np.ndarray:
     if not basis.episodic:
         return np.hstack([block.sums for block in _blocks(basis, z[:, None], marginals[:, None])])
     totals = scores(basis.totals, episode_values(data))
-    result = np.empty((len(data), len(emphasis(basis))), np.float32)
+    result = np.empty((len(data), len(is_key(basis))), np.float32)
     for own in by_length(data):
         chosen = np.searchsorted(data.offsets, own[:, 0])
         blocks = [block.sums for block in _blocks(basis, z[own], marginals[own])]
@@ -98,8 +107,8 @@ def statistics(basis: Basis, data: Episodes) -> np.ndarray:
     return result
 
 
-def emphasis(basis: Basis) -> np.ndarray:
-    """How precisely each statistic is measured."""
+def priorities(basis: Basis) -> np.ndarray:
+    """From 0 to 2, how precisely each statistic is measured. Means and key terms matter most to analysts."""
     return _described(basis)[0]
 
 
@@ -109,40 +118,49 @@ def is_key(basis: Basis) -> np.ndarray:
 
 
 def _described(basis: Basis) -> np.ndarray:
-    blank = (np.zeros((1, 1, len(terms)), np.float32) for terms in (basis.terms, basis.marginals))
-    blocks = [*_blocks(basis, *blank), _Block(np.zeros((1, len(basis.totals))), EMPHASIS, 1)]
-    return np.hstack([np.broadcast_arrays(sums[0], weight, key)[1:] for sums, weight, key in blocks])
+    """The priorities and the key flags, as two rows. They are read off the blocks of one blank step."""
+    z, marginals = (np.zeros((1, 1, len(terms)), np.float32) for terms in (basis.terms, basis.marginals))
+    blocks = [*_blocks(basis, z, marginals), _Block(np.zeros((1, len(basis.totals))), priority=1, key=1)]
+    return np.hstack([np.broadcast_arrays(sums[0], priority, key)[1:] for sums, priority, key in blocks])
 
 
 def _blocks(basis: Basis, z: np.ndarray, marginals: np.ndarray) -> Iterator[_Block]:
-    """From scores (episode, step, term)."""
+    """From the scores (episode, step, term) of equally long episodes."""
     count, length, size = z.shape
     keys = list(basis.keys)
-    key = np.isin(np.arange(size), keys)
-    weight = EMPHASIS**key
+    key = np.isin(np.arange(size), keys).astype(np.int64)
 
     def products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
         return (a.mT @ b).reshape(count, -1)
 
-    def gram(x: np.ndarray, white: Matrix) -> _Block:
+    def covariances(x: np.ndarray, white: Matrix) -> _Block:
         width = len(white)
-        x, (i, j) = x @ np.array(white, np.float32).reshape(width, width), np.triu_indices(width)
-        return _Block(products(x, x)[:, i * width + j], weight[i] * weight[j], key[i] | key[j])
+        whitened = x @ np.array(white, np.float32).reshape(width, width)
+        i, j = np.triu_indices(width)
+        return _Block(products(whitened, whitened)[:, i * width + j], key[i] + key[j], key[i] | key[j])
 
+    # Means, and then covariances between episodes.
     means = z.mean(1, keepdims=True)
-    yield _Block(z.sum(1), EMPHASIS * weight, key)
-    yield _Block(marginals.sum(1), EMPHASIS, 0)
-    yield gram(means * length**0.5, basis.between)
-    # An effect may differ by subgroup or with time, and a regression leaves out rows with a missing action.
+    yield _Block(z.sum(1), 1 + key, key)
+    yield _Block(marginals.sum(1), priority=1, key=0)
+    yield covariances(means * length**0.5, basis.between)
+
+    # Action × outcome × each term, since an action's effect may differ by subgroup or with time.
+    # The outcome is the last column that has a key term, which is the reward if there is one.
     outcomes = [n for n in keys if basis.terms[n].column == max(basis.terms[k].column for k in keys)]
     if actions := [n for n in keys if n not in outcomes]:
-        yield _Block(products(z[..., actions] * z[..., outcomes[:1]], z), 1, 1)
+        yield _Block(products(z[..., actions] * z[..., outcomes[:1]], z), priority=0, key=1)
     if not basis.episodic:
         return
+
+    # Covariances within episodes, and then the first step.
     moving = slice(basis.moving)
-    yield gram((z - means)[..., moving], basis.within)
-    yield _Block(z[:, 0, moving], weight[moving], key[moving])
+    yield covariances((z - means)[..., moving], basis.within)
+    yield _Block(z[:, 0, moving], key[moving], key[moving])
+
+    # The changes from step to step, their squares, and how often there is none.
     change = np.diff(z[..., moving], axis=1)
-    for lagged in (change, np.square(change), change == 0):
-        yield _Block(lagged.sum(1, dtype=np.float32), weight[moving], key[moving])
-    yield _Block(products(z[:, :-1, keys], change), np.tile(weight[moving], len(keys)), 0)
+    for each in (change, np.square(change), change == 0):
+        yield _Block(each.sum(1, dtype=np.float32), key[moving], key[moving])
+    # How an action or a reward bears on each next change.
+    yield _Block(products(z[:, :-1, keys], change), np.tile(key[moving], len(keys)), key=0)

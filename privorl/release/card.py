@@ -7,15 +7,21 @@ import jinja2
 from privorl.data.layout import Column, Layout
 from privorl.formats.coding import Coding
 from privorl.release import dictionary, earlier, match, spent
+from privorl.release.analyses import Answers
 from privorl.release.guarantee import round_up
 from privorl.release.label import FORMAT, TABLE, Label, flat_settings
-from privorl.release.markup import code, plain, quotation
+from privorl.release.markup import cell, code, plain, quotation
 from privorl.release.wording import NOUNS
 
 LONGEST_LIST = 60
 
 
-def render_card(label: Label, layout: Layout, times: dictionary.Times = dictionary.FIRST_TIMES) -> str:
+def render_card(
+    label: Label,
+    layout: Layout,
+    times: dictionary.Times = dictionary.FIRST_TIMES,
+    answers: Answers | None = None,
+) -> str:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("privorl.release"),
         trim_blocks=True,
@@ -26,6 +32,7 @@ def render_card(label: Label, layout: Layout, times: dictionary.Times = dictiona
     environment.tests["on_guarantee"] = earlier.on_guarantee
     environment.filters |= {
         "code": code,
+        "cell": cell,
         "plain": plain,
         "quotation": quotation,
         "names": _names,
@@ -45,6 +52,7 @@ def render_card(label: Label, layout: Layout, times: dictionary.Times = dictiona
         spent=label.spent,
         spent_notes=spent.notes(label.spent, label.sites) if label.spent else (),
         times=times,
+        answers=answers,
         settings=flat_settings(label.settings),
         matches=match.worst_first(label.match),
         close=match.CLOSE,

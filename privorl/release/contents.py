@@ -14,6 +14,7 @@ from privorl.formats import record
 from privorl.formats.coding import Coding
 from privorl.formats.minari import hdf5_name
 from privorl.formats.spaces import leaves
+from privorl.release.analyses import SyntheticFits
 from privorl.release.hdf5 import Contents, Shapes, has_attributes, open_file, open_group
 from privorl.release.label import MINARI, MODEL, TABLE, TRANSITIONS, Label, strict_json
 from privorl.rules import first_steps_meet, parse_rule, quote
@@ -24,15 +25,15 @@ OWN = ("dataset_id", "dataset_size", "observation_space", "action_space", record
 ROWS_AT_ONCE = 16_384
 
 
-def open_data(release: Path, label: Label, layout: Layout) -> str:
-    """Raises unless the files hold just what the label and the model's layout describe."""
+def open_data(release: Path, label: Label, layout: Layout, fits: SyntheticFits) -> str:
+    """Raises unless the files hold just what the label and the model's layout describe. `fits` reads them."""
     if (TABLE in label.files) != (layout.table is not None):
         raise ValueError(f"{TABLE} belongs in a release if {MODEL} has a table's schema, and only then")
     if not all(column.declared for column in layout.columns):
         raise ValueError(f"{MODEL} lists categories that were read off the sensitive data")
     read = _transitions if label.level == "transition" else _episodes
     where = None if label.where is None else parse_rule(label.where, layout, "the subgroup's rule")
-    blocks = read(release, label, layout)
+    blocks = fits.reading(read(release, label, layout))
     if layout.table:
         from privorl.release.table import compared_with_table
 

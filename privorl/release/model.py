@@ -9,17 +9,18 @@ from pydantic import BaseModel, model_validator
 
 from privorl.config import Config
 from privorl.data.layout import Layout
+from privorl.model.calibration import Calibration
 from privorl.model.encoding import MOST_NODES, Encoding
+from privorl.model.estimates import Estimates
 from privorl.privacy.plan import Mechanism
 from privorl.release.dictionary import Times
 from privorl.release.label import MODEL, strict_json
 from privorl.release.weights import has_critic, read_weights
-from privorl.rules import declared_rules, parse_rule
+from privorl.rules import declared_analyses, declared_rules, parse_rule
 from privorl.runtime.records import load_record
-from privorl.sampling.calibration import Calibration
 
 # Format 2 adds the columns' spans, the returns, the laws, the calibration and their settings.
-# Format 3 adds tied times, transitions with their own time, and the mechanisms.
+# Format 3 adds tied times, transitions with their own time, the mechanisms and the estimates.
 MODEL_FORMAT = 3
 
 
@@ -30,6 +31,7 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     config: Config
     warnings: tuple[str, ...]
     calibration: Calibration | None = None
+    estimates: Estimates = {}
     sites: int = 1
     # Those that made the model, so that a label cannot leave one out.
     mechanisms: tuple[Mechanism, ...] = ()
@@ -42,6 +44,13 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     def _calibration_fits(self) -> Self:
         if self.calibration:
             self.calibration.basis.check(len(self.encoding.layout.columns), self.config.level == "trajectory")
+        return self
+
+    @model_validator(mode="after")
+    def _estimates_fit(self) -> Self:
+        declared = {each.name: each.declared.coefficients for each in declared_analyses(self.encoding.layout)}
+        if {name: tuple(found) for name, found in self.estimates.items()} != declared:
+            raise ValueError("the estimates do not fit the schema's analyses")
         return self
 
     @model_validator(mode="after")
@@ -79,6 +88,7 @@ class ModelFacts:
     # What shows the mechanisms of a model that does not list them. See earlier.needed_mechanisms.
     parts: set[str]
     sites: int
+    estimates: Estimates
 
 
 def open_model(release: Path) -> ModelFacts:
@@ -105,4 +115,5 @@ def open_model(release: Path) -> ModelFacts:
         mechanisms=card.mechanisms,
         parts={name for name, part in parts.items() if part},
         sites=card.sites,
+        estimates=card.estimates,
     )

@@ -25,6 +25,7 @@ def save_model(folder: Path, trained: Trained, provenance: Provenance) -> None:
         config=featurizer.config,
         warnings=portable(provenance.warnings),
         calibration=trained.calibration,
+        estimates=trained.estimates,
         sites=provenance.sites,
         mechanisms=provenance.plan.mechanisms,
     )
@@ -41,6 +42,7 @@ def load_model(release: Path, card: ModelCard, device: torch.device | str = "cpu
             Generator(featurizer),
             Discriminator(featurizer) if has_critic(weights) else None,
             card.calibration,
+            card.estimates,
         )
     _networks(trained).load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     return trained

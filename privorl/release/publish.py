@@ -87,7 +87,9 @@ def send(
     assert verified.label is not None and verified.model is not None
     release, label = verified.release, with_total(verified.label, spent)
     target = _target(to, label)
-    rewritten = {CARD: render_card(label, verified.model.layout, verified.model.times).encode()}
+    rewritten = {
+        CARD: render_card(label, verified.model.layout, verified.model.times, verified.answers).encode()
+    }
     if target.dataset_id is not None:
         # Minari finds a data set by the id in its metadata.
         metadata = (release / METADATA).read_bytes()

@@ -12,8 +12,10 @@ from typing import Any
 
 from privorl.errors import InputError, PrivorlError
 from privorl.release import claims, contents, spent, wording
+from privorl.release.analyses import Answers, SyntheticFits, check_answers, read_answers
 from privorl.release.card import render_card
 from privorl.release.label import (
+    ANALYSES,
     CARD,
     CONTINUATION,
     LABEL,
@@ -48,6 +50,7 @@ class Verification(Shown):
     label_sha256: str | None = None
     recomputed_epsilon: float | None = None
     model: ModelFacts | None = field(default=None, repr=False)
+    answers: Answers | None = field(default=None, repr=False)
 
     @property
     def ok(self) -> bool:
@@ -118,6 +121,7 @@ def verify(path: Path | str) -> Verification:
     checks = [Check("label", True, f"format {label.format}{erratum if understated else ''}")]
     epsilon = math.inf
     model: ModelFacts | None = None
+    answers: Answers | None = None
 
     def run(name: str, check: Callable[[], str]) -> bool:
         try:
@@ -133,8 +137,11 @@ def verify(path: Path | str) -> Verification:
         return f"the mechanisms give ε = {epsilon:.6g} at δ = {label.delta:g}"
 
     def check_model() -> str:
-        nonlocal model
+        nonlocal model, answers
         model = open_model(release)
+        if (ANALYSES in label.files) != bool(model.estimates):
+            raise ValueError(f"{ANALYSES} belongs in a release if {MODEL} has estimates, and only then")
+        answers = read_answers(release) if model.estimates else None
         return claims.check_model(label, model)
 
     # Without privacy there is no guarantee, but what the label says of itself can still be checked.
@@ -144,16 +151,19 @@ def verify(path: Path | str) -> Verification:
     if run("files", lambda: _check_files(release, label)):
         run("model", check_model)
     if model is not None:
-        layout, times = model.layout, model.times
-        run("card", lambda: _check_card(release, render_card(label, layout, times)))
-        opened = run("data", lambda: contents.open_data(release, label, layout))
+        layout, times, estimates = model.layout, model.times, model.estimates
+        run("card", lambda: _check_card(release, render_card(label, layout, times, answers)))
+        fits = SyntheticFits(layout)
+        opened = run("data", lambda: contents.open_data(release, label, layout, fits))
+        if opened and (stated := answers):
+            run("analyses", lambda: check_answers(stated, fits.answers(estimates)))
         if opened and (schema := layout.table) and schema.declares:
             from privorl.release import table
 
             run("rules", lambda: table.check_declared(release, schema))
     digest = hashlib.sha256(text).hexdigest()
     recomputed = epsilon if math.isfinite(epsilon) else None
-    return Verification(release, tuple(checks), label, digest, recomputed, model)
+    return Verification(release, tuple(checks), label, digest, recomputed, model, answers)
 
 
 def require_verified(path: Path | str) -> None:
@@ -170,9 +180,10 @@ def _check_files(release: Path, label: Label) -> str:
     problems = [f"{name} is not in the label" for name in sorted(needed - label.files.keys())]
     # Only the format's own names are allowed, which also rules out any path that leaves the release.
     problems += [
-        f"{name} has no place in a release" for name in sorted(label.files.keys() - needed - {TABLE})
+        f"{name} has no place in a release"
+        for name in sorted(label.files.keys() - needed - {TABLE, ANALYSES})
     ]
-    listed = label.files.keys() & {*needed, TABLE}
+    listed = label.files.keys() & {*needed, TABLE, ANALYSES}
     folders = {Path(name).parent.as_posix() for name in listed}
 
     found, pending = set(), [release]

@@ -8,8 +8,10 @@ from typing import Any
 
 from privorl.data.episodes import Episodes
 from privorl.errors import InputError, PrivorlError
+from privorl.release.analyses import SyntheticFits
 from privorl.release.card import render_card
 from privorl.release.label import (
+    ANALYSES,
     CARD,
     LABEL,
     MINARI,
@@ -45,11 +47,16 @@ def write_release(
                 "released. Declare them in the schema, or choose them privately first."
             )
     with new_folder(Path(target)) as folder:
-        episodes, steps = _write_data(folder, provenance, chunks)
+        fits = SyntheticFits(provenance.layout)
+        episodes, steps = _write_data(folder, provenance, fits.reading(chunks))
         save_model(folder)
-        times = load_record(folder / MODEL, ModelCard).times
+        model = load_record(folder / MODEL, ModelCard)
+        answers = fits.answers(model.estimates) if model.estimates else None
+        if answers:
+            write_json(folder / ANALYSES, answers.model_dump(mode="json"))
         label = make_label(provenance, episodes, steps)
-        (folder / CARD).write_text(render_card(label, provenance.layout, times), encoding="utf-8")
+        card = render_card(label, provenance.layout, model.times, answers)
+        (folder / CARD).write_text(card, encoding="utf-8")
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         label = label.model_copy(
             update={"files": {p.relative_to(folder).as_posix(): sha256(p) for p in paths}}

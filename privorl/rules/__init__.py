@@ -3,12 +3,20 @@
 syntax, scope   text becomes a tree, whose names and kinds are checked
 evaluation      a tree's value in many rows at once
 rule, declared  a rule for a layout; the rules that a schema declares
+regression      a declared analysis, and the rows that it reads
 conflicts       proves that no row can meet some rules
 propose/        suggests rules that some rows keep
 mend/           makes drawn rows keep them
 """
 
-from privorl.rules.declared import checked_schema, declared_rules, derived_columns, layout_scope, parse_rule
+from privorl.rules.declared import (
+    checked_schema,
+    declared_analyses,
+    declared_rules,
+    derived_columns,
+    layout_scope,
+    parse_rule,
+)
 from privorl.rules.evaluation import evaluate
 from privorl.rules.rule import Rule, breaches, first_steps_meet
 from privorl.rules.scope import Scope, variable
@@ -21,6 +29,7 @@ __all__ = [
     "Scope",
     "breaches",
     "checked_schema",
+    "declared_analyses",
     "declared_rules",
     "derived_columns",
     "evaluate",

@@ -1,13 +1,15 @@
-"""Gives a schema's rules and derived columns their meaning. To `data/` they are only text."""
+"""Gives a schema's rules, derived columns and analyses their meaning. To `data/` they are only text."""
 
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from privorl.data.analyses import Analysis
 from privorl.data.layout import Column, Layout
 from privorl.data.schema import Entry, Schema, read_schema
 from privorl.data.times import TimeGrid
 from privorl.errors import InputError
+from privorl.rules.regression import Regression
 from privorl.rules.rule import Rule
 from privorl.rules.scope import Scope, variable
 from privorl.rules.syntax import ExpressionError, Node, quote
@@ -20,6 +22,7 @@ def checked_schema(source: str | os.PathLike[str] | Mapping[str, Any] | Schema) 
     if isinstance(source, Schema):
         return source
     schema, place = read_schema(source), _SCHEMA if isinstance(source, Mapping) else str(source)
+    _regressions(schema, place)
     found = [quote(rule.text) for rule in _conflict(schema, _rules(schema, place))]
     if not found:
         return schema
@@ -34,6 +37,10 @@ def checked_schema(source: str | os.PathLike[str] | Mapping[str, Any] | Schema) 
 
 def declared_rules(layout: Layout) -> tuple[Rule, ...]:
     return () if layout.table is None else _rules(layout.table, _SCHEMA)
+
+
+def declared_analyses(layout: Layout) -> tuple[Regression, ...]:
+    return () if layout.table is None else _regressions(layout.table, _SCHEMA)
 
 
 def derived_columns(schema: Schema) -> dict[str, Node]:
@@ -70,6 +77,31 @@ def _rules(schema: Schema, place: str) -> tuple[Rule, ...]:
         except ExpressionError as error:
             raise _fault(f"{place}: rule {quote(text)}", error) from None
     return tuple(rules)
+
+
+def _regressions(schema: Schema, place: str) -> tuple[Regression, ...]:
+    scope = _scope(schema, place)
+    return tuple(
+        _regression(name, analysis, scope, schema.truncated, f"{place}: analysis {quote(name)}")
+        for name, analysis in schema.analyses.items()
+    )
+
+
+def _regression(name: str, analysis: Analysis, scope: Scope, truncated: str | None, place: str) -> Regression:
+    trees: dict[str, Node] = {}
+    for text in (analysis.outcome, *analysis.terms):
+        try:
+            tree = scope.number(text)
+            if not tree.columns:
+                raise ExpressionError("it names no column. A name goes without quotes, or in `backticks`")
+            if tree.key in trees:
+                raise ExpressionError("it repeats the outcome or an earlier term. Remove it")
+        except ExpressionError as error:
+            raise _fault(f"{place}, {'term' if trees else 'outcome'} {quote(text)}", error) from None
+        trees[tree.key] = tree
+    outcome, *terms = trees.values()
+    looks_around = any(tree.uses_previous or truncated in tree.columns for tree in trees.values())
+    return Regression(name, analysis, outcome, tuple(terms), analysis.within or looks_around)
 
 
 def _scope(schema: Schema, place: str) -> Scope:

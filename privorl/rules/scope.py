@@ -54,6 +54,13 @@ class Scope:
             raise ExpressionError(f"it gives {_noun(tree)}, not true or false. Compare it with something")
         return tree
 
+    def number(self, text: str) -> Node:
+        """True counts as 1, and a date as its days since 1970."""
+        tree = self._checked(parse(text))
+        if tree.kind in ("text", "label"):
+            raise ExpressionError(f"it gives {_noun(tree)}, not a number. Compare it with a value, using ==")
+        return tree
+
     def derived(self) -> dict[str, Node]:
         """Each derived column's tree. An error starts with the column's name."""
         if len(self._derived) == len(self.definitions):

@@ -24,7 +24,8 @@ from privorl.privacy.plan import MOST_STEPS, OverBudgetError, Plan
 from privorl.privacy.selection import THRESHOLD_SHARE, Selection, make_plan, undeclared_columns
 from privorl.privacy.sums import Noisy, Query
 from privorl.privacy.units import Units
-from privorl.rules import declared_rules, quote
+from privorl.rules import declared_analyses, declared_rules, quote
+from privorl.rules.regression import LeastSquares
 from privorl.run.job import Job
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
@@ -87,6 +88,32 @@ def refuse_contradictions(data: Episodes) -> None:
             f"{broken[worst].sum():,} of {data.steps:,} rows break the rule {quote(worst)}{others}. Every "
             f"synthetic row would be forced to keep it. Correct the rule or remove it. {NOT_CHARGED}"
         )
+
+
+def refuse_unanswerable(job: Job, has_all_data: bool) -> None:
+    """Declared analyses that would spend budget on no answer. A site's own rows cannot show collinearity."""
+    for regression in declared_analyses(job.data.layout):
+        place, names = f"The analysis {quote(regression.name)}", regression.declared.coefficients
+        if regression.needs_episodes and (job.config.level == "transition" or job.data.layout.max_steps == 1):
+            raise InputError(
+                f"{place} needs whole episodes, for within, previous or the column of truncations. Here "
+                "each synthetic row stands alone. Remove those, or use --level trajectory with a max_steps "
+                f"above 1. {NOT_CHARGED}"
+            )
+        if not has_all_data:
+            continue
+        fit = LeastSquares(len(names))
+        for chunk, owners in Units(job.data, job.budget.unit).chunks(len(names)):
+            fit.add(regression.design(chunk, owners))
+        lost = [name for name, value in zip(names, fit.solve(), strict=True) if np.isnan(value)]
+        if fit.empty and not regression.declared.within:
+            cause = "has no row with a finite value for its outcome and all its terms. Correct them"
+        else:
+            terms = ", ".join(quote(name) for name in lost if name in regression.declared.terms)
+            within = " within a person" * regression.declared.within
+            cause = f"has terms that never vary{within}, or that follow from each other: {terms}. Remove one"
+        if lost:
+            raise InputError(f"{place} {cause}. {NOT_CHARGED}")
 
 
 def refuse_hopeless(job: Job) -> None:

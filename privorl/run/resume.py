@@ -104,6 +104,12 @@ def take_amendments(run: Run, source: Source, job: Job, reread: Reread) -> None:
     """Refuses other data. The same data may come with corrected rules, added bounds or an environment."""
     if (began := run.source()) is None:
         raise InputError(f"{run.owner} has lost its source.json. Restore it from a copy.")
+    was, now = (each.table.analyses if each.table else {} for each in (began, source))
+    if was != now:
+        raise InputError(
+            f"The schema's analyses have changed since {run.path} began, and its budget was divided for the "
+            "old ones. Restore them, or start a new run."
+        )
     unamended = began.bounds == source.bounds and matches(job.read, began.fingerprint, began.table)
     if not unamended:
         # The public data is read under the new declarations too, so only its names can be compared.

@@ -16,7 +16,7 @@ from privorl.errors import InputError, PrivorlError
 from privorl.privacy.plan import Plan
 from privorl.privacy.selection import public_layout
 from privorl.release.contents import EPISODES, METADATA
-from privorl.release.label import CARD, LABEL, MODEL, TABLE, TRANSITIONS, WEIGHTS, read_label
+from privorl.release.label import ANALYSES, CARD, LABEL, MODEL, TABLE, TRANSITIONS, WEIGHTS, read_label
 from privorl.release.verify import require_verified
 from privorl.run.account import LARGEST_ORDER
 from privorl.run.job import Job
@@ -26,7 +26,7 @@ from privorl.runtime.sealing import site_secret
 from privorl.runtime.sites import ALONE, Sites, out_of_step
 from privorl.text import printable
 
-FILES = (LABEL, CARD, MODEL, WEIGHTS, TABLE, TRANSITIONS, METADATA, EPISODES)
+FILES = (LABEL, CARD, MODEL, WEIGHTS, TABLE, ANALYSES, TRANSITIONS, METADATA, EPISODES)
 BLOCK = 1 << 24
 SHOWN = 6
 

@@ -34,7 +34,7 @@ from privorl.run import sites as joint
 from privorl.run.dry_run import DryRun, rehearse
 from privorl.run.folder import Run, Source
 from privorl.run.job import Job, check_whole, name_of, prepare
-from privorl.run.refusals import refuse_contradictions, refuse_hopeless, refuse_unsafe
+from privorl.run.refusals import refuse_contradictions, refuse_hopeless, refuse_unanswerable, refuse_unsafe
 from privorl.run.resume import (
     Request,
     charge_of,
@@ -187,6 +187,8 @@ def _refuse(run: Run, job: Job, begun: Request | None, among_sites: bool) -> Non
     refuse_contradictions(job.data)
     # A run that has drawn its count goes on, since its noise may have been kind.
     drawn = begun and not begun.outdated and (run.checkpoints / "census.json").exists()
+    if not drawn:
+        refuse_unanswerable(job, has_all_data=not among_sites)
     if not drawn and not among_sites:
         refuse_hopeless(job)
 

@@ -1,25 +1,26 @@
 """Draws a release's transitions or episodes. All of this is post-processing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
 
 from privorl.data.episodes import Episodes
+from privorl.model.calibration import Calibration
 from privorl.model.critic import Critic
+from privorl.model.estimates import Estimates
 from privorl.model.generator import Generator
 from privorl.model.random import Random
 from privorl.rules import Rule
-from privorl.sampling.calibration import POOL, Calibration, pick
 from privorl.sampling.constraints import Constraints
 from privorl.sampling.drawing import Draw, join
+from privorl.sampling.picker import PICKER, pick, pick_by_tilt
 from privorl.sampling.returns import match_returns
 from privorl.sampling.sampler import Sampler, chunk_size, parts
 from privorl.sampling.subgroup import Subgroup
+from privorl.sampling.targets import Influences, all_targets
 
 MOST_REDRAWS, FEW_EPISODES = 2, 200
-# Picked at a time. A smaller pool leaves the tilt little to choose from, and a larger one fills the memory.
-FEWEST_PICKED, MOST_PICKED = 32, 4096
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Trained:
     model: Generator
     critic: Critic | None = None
     calibration: Calibration | None = None
+    estimates: Estimates = field(default_factory=dict)
 
 
 @torch.no_grad()
@@ -61,19 +63,30 @@ def sample(
 
 @torch.no_grad()
 def released(trained: Trained, count: int, random: Random, where: Rule | None = None) -> Draw:
-    """As `sample`, but where there is a calibration they are picked from a larger pool."""
+    """As `sample`, but with a calibration or declared analyses they are picked from a larger pool."""
     model, critic, calibration = trained.model, trained.critic, trained.calibration
-    if calibration is None:
+    # The estimates are the whole population's, so a subgroup is not matched to them.
+    estimates = {} if where else trained.estimates
+    if calibration is None and not estimates:
         return sample(model, critic, count, random, where=where)
     sampler = (
         Subgroup(Constraints(model, random), critic, where)
         if where
         else Sampler(model, critic, random, Constraints.if_any(model, random, True))
     )
+
+    def draw(size: int) -> Draw:
+        return join([sampler.draw(n) for n in parts(size, chunk_size(model))], size)
+
     picked = []
-    for size in parts(count, MOST_PICKED):
-        wanted = max(size, FEWEST_PICKED)
-        pool = join([sampler.draw(n) for n in parts(POOL * wanted, chunk_size(model))], POOL * wanted)
-        luck = random.uniform(POOL * wanted).cpu().numpy()
-        picked.append(pool.select(pick(calibration, pool.episodes, wanted, luck, where is None)[:size]))
+    for size in parts(count, PICKER.most_kept_with_analyses if estimates else PICKER.most_kept):
+        wanted = max(size, PICKER.fewest_kept)
+        pool = draw(PICKER.pool * wanted)
+        needed = Influences.of(pool.episodes, estimates).pool_needed() * wanted if estimates else 0
+        if needed > len(pool.episodes):
+            pool = join([pool, draw(needed - len(pool.episodes))], needed)
+        targets = all_targets(pool.episodes, wanted, calibration, estimates)
+        luck = random.uniform(len(pool.episodes)).cpu().numpy()
+        chosen = (pick_by_tilt if where else pick)(targets, wanted, luck)
+        picked.append(pool.select(chosen[:size]))
     return join(picked, count)
