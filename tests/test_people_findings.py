@@ -114,8 +114,9 @@ def test_the_verdict_names_a_fault_in_a_log_of_events_though_the_sizes_differ(fa
     assert any(re.match(words, line) for line in verdict), verdict
 
 
-def test_the_verdict_names_wealth_that_does_not_last():
-    result = judge(shop(leaving=0.1), shop(seed=1, leaving=0.1, loyal=False), SHOP)
+def test_the_verdict_names_wealth_that_does_not_last_though_a_few_people_dwarf_the_rest():
+    tables = shop(8000, leaving=0.1), shop(2000, 1, leaving=0.1, loyal=False)
+    result = judge(*(table.assign(paid=table.paid**1.5) for table in tables), SHOP)
     assert 'correlation of a person\'s sum of "paid" before and after' in " ".join(result.verdict())
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
+from scipy.stats import rankdata
 
 from privorl.evaluation.comparisons import estimates
 from privorl.evaluation.comparisons.comparison import Comparison, Kind
@@ -166,12 +167,19 @@ def _lasting_amounts(pair: Pair) -> Iterator[Comparison]:
     middle = times[times.searchsorted((times[0] + times[-1]) / 2)]
     when = f"{show(real.clock.name)} {real.clock.spell(middle)}"
 
-    def correlation(data: Timelines, amount: Summary) -> Estimate | None:
+    def correlations(data: Timelines, amount: Summary) -> tuple[Estimate | None, Estimate | None]:
+        """Of the sums, and of their ranks."""
         values, early = amount.row_values(data), data.times < middle
-        return estimates.correlation(data.sums(values * early), data.sums(values * ~early), data.units)
+        before, after = data.sums(values * early), data.sums(values * ~early)
+        return (
+            estimates.correlation(before, after, data.units),
+            estimates.correlation(rankdata(before), rankdata(after), data.units),
+        )
 
     for amount in amounts(real):
-        ours, theirs = (correlation(data, amount) for data in pair)
-        if ours:
+        (ours, our_ranks), (theirs, their_ranks) = (correlations(data, amount) for data in pair)
+        if ours and our_ranks:
+            # With a long tail, a few people decide the correlation of the sums, and no test of it has power.
+            p_value = their_ranks and estimates.p_value(our_ranks, their_ranks)
             question = f"the correlation of {person}'s {amount.words} before and after {when}"
-            yield Comparison("habit", amount.term, ours, theirs, 1.0, question=question)
+            yield Comparison("habit", amount.term, ours, theirs, 1.0, question=question, p_value=p_value)

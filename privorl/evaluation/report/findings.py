@@ -13,7 +13,7 @@ from privorl.text import show
 # evaluation.json has always called the topic of a broken rule "law".
 LEADING = {"effect": 2, "time": 1, "law": 4, "next_effect": 1, "subgroup": 1, "autocorrelation": 1}
 LEADING |= {"share": 2, "classifier": 1, "reward": 2, "ending": 2}
-LEADING |= {"total": 1, "time_gap": 1, "retention": 1, "habit": 2, "memory": 1, "curve": 2}
+LEADING |= {"total": 1, "time_gap": 1, "retention": 2, "habit": 2, "memory": 1, "curve": 2}
 # The most statistics that one finding gives.
 MAX_STATISTICS = 4
 # A broken rule of less severity, such as an exact identity that is narrowly missed, never leads a verdict.
