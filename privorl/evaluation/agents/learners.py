@@ -25,7 +25,7 @@ algos = d3rlpy.algos
 
 BATCH = 256
 LEARNING_RATE = 3e-3
-# With a faster target or a higher expectile, IQL often fails to swing a pendulum up.
+# The target network's rate. With a higher one, or a higher expectile, IQL often fails on Pendulum.
 TAU = 0.05
 # Discrete agents copy their target network after this many updates.
 TARGET_INTERVAL = 10
@@ -168,8 +168,8 @@ def streamline(impl: Any) -> None:
 
 def scaled_rewards(rewards: np.ndarray, terminals: np.ndarray, discount: float) -> np.ndarray:
     """Centred, with a fixed deviation, and with the same best policy as before."""
-    # Taking a constant from each reward would change what ending is worth, which is the whole task in
-    # CartPole. So a terminal step also pays it for all the steps that never come.
+    # Subtracting the mean from each reward would change what an early end is worth, which is the whole task
+    # in CartPole. So a terminal step also loses the discounted mean of all the steps that never come.
     mean = moments(rewards)[0]
     centred = rewards - mean - terminals * mean * discount / (1 - discount)
     return centred * REWARD_DEVIATION / moments(centred)[1]

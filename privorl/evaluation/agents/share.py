@@ -9,8 +9,8 @@ CONFIDENCE = 0.95
 PRECISION = 0.15
 # A wider interval that holds this share cannot tell a good release from a bad one.
 GOOD_SHARE = 0.75
-# A few seeds often agree by luck, and would end the search early with too narrow an interval. So the
-# variance is reckoned as if one more seed had strayed from the share by this much.
+# A few seeds often agree by luck, which would give too narrow an interval and stop the adding of seeds. So
+# the variance is worked out as if one more seed had missed the share by this much.
 UNSEEN_STRAY = 0.2
 
 Interval = tuple[float, float]
@@ -19,7 +19,7 @@ Interval = tuple[float, float]
 def share_interval(synthetic: ArrayLike, real: ArrayLike) -> Interval | None:
     """Fieller's interval for the ratio of the mean gains over the baseline, which are paired by seed.
 
-    None where it has no ends: with one seed, or where the real gain may be zero.
+    None where it is unbounded: with one seed, or where the real gain may be zero.
     """
     gains = np.array([synthetic, real], np.float64)
     if (seeds := gains.shape[1]) < 2:

@@ -16,7 +16,7 @@ from privorl.runtime.environments import make_env, space_json, spec_of
 
 EPISODES = 50
 COPIES = 10
-# Episode i starts from seed FIRST_SEED + i whatever the policy, so that chance in the starts cancels.
+# Episode i starts from seed FIRST_SEED + i whatever the policy, so that all policies meet the same luck.
 FIRST_SEED = 1_000_000
 # Ends episodes where neither the environment nor the layout has a limit.
 MAX_STEPS = 1000
@@ -100,9 +100,9 @@ class Simulator(contextlib.AbstractContextManager):
         own, other = self.envs[0].spec, json.loads(spec)
         if own is None or own.id != other.get("id"):
             return False
-        return isinstance(self.source, str) or json.loads(spec_of(self.envs[0]) or "{}").get(
-            "kwargs"
-        ) == other.get("kwargs")
+        if isinstance(self.source, str):
+            return True
+        return json.loads(spec_of(self.envs[0]) or "{}").get("kwargs") == other.get("kwargs")
 
     def bounded_actions(self, layout: Layout | None = None) -> tuple[Column, ...]:
         """The action columns, with the environment's bounds where they declare none."""

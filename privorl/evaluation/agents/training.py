@@ -24,7 +24,7 @@ CHECKPOINT_EPISODES = 10
 @dataclass(frozen=True)
 class Agent:
     name: str
-    # A function from a TrainingSet to a Policy. It is named and not imported, as d3rlpy takes seconds.
+    # Names a function from a TrainingSet to a Policy. Importing it here would load d3rlpy, which is slow.
     trainer: str
     updates: int = 5000
     needs_episodes: bool = False

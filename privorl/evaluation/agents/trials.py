@@ -15,11 +15,12 @@ from privorl.tasks import cache_folder
 @dataclass(frozen=True)
 class Trial:
     run: Callable[[], float]
-    # All that decides the result, for one that is worth remembering.
+    # Everything that decides the result, which is cached under it. With None, it is not cached.
     key: tuple[object, ...] | None = None
 
 
 def _result(key: object, code: str, run: Callable[[], float]) -> float:
+    """`key` and `code` are arguments so that joblib's cache hashes them."""
     return run()
 
 
@@ -35,6 +36,7 @@ def _memory() -> Any:
 
 
 def run_all(trials: list[Trial], parallel: bool = True, title: str = "Training agents") -> list[float]:
+    # A change to the agents' code makes the cached results stale.
     folder = Path(__file__).parent
     sources = [path.read_bytes() for path in (*sorted(folder.glob("*.py")), folder.parent / "features.py")]
     code, remembered = joblib.hash([version("d3rlpy"), version("torch"), sources]), _memory()

@@ -33,9 +33,10 @@ class Classifier:
         return float(roc_auc_score(self.truth, self.model.decision_function(self.windows)))
 
     def lead(self) -> list[tuple[str, float]]:
-        """The share of its lead that it loses when a column is shuffled, from the largest down.
+        """Permutation importances: the share of its lead that is lost when a column is shuffled.
 
-        The lead is in log odds, since an AUC near 1 hardly moves while a second column gives the data away.
+        The lead is the gap in mean log odds between synthetic and real windows. An AUC would hardly move
+        while a second column still gives the data away. The largest share comes first.
         """
         rows = subsample(len(self.truth), LEAD_ROWS)
         windows, drawn = self.windows[rows], self.truth[rows] == 1
@@ -46,7 +47,7 @@ class Classifier:
             return float(scores[drawn].mean() - scores[~drawn].mean())
 
         whole, found, pending = margin([]), [], [list(dict.fromkeys(self.sources.tolist()))]
-        # Halving passes over the many columns of wide data that it does not use.
+        # Columns are shuffled in groups, and only a group that matters is halved. That is quick on wide data.
         while pending and whole > 0:
             names = pending.pop()
             if (lost := 1 - margin(names) / whole) < LEAST_LEAD:

@@ -39,7 +39,7 @@ def tv_complement(real: np.ndarray, synthetic: np.ndarray) -> float:
 
 
 def column_scores(real: Episodes, synthetic: Episodes) -> dict[int, float]:
-    """By position in `step_columns`. Without missing values. One that only the real data fills scores 0."""
+    """By position in `step_columns`. Missing values are ignored, but a column of nothing else scores 0."""
     tables = step_table(real), step_table(synthetic.recode(real.layout))
     # At the coarser precision, or 0.1 in a float32 release would differ from 0.1 in a table.
     precision = min((table.dtype for table in tables), key=lambda dtype: dtype.itemsize)

@@ -19,8 +19,8 @@ from privorl.evaluation.features import moments
 
 # The share of real steps that count as the most, or the least, rewarding.
 TAIL = 0.05
-# A reward is beyond the extremes if it passes the greatest real one by this many deviations, and by the
-# range of the greatest rewards of this many units. A second sample of a long tail goes about that far.
+# A reward is beyond the extremes if it passes the greatest real one by LEAST_EXCESS deviations, plus the
+# range of the TOP_UNITS greatest rewards, one a unit. A second sample of a long tail goes about that far.
 LEAST_EXCESS, TOP_UNITS = 0.05, 5
 # Real episodes go on where their chance of ending is below this share of its average.
 SAFE = 0.1
@@ -29,7 +29,7 @@ Scores = list[Estimate | None]
 
 
 def _units(data: Episodes) -> np.ndarray:
-    """For each step, its person or episode. Where those are few and long, stretches stand in for them."""
+    """For each step, its person or episode. Where those are few and long, runs of steps stand in for them."""
     units = np.repeat(np.arange(len(data)) if data.people is None else data.people, data.lengths)
     if units[-1] + 1 < MIN_UNITS and data.lengths.max() > STRETCH:
         return np.arange(data.steps) // STRETCH
@@ -102,8 +102,8 @@ def ending_faults(probes: Probes, real: Episodes, candidates: list[Episodes]) ->
     for data, (rows, ended, weights), hazard in zip(candidates, samples, hazards, strict=True):
         units, safe, weights = _units(data)[rows], hazard <= SAFE * rate, weights / weights.mean()
         false.append(_scaled(estimates.mean(weights * (ended & safe), units), real.steps / len(real)))
-        # Data that drives on past an exit is due more endings than real data has, and data that never
-        # comes near one is due as many.
+        # The rate of endings to expect. It is above the real rate in data that carries on past an exit. It
+        # is never below, so that data which avoids the exits is caught too.
         due = max(rate, float(np.mean(weights * hazard * ~safe)))
         made = _scaled(estimates.mean(weights * (ended & ~safe), units), 1 / due) if rate else None
         missing.append(made and replace(made, value=1 - made.value))

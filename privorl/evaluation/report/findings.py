@@ -6,6 +6,11 @@ from dataclasses import dataclass
 
 from privorl.evaluation.comparisons.comparison import COEFFICIENTS, Comparison
 from privorl.evaluation.comparisons.measures import Measure
+from privorl.evaluation.report.wording import (
+    listed,
+    number,
+    percent,
+)
 from privorl.evaluation.rules import BrokenRule
 from privorl.text import show
 
@@ -38,8 +43,8 @@ HEADINGS = {
     "order": "Impossible rows",
     "combination": "Impossible rows",
 }
-# For each measure of what misleads an agent: its topic, its sentence, and the excess over real against real
-# at which the fault is as grave as a lost effect. Chance and the slack decide whether there is a finding.
+# For each measure of what misleads an agent: its topic, its sentence, and how far above its figure for
+# held-out real data it must be to rank with a lost effect. `Measure.close` decides if there is a finding.
 MISLEADING = {
     "reward_error_richest": (
         "reward",
@@ -81,23 +86,6 @@ class Finding:
     @property
     def minor(self) -> bool:
         return self.topic == "law" and self.severity < MINOR
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return "-"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value + 0.0:.3g}"
-
-
-def percent(share: float) -> str:
-    if 0 < share < 0.001:
-        return "under 0.1%"
-    return f"{share:.1%}" if 0 < share < 0.0995 else f"{share:.0%}"
-
-
-def listed(items: Sequence[str], limit: int = 8) -> str:
-    items = [*items[:limit], f"{len(items) - limit} more"] if len(items) > limit else items
-    return " and ".join(filter(None, (", ".join(items[:-1]), *items[-1:])))
 
 
 def _figures(c: Comparison) -> tuple[str, str]:
@@ -209,7 +197,7 @@ def _of_classifier(measure: Measure) -> Finding:
         f"Easy to tell apart: a classifier spots synthetic rows with an AUC of {measure.synthetic:.2f}, "
         f"mostly by {listed([show(name) for name in columns])}."
     )
-    # It names no fault, so those that are named come first.
+    # It does not say what is wrong, so it ranks below every finding that does.
     return Finding("classifier", columns, text, 0)
 
 

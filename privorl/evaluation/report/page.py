@@ -5,9 +5,17 @@ import jinja2
 from privorl.data.episodes import Episodes
 from privorl.errors import PrivorlError
 from privorl.evaluation.comparisons.comparison import COEFFICIENTS, MATTERS, Comparison
-from privorl.evaluation.report.findings import leading, number, percent
+from privorl.evaluation.report.findings import leading
 from privorl.evaluation.report.plots import draw
-from privorl.evaluation.report.result import PASTE, WARNING, Evaluation, share_cell, with_interval
+from privorl.evaluation.report.result import Evaluation
+from privorl.evaluation.report.wording import (
+    PASTE,
+    WARNING,
+    number,
+    percent,
+    share_cell,
+    with_interval,
+)
 from privorl.run.folder import Run
 from privorl.runtime.files import write_whole
 

@@ -1,22 +1,29 @@
 """What an evaluation found, as data and in words."""
 
 import json
-import math
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from privorl.errors import InputError
-from privorl.evaluation.agents.experiment import AgentResult, SeedMean
+from privorl.evaluation.agents.experiment import AgentResult
 from privorl.evaluation.agents.inputs import Actor
-from privorl.evaluation.agents.share import Interval
 from privorl.evaluation.agents.training import letters
 from privorl.evaluation.agents.utility import Recipe, Utility
 from privorl.evaluation.comparisons.comparison import Comparison
-from privorl.evaluation.comparisons.estimates import Estimate
 from privorl.evaluation.comparisons.measures import Measure
-from privorl.evaluation.report.findings import Finding, find, leading, listed, number, percent
+from privorl.evaluation.report.findings import Finding, find, leading
+from privorl.evaluation.report.wording import (
+    PASTE,
+    WARNING,
+    listed,
+    number,
+    percent,
+    share_cell,
+    share_range,
+    with_interval,
+)
 from privorl.evaluation.rules import BrokenRule
 from privorl.runtime.notebook import Shown
 from privorl.text import printable, show
@@ -25,47 +32,8 @@ if TYPE_CHECKING:
     from privorl.evaluation.agents.policy import TrainedPolicy
 
 FORMAT = 1
-WARNING = "Not private: these results come straight from the real data. Do not publish them with the release."
-PASTE = (
-    "A schema is published. Paste a line only if you know it without the data, as from a codebook or by "
-    "definition. It replaces the line with the same key. Rules go in one list, at the top of the file."
-)
 # Rows of each table on a terminal.
 SHOWN = 8
-
-
-def with_interval(estimate: SeedMean | Estimate | None) -> str:
-    if estimate is None:
-        return "-"
-    if isinstance(estimate, Estimate):
-        return _rounded(estimate.value, estimate.interval[1] - estimate.value)
-    spread = f" ± {number(estimate.interval[1] - estimate.mean)}" if estimate.interval else ""
-    return number(estimate.mean) + spread
-
-
-def _rounded(value: float, half: float) -> str:
-    """Both to two digits of the interval's half-width, and to at most six digits of the value."""
-    if not half:
-        return number(value)
-    size = max(half, 1e-4 * abs(value))
-    if not 1e-7 < size < 1e9:
-        return f"{number(value)} ± {half:.1g}"
-    places = max(0, 1 - math.floor(math.log10(size)))
-    return f"{round(value, places) + 0.0:,.{places}f} ± {half:,.{places}f}"
-
-
-def _between(interval: Interval) -> str:
-    return f"{interval[0]:.0%} to {interval[1]:.0%}"
-
-
-def share_cell(result: AgentResult | None) -> str:
-    """For a table. A share never stands without its interval."""
-    if result is None or result.share is None:
-        return "-"
-    if result.share_interval is None:
-        return "cannot tell"
-    share = "cannot tell" if result.undecided else f"{result.share:.0%}"
-    return f"{share} ({_between(result.share_interval)})"
 
 
 @dataclass(frozen=True)
@@ -77,7 +45,7 @@ class Evaluation(Shown):
     report: Path | None = None
     comparisons: tuple[Comparison, ...] = ()
     broken_rules: tuple[BrokenRule, ...] = ()
-    # What each of the real data's episodes is.
+    # "people" where each episode is one person.
     episodes: str = "episodes"
     recipe: Recipe | None = field(default=None, repr=False, compare=False)
     # The release's terms, which a saved policy carries.
@@ -93,7 +61,8 @@ class Evaluation(Shown):
         if self.recipe is None:
             raise InputError(f"No agent was trained, so there is no policy. {self.utility.skipped}")
         agents = self.recipe.agents
-        if not (found := [a for a in agents if agent is None or letters(a.name) == letters(str(agent))]):
+        found = [a for a in agents if agent is None or letters(a.name) == letters(str(agent))]
+        if not found:
             raise InputError(f'"{agent}" was not trained. Choose from {", ".join(a.name for a in agents)}.')
         if found[0].needs_episodes:
             raise InputError(
@@ -105,6 +74,7 @@ class Evaluation(Shown):
 
     @property
     def adjustments(self) -> dict[str, str]:
+        """What each kind of regression holds fixed, in words."""
         within = f"within {self.episodes}"
         return {
             "state": "adjusted for the state",
@@ -150,12 +120,11 @@ class Evaluation(Shown):
             f"No agent was trained. {utility.skipped}"
         ]
         judged = [measure for measure in self.fidelity if measure.close is not None]
-        if off := [
-            measure.definition.title.lower().replace("auc", "AUC") for measure in judged if not measure.close
-        ]:
+        short = [m.definition.title.lower().replace("auc", "AUC") for m in judged if not m.close]
+        if short:
             lines.append(
-                f"The synthetic data falls short on {len(off)} of {len(judged)} fidelity measures: "
-                f"{', '.join(off)}."
+                f"The synthetic data falls short on {len(short)} of {len(judged)} fidelity measures: "
+                f"{', '.join(short)}."
             )
         elif judged and leading(self.findings):
             lines.append(f"The {len(judged)} fidelity measures are too coarse to show these faults.")
@@ -181,9 +150,9 @@ class Evaluation(Shown):
         if interval and not result.undecided:
             return (
                 f"{agent} trained on the synthetic data reaches {result.share:.0%} of its real-data score "
-                f"(95% interval {_between(interval)}, over {seeds})."
+                f"(95% interval {share_range(interval)}, over {seeds})."
             )
-        reach = f"anywhere from {_between(interval)}" if interval else "any share"
+        reach = f"anywhere from {share_range(interval)}" if interval else "any share"
         return (
             f"With {seeds}, {agent} cannot tell whether the synthetic data is good or bad: trained on it, "
             f"it may reach {reach} of its real-data score. For an answer, raise --seeds."
@@ -238,14 +207,13 @@ class Evaluation(Shown):
 
     def _effects(self) -> list[str]:
         effects = sorted((c for c in self.comparisons if c.kind == "effect"), key=lambda c: not c.differs)
-        lines = [
-            f"{_row('', with_interval(c.synthetic), with_interval(c.real))[28:]:<38}"
-            f"  {c.by} on {c.outcome}, {self.adjustments[str(c.adjusted)]}"
-            for c in effects[:SHOWN]
-        ]
-        return (
-            ["Effects, with 95% intervals", _row("", "synthetic", "real")[28:], *lines, ""] if lines else []
-        )
+        if not effects:
+            return []
+        lines = ["Effects, with 95% intervals", _cells("synthetic", "real").rstrip()]
+        for c in effects[:SHOWN]:
+            cells = _cells(with_interval(c.synthetic), with_interval(c.real))
+            lines.append(f"{cells}    {c.by} on {c.outcome}, {self.adjustments[str(c.adjusted)]}")
+        return [*lines, ""]
 
     def _rules(self) -> list[str]:
         lines = [f"  {percent(rule.synthetic):>5}  {rule.breach}" for rule in self.broken_rules[:SHOWN]]
@@ -264,5 +232,9 @@ def _stored(c: Comparison) -> dict[str, Any]:
     return {key: value for key, value in result.items() if key not in ("scale", "share", "p_value")}
 
 
+def _cells(*cells: str) -> str:
+    return "".join(f"  {cell:<16}" for cell in cells)
+
+
 def _row(title: str, *cells: str) -> str:
-    return (f"{title:<28}" + "".join(f"  {cell:<16}" for cell in cells)).rstrip()
+    return f"{title:<28}{_cells(*cells)}".rstrip()

@@ -10,7 +10,12 @@ from privorl.errors import InputError
 from privorl.evaluation.comparisons.measures import DEFINITIONS
 from privorl.evaluation.report.findings import leading
 from privorl.evaluation.report.page import write_report
-from privorl.evaluation.report.result import WARNING, Evaluation, share_cell, with_interval
+from privorl.evaluation.report.result import Evaluation
+from privorl.evaluation.report.wording import (
+    WARNING,
+    share_cell,
+    with_interval,
+)
 from privorl.run.folder import Run
 from privorl.runtime.files import resolved
 from privorl.text import printable
