@@ -105,7 +105,8 @@ def _curves(pair: Pair) -> Iterator[Comparison]:
     }
     for group in None, *curve_groups(real.frame):
         periods = [rows_by_period(data, starts, group) for data in pair]
-        by, share = group and group.term, sum(map(len, periods[0])) / len(real.times)
+        by = group.term if group else None
+        share = sum(map(len, periods[0])) / len(real.times)
         where = f" where {by.quoted}" if by else ""
         for outcome, values in outcomes.items():
             what = f"the {'share with' if outcome.between else 'mean of'} {outcome.term.quoted}"

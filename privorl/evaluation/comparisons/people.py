@@ -99,7 +99,7 @@ def _mean_and_tail(
     for name, level in PERCENTILES.items():
         ours, theirs = (estimates.quantile(*sample, level) for sample in samples)
         if ours:
-            p_value = theirs and estimates.p_value_of_cut(samples, (ours.value + theirs.value) / 2)
+            p_value = estimates.p_value_of_cut(samples, (ours.value + theirs.value) / 2) if theirs else None
             scale, question = max(abs(ours.value), typical), f"the {name} of {subject}"
             yield Comparison(kind, term, ours, theirs, scale, question=question, p_value=p_value)
 
@@ -180,6 +180,6 @@ def _lasting_amounts(pair: Pair) -> Iterator[Comparison]:
         (ours, our_ranks), (theirs, their_ranks) = (correlations(data, amount) for data in pair)
         if ours and our_ranks:
             # With a long tail, a few people decide the correlation of the sums, and no test of it has power.
-            p_value = their_ranks and estimates.p_value(our_ranks, their_ranks)
+            p_value = estimates.p_value(our_ranks, their_ranks) if their_ranks else None
             question = f"the correlation of {person}'s {amount.words} before and after {when}"
             yield Comparison("habit", amount.term, ours, theirs, 1.0, question=question, p_value=p_value)

@@ -198,8 +198,8 @@ class Evaluation(Shown):
         public = any(measure.public_only is not None for measure in self.fidelity)
         lines.append(_row("Fidelity", "synthetic", "real vs real", "public only" if public else ""))
         for measure in self.fidelity:
-            title, scores = measure.definition.title, (measure.synthetic, measure.real, measure.public_only)
-            cells = ["" if score is None else f"{score:.3f}" for score in scores]
+            title, figures = measure.definition.title, (measure.synthetic, measure.real, measure.public_only)
+            cells = ["" if score is None else f"{score:.3f}" for score in figures]
             lines.append(f"{title:<28}  {measure.skipped}" if measure.skipped else _row(title, *cells))
         lines += ["", *self.notes, *([f"Report: {self.report}"] if self.report else []), WARNING]
         # Names and values come from the user's file, which must not steer the terminal.

@@ -68,7 +68,9 @@ def _edges(values: np.ndarray, bins: int) -> np.ndarray:
         half = np.diff(distinct).min() / 2 if len(distinct) > 1 else 0.5
         return np.append(distinct - half, distinct[-1] + half)
     low, high = np.quantile(values, [0.001, 0.999])
-    return np.linspace(*((low, high) if low < high else distinct[[0, -1]]), bins + 1)
+    if low == high:
+        low, high = distinct[0], distinct[-1]
+    return np.linspace(low, high, bins + 1)
 
 
 def _reward_profile(axes: Axes, pair: Frames, column: int, reward: int) -> None:
