@@ -1,5 +1,7 @@
 """Parse, call, print. Commands import what they need when they run, so that --help is instant."""
 
+import atexit
+import gc
 import io
 import sys
 
@@ -14,6 +16,8 @@ def main() -> None:
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(encoding="utf-8", errors="backslashreplace")
     keep_freed_memory()
+    # At exit Python searches every imported library for garbage, which is much of a short command's time.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="privorl")
     except PrivorlError as error:

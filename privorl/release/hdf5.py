@@ -1,7 +1,7 @@
 """Opens a release's HDF5 arrays, and refuses anything beside or behind them.
 
 A release of episodes has tens of thousands of small arrays. They take most of verify's time even by h5py's
-low-level calls, and three times as long by its objects.
+low-level calls, and longer still by its objects.
 """
 
 import contextlib

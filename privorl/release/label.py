@@ -187,7 +187,7 @@ def make_label(provenance: Provenance, episodes: int, steps: int) -> Label:
 
 def flat_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Each value of a nested table under a dotted name, as TOML allows it to be written."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             flat |= {f"{name}.{inner}": each for inner, each in flat_settings(value).items()}
