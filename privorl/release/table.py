@@ -35,8 +35,8 @@ def check_declared(release: Path, schema: Schema) -> str:
     """Reads the table as a recipient would, and counts as `inspect` does."""
     if failed := [str(check) for check in read_written(release / TABLE, schema).checks if check.rows]:
         raise ValueError(f"{TABLE} goes against its schema. {'. '.join(failed[:3])}")
-    parts = {"rules": schema.rules, "times": schema.time_grid, "derived columns": schema.derived}
-    parts |= {"decimals": schema.decimals}
+    parts: dict[str, object] = {"rules": schema.rules, "times": schema.time_grid}
+    parts |= {"derived columns": schema.derived, "decimals": schema.decimals}
     return f"every row keeps to what the schema declares: {', '.join(name for name in parts if parts[name])}"
 
 
