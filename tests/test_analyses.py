@@ -14,10 +14,12 @@ from release_parts import rehash
 from toy_panel import SCHEMA, panel
 
 import privorl
-from privorl.method.analyses import ANALYSES, estimate_all
+from privorl.method.analyses import ANALYSES
 from privorl.method.pool import Pool
+from privorl.method.regression import estimate, from_pilot
 from privorl.model.estimates import Estimate
 from privorl.privacy.curator import Curator
+from privorl.rules import declared_analyses
 from privorl.sampling.picker import pick
 from privorl.sampling.targets import Influences, all_targets
 
@@ -49,10 +51,14 @@ def oracle(table, analysis):
     return coefficients, np.sqrt(np.diag(inverse @ scores.T @ scores @ inverse))
 
 
+def start(pilot):
+    return from_pilot(declared_analyses(pilot.layout)[0], pilot, 1, ANALYSES.settings)
+
+
 def measured(real, pilot, noise):
     """Each coefficient's estimate and interval, as three arrays. An unbounded interval has infinite ends."""
     curator = toy.curator(real, "person", noise=noise, count=real.people.max() + 1)
-    (found,) = estimate_all(Pool(curator, ANALYSES.name), pilot, 1, ANALYSES.settings).values()
+    found = estimate(Pool(curator, ANALYSES.name), start(pilot), ANALYSES.settings)
     rows = [
         (e.estimate, *e.interval) if e.estimate else (math.nan, -math.inf, math.inf) for e in found.values()
     ]
@@ -128,7 +134,7 @@ def test_a_pilot_with_no_complete_row_stops_nothing():
 def test_a_transition_is_never_related_to_its_neighbours():
     data = episodes(panel(20), a=CHANGES)
     with pytest.raises(ValueError, match="other units"):
-        estimate_all(Pool(toy.curator(data, "transition"), ANALYSES.name), data, 1, ANALYSES.settings)
+        estimate(Pool(toy.curator(data, "transition"), ANALYSES.name), start(data), ANALYSES.settings)
 
 
 def test_the_pool_grows_with_the_shift_and_a_coefficient_with_no_estimate_is_left_alone():

@@ -2,11 +2,10 @@
 
 from pydantic import BaseModel
 
-from privorl.data.episodes import Episodes
 from privorl.method.mechanism import Context, Mechanism, Problem, Workload
 from privorl.method.pilot import pilot_rows, stored_pilot
 from privorl.method.pool import Pool
-from privorl.method.regression import RegressionSettings, estimate
+from privorl.method.regression import Fit, RegressionSettings, estimate, from_pilot
 from privorl.model.estimates import Estimates
 from privorl.model.generator import Generator
 from privorl.rules import declared_analyses
@@ -44,21 +43,20 @@ def measure_analyses(run: Context, model: Generator) -> Estimates:
     pilot = stored_pilot(run, model, PILOT_ROWS, "analyses-pilot").episodes
     encoding, episodic = model.featurizer.encoding, model.featurizer.autoregressive
     per_unit = encoding.episodes_per_unit if episodic else encoding.steps_per_unit
+    settings, regressions = ANALYSES.tuned(run.config), declared_analyses(pilot.layout)
 
     def measure() -> _Stored:
-        return _Stored(
-            estimates=estimate_all(run.pool(ANALYSES), pilot, per_unit, ANALYSES.tuned(run.config))
-        )
+        starts = [from_pilot(regression, pilot, per_unit, settings) for regression in regressions]
+        return _Stored(estimates=estimate_all(run.pool(ANALYSES), starts, settings))
 
     return run.curator.checkpoints.record("estimates", _Stored, measure).estimates
 
 
-def estimate_all(pool: Pool, pilot: Episodes, per_unit: float, settings: RegressionSettings) -> Estimates:
+def estimate_all(pool: Pool, starts: list[Fit], settings: RegressionSettings) -> Estimates:
     """Each analysis gets a part of the pool in proportion to its coefficients."""
+    left, found = sum(len(start.coefficients) for start in starts), {}
     # In an order that sites share, however their schemas list them.
-    regressions, found = sorted(declared_analyses(pilot.layout), key=lambda each: each.name), {}
-    sizes = [len(each.declared.coefficients) for each in regressions]
-    for n, regression in enumerate(regressions):
-        part = pool.part(sizes[n] / sum(sizes[n:]))
-        found[regression.name] = estimate(part, regression, pilot, per_unit, settings)
+    for start in sorted(starts, key=lambda start: start.regression.name):
+        found[start.regression.name] = estimate(pool.part(len(start.coefficients) / left), start, settings)
+        left -= len(start.coefficients)
     return found

@@ -13,6 +13,7 @@ lands near the answer however far off it began. The pilot only saves noise: no i
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -49,12 +50,14 @@ class RegressionSettings:
 
 
 @dataclass(frozen=True)
-class _Fit:
+class Fit:
     """All that a round starts from. It follows from the pilot and from earlier noisy sums."""
 
     regression: Regression
     # Subtracted from the design's columns, so that their products keep their digits.
     origin: np.ndarray
+    # From a chunk and each row's unit: (unit, column, column) of the design, less the origin.
+    cross_products: Callable[[Episodes, np.ndarray], np.ndarray]
     # (coefficient, whitened term)
     white: np.ndarray
     coefficients: np.ndarray
@@ -63,7 +66,7 @@ class _Fit:
 
     def units(self, chunk: Episodes, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each unit's whitened X'X and score."""
-        products = _cross_products(self.regression, chunk, owners, self.origin)
+        products = self.cross_products(chunk, owners)
         with np.errstate(all="ignore"):
             left = self.white.T @ products[:, :-1]
             return left[..., :-1] @ self.white, left @ np.append(-self.coefficients, 1)
@@ -73,13 +76,10 @@ class _Fit:
         return np.hstack([grams.reshape(len(grams), -1) / self.limits[0], scores / self.limits[1]])
 
 
-def estimate(
-    pool: Pool, regression: Regression, pilot: Episodes, per_unit: float, settings: RegressionSettings
-) -> dict[str, Estimate]:
-    """By coefficient. It uses up the pool. A unit has about `per_unit` of the pilot's episodes."""
-    if regression.needs_episodes and pool.curator.budget.unit == "transition":
+def estimate(pool: Pool, fit: Fit, settings: RegressionSettings) -> dict[str, Estimate]:
+    """By coefficient. It uses up the pool."""
+    if fit.regression.needs_episodes and pool.curator.budget.unit == "transition":
         raise ValueError("The other steps of a transition's episode are other units.")
-    fit = _from_pilot(regression, pilot, per_unit, settings)
     parts = settings.growth ** np.arange(settings.rounds)
     for share in (pool.left * (1 - settings.spread_share) * parts / parts.sum()).tolist():
         measured = _with_limits(pool, fit, share, settings)
@@ -98,7 +98,7 @@ def estimate(
     spreads = _spreads(pool, measured, equations, contrasts, settings.margin)
     found = {}
     for name, contrast, begun, spread in zip(
-        regression.declared.coefficients, contrasts, start, spreads, strict=True
+        fit.regression.declared.coefficients, contrasts, start, spreads, strict=True
     ):
         ends = equations.interval(contrast, spread, spreads.sum())
         found[name] = (
@@ -110,17 +110,15 @@ def estimate(
 
 
 def _cross_products(
-    regression: Regression, data: Episodes, owners: np.ndarray, origin: np.ndarray
+    regression: Regression, origin: np.ndarray, data: Episodes, owners: np.ndarray
 ) -> np.ndarray:
-    """(unit, column, column) of the design, less the origin."""
     design = regression.design(data, owners)
     columns, firsts = np.ascontiguousarray((design - design[:, :1] * origin).T), first_rows(owners)
     return np.stack([np.add.reduceat(column * columns, firsts, axis=1).T for column in columns], axis=1)
 
 
-def _from_pilot(
-    regression: Regression, pilot: Episodes, per_unit: float, settings: RegressionSettings
-) -> _Fit:
+def from_pilot(regression: Regression, pilot: Episodes, per_unit: float, settings: RegressionSettings) -> Fit:
+    """Where the first round starts. A unit has about `per_unit` of the pilot's episodes."""
     design = regression.design(pilot)
     design = design[design.any(1)]
     origin, rows = np.zeros(design.shape[1]), max(1, len(design))
@@ -133,7 +131,10 @@ def _from_pilot(
     values, vectors = np.linalg.eigh(gram / np.outer(sizes, sizes))
     # A combination of terms that never varies in the pilot is left at its size.
     white = power(np.where(values > 1e-9, values, 1), vectors, -0.5) / sizes[:, None]
-    fit = _Fit(regression, origin, white, white @ white.T @ (x.T @ y / rows), np.ones(2))
+    coefficients = white @ white.T @ (x.T @ y / rows)
+    fit = Fit(
+        regression, origin, partial(_cross_products, regression, origin), white, coefficients, np.ones(2)
+    )
     norms = _norms(*fit.units(pilot, episode_owners(pilot)))
     usual = [np.median(each[each > 0]) if each.any() else 1 for each in norms]
     return replace(fit, limits=2 * per_unit * np.array(usual))
@@ -144,7 +145,7 @@ def _norms(grams: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
         return [np.linalg.norm(grams, axis=(1, 2)), np.linalg.norm(scores, axis=1)]
 
 
-def _with_limits(pool: Pool, fit: _Fit, share: float, settings: RegressionSettings) -> _Fit:
+def _with_limits(pool: Pool, fit: Fit, share: float, settings: RegressionSettings) -> Fit:
     """Counts the units' norms in octaves around the present limits, and sets those where few units pass."""
     middles = fit.limits[:, None] * 2.0 ** np.arange(-OCTAVES, OCTAVES + 1)
 
@@ -165,7 +166,7 @@ def _with_limits(pool: Pool, fit: _Fit, share: float, settings: RegressionSettin
 
 
 def _sum(
-    pool: Pool, fit: _Fit, vectors: Callable[[np.ndarray, np.ndarray], np.ndarray], share: float
+    pool: Pool, fit: Fit, vectors: Callable[[np.ndarray, np.ndarray], np.ndarray], share: float
 ) -> Noisy:
     """Of one vector a unit, which follows from its X'X and score, and is clipped at norm 1."""
 
@@ -177,7 +178,7 @@ def _sum(
     return pool.sum(Products(factors, 1.0, len(fit.origin) ** 2 // CHUNK_GROWTH), share)
 
 
-def _equations(pool: Pool, fit: _Fit, share: float) -> Equations:
+def _equations(pool: Pool, fit: Fit, share: float) -> Equations:
     total, size = _sum(pool, fit, fit.vectors, share), len(fit.coefficients)
     gram, score = total.sums[0][0, :-size].reshape(size, size), total.sums[0][0, -size:]
     # However little noise there is, a sum could differ by one unit. So a few units give a wide interval.
@@ -185,7 +186,7 @@ def _equations(pool: Pool, fit: _Fit, share: float) -> Equations:
     return Equations((gram + gram.T) / 2 * fit.limits[0], score * fit.limits[1], noise[0], noise[1])
 
 
-def _spreads(pool: Pool, fit: _Fit, equations: Equations, contrasts: np.ndarray, margin: float) -> np.ndarray:
+def _spreads(pool: Pool, fit: Fit, equations: Equations, contrasts: np.ndarray, margin: float) -> np.ndarray:
     """For each coefficient, the mean squared error of its combination of scores, apart from the noise.
 
     That is the sandwich estimator's variance, clustered by unit, plus the square of what clipping cut off.

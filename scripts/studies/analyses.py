@@ -9,7 +9,6 @@ import argparse
 import os
 import tomllib
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,16 +19,17 @@ from scoring.printing import table
 
 import privorl
 from privorl.config import make_config
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, as_transitions
 from privorl.method.analyses import ANALYSES, estimate_all
 from privorl.method.budget import divide_budget
 from privorl.method.pool import Pool
+from privorl.method.regression import Fit, from_pilot
 from privorl.model.estimates import Z
 from privorl.privacy.curator import Curator
-from privorl.privacy.plan import Budget
-from privorl.privacy.selection import Selection, make_plan
+from privorl.privacy.plan import Budget, Plan
+from privorl.privacy.selection import Selection
 from privorl.rules import declared_analyses
-from privorl.rules.regression import LeastSquares
+from privorl.rules.regression import episode_owners
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
@@ -59,14 +59,17 @@ def pilot_of(panel: str, work: Path) -> Episodes:
     return privorl.load(run)
 
 
-def least_squares(data: Episodes) -> np.ndarray:
-    """The coefficients of all the analyses, in the order of their names."""
-    found = []
-    for regression in sorted(declared_analyses(data.layout), key=lambda each: each.name):
-        fit = LeastSquares(len(regression.declared.coefficients))
-        fit.add(regression.design(data))
-        found.append(fit.solve())
-    return np.concatenate(found)
+def by_number(start: Fit, real: Episodes) -> tuple[Fit, np.ndarray]:
+    """For speed, each person's cross products are worked out once, and looked up by the row's reward."""
+    products = start.cross_products(real, episode_owners(real))
+    return replace(start, cross_products=lambda chunk, _: products[chunk.rewards.astype(int)]), products
+
+
+def least_squares(start: Fit, products: np.ndarray) -> np.ndarray:
+    total = products.sum(0)
+    coefficients = np.linalg.lstsq(total[:-1, :-1], total[:-1, -1])[0]
+    coefficients[0] += start.origin[-1] - start.origin[:-1] @ coefficients
+    return coefficients
 
 
 def study(case: str, epsilon: float, replicates: int, seed: int, work: Path) -> list[str]:
@@ -74,23 +77,28 @@ def study(case: str, epsilon: float, replicates: int, seed: int, work: Path) -> 
     file, schema = panel_files(panel, work)
     keys = tomllib.loads(schema.read_text(encoding="utf-8"))
     # Each person of these panels is one episode.
-    real = replace(privorl.load(file, keys | {"analyses": analyses or keys["analyses"]}), people=None)
-    pilot = pilot_of(panel, work)
-    pilot = replace(pilot, layout=pilot.layout.model_copy(update={"table": real.layout.table}))
-    divide = partial(divide_budget, config=make_config("trajectory", None, None))
-    plan = make_plan(len(real), real.layout, Budget(unit="trajectory", epsilon=epsilon, delta=1e-6), divide)
-    selection = Selection(count=len(real), layout=real.layout, plan=plan)
+    real, pilot = privorl.load(file, keys | {"analyses": analyses or keys["analyses"]}), pilot_of(panel, work)
+    regressions = sorted(declared_analyses(real.layout), key=lambda each: each.name)
+    fits = [by_number(from_pilot(each, pilot, 1, ANALYSES.settings), real) for each in regressions]
+
+    count, budget = len(real), Budget(unit="person", epsilon=epsilon, delta=1e-6)
+    mechanisms = divide_budget(count, real.layout, budget, make_config("trajectory", None, None))
+    plan = Plan(unit="trajectory", epsilon=epsilon, delta=budget.delta, mechanisms=tuple(mechanisms))
+    selection = Selection(count=count, layout=real.layout, plan=plan)
+    one_row_each = replace(as_transitions(real).select(np.arange(count)), people=None)
 
     rng, exact, noisy = np.random.default_rng(seed), [], []
     for _ in range(replicates):
-        sample = real.select(rng.integers(len(real), size=len(real)))
+        people = rng.integers(count, size=count)
+        sample = replace(one_row_each, rewards=people.astype(float))
         pool = Pool(Curator.following(selection, sample, Checkpoints(None, Cluster())), ANALYSES.name)
-        found = estimate_all(pool, pilot, 1, ANALYSES.settings)
-        exact.append(least_squares(sample))
+        found = estimate_all(pool, [start for start, _ in fits], ANALYSES.settings)
         noisy.append([(each.estimate, *each.interval) for one in found.values() for each in one.values()])
+        exact.append(np.concatenate([least_squares(start, products[people]) for start, products in fits]))
 
     estimates, low, high = np.array(noisy, float).transpose(2, 0, 1)
-    truth, unbounded, sampling_error = least_squares(real), np.isnan(estimates), np.nanstd(exact, 0)
+    truth = np.concatenate([least_squares(start, products) for start, products in fits])
+    unbounded, sampling_error = np.isnan(estimates), np.std(exact, 0)
     covered = (unbounded | ((low <= truth) & (truth <= high))).mean(0)
     widths = np.median(np.where(unbounded, np.inf, high - low), 0) / (2 * Z * sampling_error)
     names = [f"{name}: {term}" for name, one in found.items() for term in one]
@@ -104,7 +112,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--eps", nargs="+", type=float, default=[10, 3])
-    parser.add_argument("--replicates", type=int, default=300)
+    parser.add_argument("--replicates", type=int, default=400)
     parser.add_argument("--seed", type=int, default=2024, help="of the resampling; the noise has none")
     parser.add_argument("--work", type=Path, default=ROOT / "runs" / "analyses", help="keeps the pilots")
     options = parser.parse_args()
