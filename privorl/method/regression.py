@@ -41,12 +41,13 @@ class RegressionSettings:
     # Of a clipped vector's squared norm, for X'X. The rest is for the score.
     gram_share: float = 0.4
     # The units that may be clipped, for each coefficient and each deviation of the noise in clip norms.
-    clipped_units: float = 2.5
+    clipped_units: float = 1.5
     # A variance is raised by this many deviations of its noise. Too small a one costs more coverage than
     # too large a one gains.
     margin: float = 1.0
-    # An indicator is whitened as if at least this share of the pilot's rows had it.
-    rare: float = 0.02
+    # The least variance that an indicator is whitened by. With less, clipping falls mostly on a small
+    # subgroup, and biases its coefficient.
+    rare: float = 0.15
 
 
 @dataclass(frozen=True)
@@ -126,7 +127,8 @@ def from_pilot(regression: Regression, pilot: Episodes, per_unit: float, setting
         origin[1:] = design[:, 1:].sum(0) / rows
     x, y = (design - origin)[:, :-1], (design - origin)[:, -1]
     indicators = np.isin(design[:, :-1], (0, 1)).all(0)
-    gram = x.T @ x / rows + np.diag(settings.rare * indicators)
+    gram = x.T @ x / rows
+    gram += np.diag((settings.rare - np.diag(gram)).clip(0) * indicators)
     sizes = np.sqrt(np.where(np.diag(gram) > 0, np.diag(gram), 1))
     values, vectors = np.linalg.eigh(gram / np.outer(sizes, sizes))
     # A combination of terms that never varies in the pilot is left at its size.
