@@ -60,7 +60,8 @@ def measured(real, pilot, noise):
     curator = toy.curator(real, "person", noise=noise, count=real.people.max() + 1)
     found = estimate(Pool(curator, ANALYSES.name), start(pilot), ANALYSES.settings)
     rows = [
-        (e.estimate, *e.interval) if e.estimate else (math.nan, -math.inf, math.inf) for e in found.values()
+        (e.estimate, *e.interval) if e.estimate is not None else (math.nan, -math.inf, math.inf)
+        for e in found.values()
     ]
     return np.array(rows).T
 
@@ -122,6 +123,22 @@ def test_a_handful_of_people_get_no_narrow_interval(people, noise):
         # People differ by 0.3, so five of them leave a 95% interval of at least ±0.26.
         assert high[2] - low[2] > (0.52 if people == 5 else 3)
         assert low[1] < 0.4 < high[1]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "people", "in_pilot"),
+    [("married", 5, 0), ("married", 30, 0), ("9 * married", 30, 10), ("9 * married", 45, 0)],
+)
+def test_a_rare_event_is_not_clipped_away(outcome, people, in_pilot):
+    table = panel(2000)
+    table["married"] = table.id < people
+    data, pilot = (
+        episodes(table.assign(married=table.id < n), a={"outcome": outcome}) for n in (people, in_pilot)
+    )
+    truth = table.eval(outcome).mean()
+    found = np.array([measured(data, pilot, 2.0)[:, 0] for _ in range(10)])
+    assert ((found[:, 1] <= truth) & (truth <= found[:, 2])).sum() >= 9
+    assert outcome != "married" or np.median(found[:, 2] - found[:, 1]) < 0.04
 
 
 def test_a_pilot_with_no_complete_row_stops_nothing():

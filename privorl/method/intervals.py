@@ -63,11 +63,11 @@ class Equations:
         if noise hides whether any unit bears on the contrast. `spread` is the score's variance along that
         combination apart from noise, and `total_spread` the same over all directions.
         """
-        size = np.linalg.norm(self.inverse @ contrast)
-        along, step = self.inverse @ contrast / size, self.step
+        along, step = self.inverse @ contrast, self.step
+        along /= np.linalg.norm(along)
         # Moving the step by t * along changes the combination from `left` by -t * slope.
         left, slope = along @ (self.score - self.gram @ step), along @ self.gram @ along
-        if slope <= Z * self.gram_noise:
+        if slope <= Z * self.gram_noise or np.isinf(spread):
             return None
         # Noise in the Gram matrix multiplies the true step, which differs from ours by `step_error`.
         score_variance = self.score_noise**2 + total_spread / len(step)

@@ -8,7 +8,7 @@
     one more noisy sum gives the spread between units, and how much clipping cut off
 
 Clipping a unit's two parts together only lowers its weight. So each round is a weighted least squares, and
-lands near the answer however far off it began. The pilot only saves noise: no interval relies on it.
+lands near the answer however far off it began. A poor pilot makes the intervals wider.
 """
 
 from collections.abc import Callable
@@ -45,6 +45,10 @@ class RegressionSettings:
     # A variance is raised by this many deviations of its noise. Too small a one costs more coverage than
     # too large a one gains.
     margin: float = 1.0
+    # Real scores this many times smaller than the pilot's tail suggest that the histograms miss one.
+    hidden_tail: float = 32.0
+    # If clipping cut off this many deviations more on one side, the bias has no known bound.
+    lopsided: float = 3.5
     # The least variance that an indicator is whitened by. With less, clipping falls mostly on a small
     # subgroup, and biases its coefficient.
     rare: float = 0.15
@@ -64,6 +68,10 @@ class Fit:
     coefficients: np.ndarray
     # The norms at which a unit's X'X alone, and its score alone, would be clipped.
     limits: np.ndarray
+    # Rare events hide in the noise of the histograms, and would be clipped away. So the score's limit has a
+    # floor. It becomes the pilot's `tail` once most real scores turn out to be far smaller than that.
+    floor: float = 0.0
+    tail: float = 0.0
 
     def units(self, chunk: Episodes, owners: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each unit's whitened X'X and score."""
@@ -96,12 +104,12 @@ def estimate(pool: Pool, fit: Fit, settings: RegressionSettings) -> dict[str, Es
     shift[0] -= fit.origin[:-1]
     contrasts, start = shift @ measured.white, shift @ measured.coefficients
     start[0] += fit.origin[-1]
-    spreads = _spreads(pool, measured, equations, contrasts, settings.margin)
+    spreads = _spreads(pool, measured, equations, contrasts, settings)
     found = {}
     for name, contrast, begun, spread in zip(
         fit.regression.declared.coefficients, contrasts, start, spreads, strict=True
     ):
-        ends = equations.interval(contrast, spread, spreads.sum())
+        ends = equations.interval(contrast, spread, spreads[np.isfinite(spreads)].sum())
         found[name] = (
             Estimate(estimate=begun + contrast @ equations.step, interval=(begun + ends[0], begun + ends[1]))
             if ends
@@ -139,7 +147,11 @@ def from_pilot(regression: Regression, pilot: Episodes, per_unit: float, setting
     )
     norms = _norms(*fit.units(pilot, episode_owners(pilot)))
     usual = [np.median(each[each > 0]) if each.any() else 1 for each in norms]
-    return replace(fit, limits=2 * per_unit * np.array(usual))
+    # Twice the mean of the norms weighted by themselves. With rare events, that is about one event's.
+    tail = 2 * np.square(norms[1]).sum() / max(norms[1].sum(), 1e-100)
+    # Where the outcome is true or false, a usual unit's score cannot pass this.
+    reach = np.linalg.norm(x @ white, axis=1).sum() / len(pilot) if regression.outcome.kind == "flag" else 0
+    return replace(fit, limits=2 * per_unit * np.array(usual), floor=per_unit * reach, tail=per_unit * tail)
 
 
 def _norms(grams: np.ndarray, scores: np.ndarray) -> list[np.ndarray]:
@@ -160,11 +172,11 @@ def _with_limits(pool: Pool, fit: Fit, share: float, settings: RegressionSetting
 
     counts = pool.sum(Histograms(2, tabulate), settings.norms_share * share)
     noise = pool.curator.count / pool.signal_at((1 - settings.norms_share) * share)
-    quantiles = [
-        upper_quantile(each, counts.deviation, settings.clipped_units * len(fit.coefficients) * noise, bins)
-        for each, bins in zip(counts.sums, middles, strict=True)
-    ]
-    return replace(fit, limits=quantiles / np.sqrt([settings.gram_share, 1 - settings.gram_share]))
+    beyond = settings.clipped_units * len(fit.coefficients) * noise
+    gram, score = (upper_quantile(counts.sums[n], counts.deviation, beyond, middles[n]) for n in (0, 1))
+    floor = max(fit.floor, fit.tail) if score * settings.hidden_tail < fit.tail else fit.floor
+    limits = np.array([gram, max(score, floor)]) / np.sqrt([settings.gram_share, 1 - settings.gram_share])
+    return replace(fit, limits=limits, floor=floor)
 
 
 def _sum(
@@ -188,10 +200,17 @@ def _equations(pool: Pool, fit: Fit, share: float) -> Equations:
     return Equations((gram + gram.T) / 2 * fit.limits[0], score * fit.limits[1], noise[0], noise[1])
 
 
-def _spreads(pool: Pool, fit: Fit, equations: Equations, contrasts: np.ndarray, margin: float) -> np.ndarray:
+def _within_one(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(1)
+
+
+def _spreads(
+    pool: Pool, fit: Fit, equations: Equations, contrasts: np.ndarray, settings: RegressionSettings
+) -> np.ndarray:
     """For each coefficient, the mean squared error of its combination of scores, apart from the noise.
 
     That is the sandwich estimator's variance, clustered by unit, plus the square of what clipping cut off.
+    It is infinite where many units on one side lie beyond the clip norm, since they may lie far beyond it.
     """
     along = equations.inverse @ contrasts.T
     along /= np.linalg.norm(along, axis=0)
@@ -199,14 +218,12 @@ def _spreads(pool: Pool, fit: Fit, equations: Equations, contrasts: np.ndarray, 
     def vectors(grams: np.ndarray, scores: np.ndarray) -> np.ndarray:
         weights = 1 / np.linalg.norm(fit.vectors(grams, scores), axis=1, keepdims=True).clip(1)
         residuals = (scores - grams @ equations.step) @ along / fit.limits[1]
-        # The part that clipping removed is itself clipped, so one unit adds at most a clip norm to it.
-        cut_off = (1 - weights) * residuals
-        cut_off /= np.linalg.norm(cut_off, axis=1, keepdims=True).clip(1)
-        return np.hstack([np.square(weights * residuals + cut_off), cut_off])
+        return np.hstack([np.square(_within_one(residuals)), _within_one((1 - weights) * residuals)])
 
     total = _sum(pool, fit, vectors, pool.left)
     squares, cut_off = total.sums[0].reshape(2, -1)
-    variance = squares.clip(0) + margin * total.deviation
+    variance = squares.clip(0) + settings.margin * total.deviation
     # Only what stands out from the noise. The margin allows for the rest.
     bias = (abs(cut_off) - total.deviation).clip(0)
-    return (variance + bias**2) * fit.limits[1] ** 2
+    unknown = abs(cut_off) > settings.lopsided * max(total.deviation, 1)
+    return np.where(unknown, np.inf, variance + bias**2) * fit.limits[1] ** 2
