@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import pytest
 from typer.testing import CliRunner
@@ -51,9 +52,9 @@ def follow(tmp_path, monkeypatch):
 
 def edit_the_draft(line):
     if line.startswith("privorl init"):
-        dose, top, end = blocks("guide-table.md", "toml")
+        dose, top, *end = blocks("guide-table.md", "toml")
         draft = Path("runs/clinic.toml")
-        draft.write_text(top + re.sub(r"(?m)^(time|dose) = .*", "", draft.read_text()) + dose + end)
+        draft.write_text(top + re.sub(r"(?m)^(time|dose) = .*", "", draft.read_text()) + dose + "".join(end))
 
 
 def test_the_table_guide_goes_from_init_to_evaluate(follow):
@@ -67,6 +68,12 @@ def test_the_table_guide_goes_from_init_to_evaluate(follow):
     assert (people[["site", "age"]].nunique() == 1).all(axis=None) and table.age.dtype.kind == "i"
     assert not table.done[people.cumcount(ascending=False) > 0].any() and table.done.any()
     assert set(table.dose) <= {0, 10, 20, 40} and table.marker.isna().any()
+    response = json.loads(Path("runs/clinic/release/analyses.json").read_text())["analyses"]["response"]
+    real = pd.read_csv("data/clinic.csv").assign(level=lambda rows: np.log(rows.marker), one=1)
+    before = real.groupby("patient")[["dose", "level"]].shift()
+    rows = pd.concat([real.one, before, real.age, real.level], axis=1).dropna().to_numpy()
+    for true, found in zip(np.linalg.lstsq(rows[:, :-1], rows[:, -1])[0], response.values(), strict=True):
+        assert abs(found["estimate"] - true) < found["interval"][1] - found["interval"][0]
     assert Path("runs/clinic/owner/report.html").stat().st_size > 10_000
 
 
