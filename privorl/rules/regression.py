@@ -65,7 +65,7 @@ class LeastSquares:
         return not self._triangle.any()
 
     def add(self, design: np.ndarray) -> None:
-        self._triangle = np.linalg.qr(np.vstack([self._triangle, design]), mode="r")
+        self._triangle = np.asarray(np.linalg.qr(np.vstack([self._triangle, design]), mode="r"))
 
     def solve(self) -> np.ndarray:
         """The coefficients, with NaN for those that the rows do not determine."""

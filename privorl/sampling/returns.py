@@ -1,4 +1,8 @@
-"""Picks episodes so that their returns follow the noisy histogram. Errors add up over an episode's steps."""
+"""Picks episodes so that their returns follow the noisy histogram. Errors add up over an episode's steps.
+
+With one histogram to meet, quotas are exact and need no pool: usually nothing more is drawn. picker.py is for
+many statistics at once, and always draws several times the output.
+"""
 
 from collections.abc import Callable
 
