@@ -41,15 +41,15 @@ class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     clip_quantile: float = Field(0.5, gt=0, lt=1)
     micro_rows: int = Field(8192, ge=1)
 
-    pretraining: float = Field(0.5, ge=0)
-    warm_start: float = Field(1.0, ge=0)
+    pretraining: float = Field(0.2, ge=0)
+    warm_start: float = Field(0.7, ge=0)
     public_rewards: bool = False
-    curiosity: float = Field(0.0, ge=0, lt=1)
+    curiosity: float = Field(0.11, ge=0, lt=1)
     finetuning_curiosity: float = Field(0.0, ge=0, lt=1)
 
     calibration: bool = True
-    critic: float = Field(0.7, ge=0)
-    critic_share: float = Field(0.35, gt=0, lt=1)
+    critic: float = Field(1.0, ge=0)
+    critic_share: float = Field(0.2, gt=0, lt=1)
     effort: float = Field(4.0, ge=1, le=100)
 
     sampler: Literal["multistep", "heun"] = "multistep"
@@ -82,6 +82,7 @@ _PAPER = {
     "history": False,
     "staged": False,
     "warm_start": 0,
+    "pretraining": 0.5,
     "width": 64,
     "depth": 2,
     "curiosity": 0.3,
@@ -98,9 +99,8 @@ PRESETS: dict[str, dict[Level, dict[str, Any]]] = {
             "rows": 2048,
             "steps": 2500,
             "clip_quantile": 0.97,
-            "critic": 0.4,
             "warm_start": 0.3,
-            "pretraining": 0.35,
+            "pretraining": 0.1,
         },
         "trajectory": {},
     },

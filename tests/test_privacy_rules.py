@@ -20,6 +20,7 @@ import pandas as pd
 import pytest
 import torch
 import toy
+from privorl.method.rejection import TRIAL
 from release_parts import LAYOUT, chunk, edit_label, make_release
 from scipy import stats
 
@@ -27,7 +28,6 @@ import privorl
 from privorl.data.episodes import concatenate
 from privorl.data.options import Options
 from privorl.method import planning
-from privorl.method.rejection import TRIAL
 from privorl.model.discriminator import Discriminator
 from privorl.model.generator import Generator
 from privorl.privacy import selection

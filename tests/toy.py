@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from privorl.method.rejection import discriminator_objective
 
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column, Layout
 from privorl.method.mechanism import Context
-from privorl.method.rejection import discriminator_objective
 from privorl.method.training import model_objective
 from privorl.model.discriminator import Discriminator
 from privorl.model.encoding import Encoding, Scale

@@ -15,9 +15,9 @@ from privorl.method.encoding.measure import LAWS, LENGTHS, RANGES
 from privorl.method.marginals import SHARES
 from privorl.method.mechanism import Context, Mechanism, Problem
 from privorl.method.planning import Allocation, calibrated
-from privorl.method.rejection import CRITIC, DISCRIMINATOR_ROWS
 from privorl.method.rules import RULES
 from privorl.method.shortage import check_selection
+from privorl.method.tables import TABLES
 from privorl.method.training import MODEL, usable_share
 from privorl.method.warm_start import WORLD
 from privorl.model.random import Random
@@ -25,7 +25,7 @@ from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget, Gaussian
 
 # These take what they ask for. The world model comes next, and DP-SGD gets the rest.
-STATISTICS: tuple[Mechanism, ...] = (RANGES, SHARES, LENGTHS, RULES, CALIBRATION, LAWS, CRITIC)
+STATISTICS: tuple[Mechanism, ...] = (RANGES, SHARES, LENGTHS, RULES, CALIBRATION, LAWS, TABLES)
 MECHANISMS: tuple[Mechanism, ...] = (*STATISTICS, WORLD, MODEL, ANALYSES)
 # A model with so few steps is a trial, whose samples gain nothing from redraws or a fine sampler.
 TRIAL_STEPS = 100
@@ -54,21 +54,14 @@ def divide_budget(
 def allocate(problem: Problem) -> list[Allocation]:
     shares, config = _shares(problem), sized(problem)
     rest, settings = shares.pop(MODEL.name), MODEL.tuned(config)
-
-    def training(name: str, share: float, steps: int, rows: int, batch: int | None = None) -> Allocation:
-        # Averaging more of a unit's rows gives more signal for the same noise, so units are kept few.
-        wanted = settings.enough_noise * math.sqrt(problem.budget.sites * share / steps) * problem.signal
-        units = round(min(max(wanted, settings.fewest_units), rows))
-        batch = batch or (rows if problem.budget.unit == "transition" else units)
-        return Allocation(name=name, share=share, sample_rate=min(1.0, batch / problem.count), steps=steps)
-
-    allocations = [Allocation(name=name, share=share) for name, share in shares.items()]
-    share = rest * config.critic_share if CRITIC.name in shares else 0
+    # Averaging more of a unit's rows gives more signal for the same noise, so units are kept few.
+    wanted = settings.enough_noise * math.sqrt(problem.budget.sites * rest / config.steps) * problem.signal
     fragments = max(1, config.rows // config.horizon)
-    allocations.append(training("model", rest - share, config.steps, fragments, config.batch))
-    if share:
-        allocations.append(training("critic", share, config.steps_for(config.critic), DISCRIMINATOR_ROWS))
-    return allocations
+    units = round(min(max(wanted, settings.fewest_units), fragments))
+    batch = config.batch or (fragments if problem.budget.unit == "transition" else units)
+    rate = min(1.0, batch / problem.count)
+    training = Allocation(name=MODEL.name, share=rest, sample_rate=rate, steps=config.steps)
+    return [*(Allocation(name=name, share=share) for name, share in shares.items()), training]
 
 
 def _shares(problem: Problem) -> dict[str, float]:
@@ -77,7 +70,7 @@ def _shares(problem: Problem) -> dict[str, float]:
     # No release is possible without its ranges. Where the models would get too little, others give way.
     others = [name for name in shares if name != RANGES.name]
     least = MODEL.share(problem)
-    room = 1 - least - WORLD.settings.least_share - shares[RANGES.name]
+    room = 1 - 2 * least - shares[RANGES.name]
     factor = min(1, room / sum(shares[name] for name in others))
     shares |= {name: factor * shares[name] for name in others}
     shares[WORLD.name] = min(WORLD.wanted(problem), 1 - least - sum(shares.values()))
@@ -96,14 +89,17 @@ def sized(problem: Problem) -> Config:
     usable = signal * usable_share(problem.layout, problem.budget.unit)
     growth = float(np.clip(min(len(problem.layout.columns) / 8, (usable / 12_000) ** 0.5), 1, 3))
     large = growth >= 1.5
-    # Under heavy noise, fine-tuning hardly moves a model that began as the world model, so it is kept short.
-    effort = float(np.clip((signal / settings.clear_signal) ** 0.5, 0.2, 1)) if WORLD.name in shares else 1
+    effort = shortened = 1.0
+    if WORLD.name in shares:
+        # Under heavy noise, fine-tuning hardly moves a model that began as the world model.
+        effort = float(np.clip((signal / settings.clear_signal) ** 0.5, 0.1, 1))
+        shortened = effort * (1 if problem.layout.table else settings.taught_steps)
     sizes = {
         "width": 8 * round(config.width * growth / 8),
         "depth": config.depth + large,
         "sampler_steps": config.sampler_steps * (1 + large),
         "learning_rate": round(config.learning_rate / growth**0.5, 6),
-        "steps": round(config.steps * (growth**0.5 if large else effort)),
+        "steps": round(config.steps * (growth**0.5 if large else shortened)),
         "rows": round(config.rows * max(effort, 1 / 3)),
     }
     if config.steps <= TRIAL_STEPS:
@@ -111,7 +107,7 @@ def sized(problem: Problem) -> Config:
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}
     # Pre-training is given as a share of the steps, and must not get shorter with them.
     ratio = max(1, config.steps / sizes.get("steps", config.steps))
-    free = {name: round(getattr(config, name) * ratio, 3) for name in ("pretraining", "warm_start", "critic")}
+    free = {name: round(getattr(config, name) * ratio, 3) for name in ("pretraining", "warm_start")}
     return config.model_copy(update=sizes | free)
 
 

@@ -13,9 +13,9 @@ from privorl.model.random import Random, below
 from privorl.sampling.pilot import draw_pilot
 
 POOL_STEPS = 8192
-CHOSEN_SHARE = 0.25
+CHOSEN_SHARE = 0.5
 # Pools drawn in the course of one training.
-POOLS = 10
+POOLS = 4
 PREDICTOR_UPDATES = 40
 
 
@@ -27,12 +27,20 @@ def concatenate_batches(first: Batch, second: Batch) -> Batch:
 
 
 class Curiosity:
-    """Chooses among the world model's rollouts if it is given them, or else among the model's samples."""
+    """Chooses the steps among `candidates` that are least like the `familiar` ones.
+
+    With neither, both are the model's own samples, as in the paper. The most novel of those are its mistakes.
+    """
 
     def __init__(
-        self, model: Generator, steps: int, random: Random, rollouts: FragmentDataset | None = None
+        self,
+        model: Generator,
+        steps: int,
+        random: Random,
+        familiar: FragmentDataset | None = None,
+        candidates: FragmentDataset | None = None,
     ) -> None:
-        self.model, self.random, self.rollouts = model, random, rollouts
+        self.model, self.random, self.familiar, self.candidates = model, random, familiar, candidates
         self.period = max(25, steps // POOLS)
         self.networks: tuple[nn.Module, nn.Module] | None = None
         self.pool: FragmentDataset | None = None
@@ -53,17 +61,25 @@ class Curiosity:
     def _refresh(self) -> None:
         featurizer = self.model.featurizer
         count = math.ceil(POOL_STEPS / (featurizer.encoding.mean_length if featurizer.autoregressive else 1))
-        self.pool = self.rollouts or FragmentDataset(
+        familiar = self.familiar or FragmentDataset(
             draw_pilot(self.model, count, self.random).episodes, featurizer
         )
-        rows = below(self.pool.data.steps, POOL_STEPS, self.random).cpu().numpy()
-        states = torch.from_numpy(self.pool.data.observations[rows]).to(featurizer.device)
-        # Of the state alone, so that what follows a chosen state is as likely as it was.
-        features = featurizer.link(states, None)
-        self._learn(features)
+        self.pool = self.candidates or familiar
+        self._learn(self._some_states(familiar)[1])
+        rows, features = self._some_states(self.pool)
         with torch.no_grad():
             ranked = self.novelty(features).argsort(descending=True)
         self.chosen = rows[ranked[: round(CHOSEN_SHARE * len(rows))].cpu().numpy()]
+
+    def _some_states(self, dataset: FragmentDataset) -> tuple[np.ndarray, Tensor]:
+        """Rows and their features. Of the state alone, so that what follows it is as likely as it was."""
+        featurizer, data = self.model.featurizer, dataset.data
+        rows = below(data.steps, POOL_STEPS, self.random).cpu().numpy()
+        if dataset is self.candidates and featurizer.autoregressive:
+            # Candidates are cut short, which must not teach the model that episodes are.
+            whole = rows[~data.at_ends(~data.terminated)[rows]]
+            rows = whole if len(whole) else rows
+        return rows, featurizer.link(torch.from_numpy(data.observations[rows]).to(featurizer.device), None)
 
     def novelty(self, features: Tensor) -> Tensor:
         assert self.networks is not None

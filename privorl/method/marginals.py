@@ -11,7 +11,7 @@ from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column
 from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.method.mechanism import Context, Mechanism, Problem, Workload
-from privorl.method.pilot import pilot_rows, stored
+from privorl.method.pilot import pilot_count, pilot_rows, stored
 from privorl.method.significance import beyond_noise, threshold
 from privorl.model.codec import UNKNOWN, Codec
 from privorl.model.conditional import ConditionalModel
@@ -68,8 +68,7 @@ def measure_marginals(model: Generator, curator: Curator) -> Noisy:
 def match_marginals(run: Context, model: Generator) -> Pilot:
     """The corrected model, with all the samples that were drawn on the way."""
     featurizer, targets = model.featurizer, measure_marginals(model, run.curator) if run.has(SHARES) else None
-    steps = pilot_rows(run.config, PILOT_STEPS)
-    count = max(32, round(steps / featurizer.encoding.mean_length)) if featurizer.autoregressive else steps
+    count = pilot_count(model, PILOT_STEPS)
     rates = pilot_rates(run.config.steps, len(featurizer.encoding.lengths))
 
     def match() -> Pilot:

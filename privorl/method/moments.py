@@ -10,7 +10,16 @@ from privorl.method.pool import Pool
 from privorl.method.significance import threshold
 from privorl.model.encoding import Encoding
 from privorl.privacy.noise import SecureStream
-from privorl.privacy.sums import Factors, Histogram, Histograms, Products, unit_norms
+from privorl.privacy.sums import (
+    Cells,
+    Entries,
+    Factors,
+    Histogram,
+    Histograms,
+    Products,
+    unit_cells,
+    unit_norms,
+)
 
 # Units' norms are counted in octaves, this far either side of a guess.
 OCTAVES = 7
@@ -21,6 +30,8 @@ ROWS = 60_000
 Rows = Callable[[Episodes], tuple[np.ndarray, np.ndarray]]
 # From a chunk and those rows, two vectors for each. Their outer products are averaged.
 Vectors = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray]]
+# From a chunk and each row's unit: each unit's norm at one of its rows, and 0 at the others.
+Norms = Callable[[Episodes, np.ndarray], np.ndarray]
 
 
 def every_step(encoding: Encoding, count: int, most: int = ROWS) -> Rows:
@@ -30,9 +41,9 @@ def every_step(encoding: Encoding, count: int, most: int = ROWS) -> Rows:
 
     def rows(chunk: Episodes) -> tuple[np.ndarray, np.ndarray]:
         # Endings are rare and matter, so all of them are read.
-        chances = np.where(chunk.at_ends(chunk.terminated), 1.0, rate)
-        taken = np.flatnonzero(SecureStream().fractions(chunk.steps) < chances)
-        return taken, 1 / (chances[taken] * encoding.steps_per_unit)
+        endings = chunk.offsets[1:][chunk.terminated] - 1
+        taken = np.union1d(SecureStream().poisson(chunk.steps, rate), endings)
+        return taken, np.where(np.isin(taken, endings), 1, 1 / rate) / encoding.steps_per_unit
 
     return rows
 
@@ -57,23 +68,39 @@ class Means:
 
         `size` is the number of entries, and `guess` a rough norm for one unit.
         """
-        factors, middles = self._factors(vectors), guess * 2.0 ** np.arange(-OCTAVES, OCTAVES + 1)
+        factors = self._factors(vectors)
+        clip = self._clip(lambda *at: unit_norms(*factors(*at), at[1]), share, size, guess)
+        return self.clipped(vectors, (1 - NORMS_SHARE) * share, clip)
+
+    def cells(self, entries: Entries, share: float, size: float, guess: float, width: int = 0) -> Mean:
+        """The same for sparse vectors. `size` is the number of their entries that matter."""
+
+        def norms(chunk: Episodes, owners: np.ndarray) -> np.ndarray:
+            firsts = np.diff(owners, prepend=-1) > 0
+            return firsts * unit_cells(*entries(chunk, owners), owners)[1][owners]
+
+        clip = self._clip(norms, share, size, guess)
+        return self._mean(Cells(entries, clip, width), (1 - NORMS_SHARE) * share)
+
+    def clipped(self, vectors: Vectors, share: float, clip: float) -> Mean:
+        return self._mean(Products(self._factors(vectors), clip), share)
+
+    def _mean(self, query: Products | Cells, share: float) -> Mean:
+        total, count = self.pool.sum(query, share), self.pool.curator.count
+        return Mean(total.sums[0] / count, total.deviation / count, query.clip)
+
+    def _clip(self, norms: Norms, share: float, size: float, guess: float) -> float:
+        middles = guess * 2.0 ** np.arange(-OCTAVES, OCTAVES + 1)
 
         def tabulate(chunk: Episodes, owners: np.ndarray) -> list[Histogram]:
-            norms = unit_norms(*factors(chunk, owners), owners)
-            rows = np.flatnonzero(norms)
-            return [Histogram(len(middles), np.searchsorted(middles[1:] / 2**0.5, norms[rows]), rows)]
+            own = norms(chunk, owners)
+            rows = np.flatnonzero(own)
+            return [Histogram(len(middles), np.searchsorted(middles[1:] / 2**0.5, own[rows]), rows)]
 
         counts = self.pool.sum(Histograms(1, tabulate), NORMS_SHARE * share)
         # Clipping one more unit should cost as much in bias as it saves in noise (Amin et al. 2019).
         clipped = 2 * size**0.5 * counts.deviation * (NORMS_SHARE / (1 - NORMS_SHARE)) ** 0.5
-        clip = upper_quantile(counts.sums[0], counts.deviation, clipped, middles)
-        return self.clipped(vectors, (1 - NORMS_SHARE) * share, clip)
-
-    def clipped(self, vectors: Vectors, share: float, clip: float) -> Mean:
-        total = self.pool.sum(Products(self._factors(vectors), clip), share)
-        count = self.pool.curator.count
-        return Mean(total.sums[0] / count, total.deviation / count, clip)
+        return upper_quantile(counts.sums[0], counts.deviation, clipped, middles)
 
     def _factors(self, vectors: Vectors) -> Factors:
         def factors(chunk: Episodes, _: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

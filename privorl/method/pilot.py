@@ -20,12 +20,15 @@ def pilot_rows(config: Config, wanted: int) -> int:
     return min(wanted, 100 * config.steps + 1000)
 
 
-def stored_pilot(run: Context, model: Generator, rows: int, key: str) -> Pilot:
-    """Of about so many rows."""
+def pilot_count(model: Generator, rows: int) -> int:
+    """The episodes or transitions that have about so many rows."""
     featurizer = model.featurizer
-    length = featurizer.encoding.mean_length if featurizer.autoregressive else 1
-    count = min(max(FEWEST, round(pilot_rows(run.config, rows) / length)), MOST)
-    return stored(run, model, key, lambda: draw_pilot(model, count, run.random))
+    rows = pilot_rows(featurizer.config, rows)
+    return max(FEWEST, round(rows / featurizer.encoding.mean_length)) if featurizer.autoregressive else rows
+
+
+def stored_pilot(run: Context, model: Generator, rows: int, key: str) -> Pilot:
+    return stored(run, model, key, lambda: draw_pilot(model, min(pilot_count(model, rows), MOST), run.random))
 
 
 def stored(run: Context, like: Generator, key: str, draw: Callable[[], Pilot]) -> Pilot:

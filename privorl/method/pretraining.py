@@ -11,14 +11,16 @@ from privorl.data.episodes import Episodes
 from privorl.data.rows import TERMINATES
 from privorl.method.curiosity import Curiosity, concatenate_batches
 from privorl.method.mechanism import Context
+from privorl.method.warm_start import Rollouts
 from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Batch, Generator
 from privorl.model.optimiser import Optimiser
-from privorl.model.random import Random
-from privorl.runtime.checkpoints import Checkpoints, Tensors, strides
+from privorl.runtime.checkpoints import Tensors, strides
 
 PRETRAINING_ROWS = 640
 LARGEST_GRADIENT = 5.0
+# Public data of this many steps teaches the dynamics better than an imprecise world model does.
+AMPLE_PUBLIC = 20_000
 # Terminations are rare and decide the task, so they fill about this share of a batch of rollouts.
 TERMINAL_SHARE = 0.15
 # From the step's number, a number of fragments, and how much more often terminations are drawn.
@@ -30,57 +32,79 @@ class Teacher(NamedTuple):
 
     data: FragmentDataset
     public: bool
+    knows_rewards: bool = False
 
 
-def pretrain(
-    run: Context, model: Generator, public: Episodes | None, rollouts: Episodes | None
+def learn_public(run: Context, model: Generator, public: Episodes | None) -> Generator:
+    if public is None:
+        return model
+    model, steps = model.copy(), run.config.steps_for(run.config.pretraining)
+    source = _public_source(run, model, public, steps)
+    _fit(run, model, [source], steps, 1, ("pretraining", "pretrained"), "public data")
+    return model
+
+
+def learn_rollouts(
+    run: Context, model: Generator, rollouts: Rollouts | None, public: Episodes | None
 ) -> tuple[Generator, Teacher | None]:
-    model, random, saved = model.copy(), run.random, run.curator.checkpoints
-    featurizer, config = model.featurizer, model.featurizer.config
-    reward = featurizer.step_parts[1]
-    sources: list[Source] = []
-    teacher = None
+    featurizer, config = model.featurizer, run.config
+    if rollouts is None:
+        return model, public and Teacher(_dataset(public, model), public=True)
+    model, steps, data = model.copy(), config.steps_for(config.warm_start), rollouts.episodes
+    # Public data comes from other tasks, so it stays only where it knows the dynamics better.
+    by_public = public is not None and not rollouts.knows_dynamics and public.steps >= AMPLE_PUBLIC
+    dataset, ignored = FragmentDataset(data, featurizer), featurizer.step_parts[2] if by_public else range(0)
+    rare = FragmentDataset(rollouts.excursions, featurizer) if len(rollouts.excursions) else None
+    sources = [_source(dataset, ignored, Curiosity(model, steps, run.random, dataset, rare), run)]
+    if public is not None and (not rollouts.knows_dynamics or config.public_rewards):
+        sources.append(_public_source(run, model, public, steps))
+    ends = int(data.terminated.sum()) * (config.horizon == 1)
+    boost = min(max(1, round(TERMINAL_SHARE * data.steps / ends)), 50) if ends else 1
+    _fit(run, model, sources, steps, boost, ("warming", "warm"), "the world model's rollouts")
+    return model, Teacher(
+        _dataset(public, model) if public and by_public else dataset, by_public, rollouts.knows_rewards
+    )
 
-    def source(dataset: FragmentDataset, ignored: range, steps: int, lawful: bool) -> Source:
-        curiosity = Curiosity(model, steps, random, dataset if lawful else None)
 
-        def batch(step: int, size: int, boost: int) -> Batch:
-            drawn = dataset.draw(size, random, boost)
-            if novel := min(round(config.curiosity * size), size - 1):
-                drawn = curiosity.mixed_into(drawn, step, novel)
-            drawn.steps.known[..., ignored.start : ignored.stop] = False
-            return drawn
+def _dataset(public: Episodes, model: Generator) -> FragmentDataset:
+    return FragmentDataset(public.recode(model.featurizer.encoding.layout), model.featurizer)
 
-        return batch
 
-    if public is not None:
-        dataset = FragmentDataset(public.recode(featurizer.encoding.layout), featurizer)
-        teacher, steps = Teacher(dataset, public=True), config.steps_for(config.pretraining)
-        # Public data mostly comes from other tasks, whose rewards are slow to unlearn.
-        sources.append(source(dataset, range(0) if config.public_rewards else reward, steps, lawful=False))
-        _fit(model, sources, steps, 1, ("pretraining", "pretrained"), "public data", random, saved)
-    if rollouts is not None:
-        dataset = FragmentDataset(rollouts, featurizer)
-        teacher, steps = Teacher(dataset, public=False), config.steps_for(config.warm_start)
-        sources.append(source(dataset, range(0), steps, lawful=True))
-        ends = int(rollouts.terminated.sum()) * (config.horizon == 1)
-        boost = min(max(1, round(TERMINAL_SHARE * rollouts.steps / ends)), 50) if ends else 1
-        _fit(model, sources, steps, boost, ("warming", "warm"), "the world model's rollouts", random, saved)
-    return model, teacher
+def _public_source(run: Context, model: Generator, public: Episodes, steps: int) -> Source:
+    # The rewards of another task are slow to unlearn.
+    ignored, dataset = (
+        range(0) if run.config.public_rewards else model.featurizer.step_parts[1],
+        _dataset(public, model),
+    )
+    # Among a model's own samples the most novel are its mistakes, so those serve only the paper's method.
+    pool = dataset if run.config.warm_start else None
+    return _source(dataset, ignored, Curiosity(model, steps, run.random, pool), run)
+
+
+def _source(dataset: FragmentDataset, ignored: range, curiosity: Curiosity, run: Context) -> Source:
+    """The `ignored` numbers of a step carry no loss."""
+
+    def batch(step: int, size: int, boost: int) -> Batch:
+        drawn = dataset.draw(size, run.random, boost)
+        if novel := min(round(run.config.curiosity * size), size - 1):
+            drawn = curiosity.mixed_into(drawn, step, novel)
+        drawn.steps.known[..., ignored.start : ignored.stop] = False
+        return drawn
+
+    return batch
 
 
 def _fit(
+    run: Context,
     model: Generator,
     sources: list[Source],
     steps: int,
     boost: int,
     names: tuple[str, str],
     title: str,
-    random: Random,
-    saved: Checkpoints,
 ) -> None:
     """`names` are those of the unfinished checkpoint and the finished one."""
-    config = model.featurizer.config
+    config, random, saved = run.config, run.random, run.curator.checkpoints
     size = max(32, PRETRAINING_ROWS // config.horizon) // len(sources)
 
     def fit() -> Tensors:

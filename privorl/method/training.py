@@ -20,12 +20,7 @@ from privorl.privacy.dpsgd import Objective
 from privorl.privacy.units import Sample
 
 MOST_FRAGMENTS = 64
-# The number of steps that `learning_rate` suits when the signal is just clear.
-USUAL_STEPS = 1200
-# A pre-trained network learns at the full rate once the signal times its spread reaches this.
-SAFE_SIGNAL = 300
 SPREAD_ROWS = 2048
-USUAL_SPREAD, MOST_EMPHASIS = 0.5, 6.0
 
 
 @dataclass(frozen=True)
@@ -36,6 +31,13 @@ class TrainingSettings:
     # The noise multiplier above which a larger batch no longer buys anything.
     enough_noise: float = 1.6
     fewest_units: int = 128
+    # The number of steps that `learning_rate` suits when the signal is just clear.
+    usual_steps: int = 1200
+    # A pre-trained network learns at the full rate once the signal times its spread reaches this.
+    safe_signal: float = 300.0
+    # The share of the steps that a narrow model needs after the world model has taught it.
+    taught_steps: float = 0.3
+    keeps_rewards: int = 1
 
 
 MODEL: Mechanism[TrainingSettings] = Mechanism(
@@ -59,54 +61,51 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
     mechanism, settings = curator.plan.gaussian(MODEL.name), MODEL.tuned(config)
     expected_batch, length = mechanism.sample_rate * curator.count, mechanism.steps
     signal = expected_batch * math.sqrt(length / curator.budget.sites) / max(mechanism.noise_multiplier, 1e-9)
-    signal *= (usable := usable_share(model.featurizer.encoding.layout, curator.budget.unit))
+    signal *= usable_share(model.featurizer.encoding.layout, curator.budget.unit)
+    clarity = signal / settings.clear_signal
     # Under heavy noise Adam walks at random, as far as its rate times the root of its steps.
-    scales: dict[nn.Module, float] = {
-        model: min(1.0, signal / settings.clear_signal * USUAL_STEPS / length) ** 0.5
-    }
-
-    def spreads() -> list[float]:
-        assert teacher is not None
-        return curator.checkpoints.cluster.on_rank_zero(
-            lambda: model.step.spreads(teacher.data.draw(SPREAD_ROWS // config.horizon, random).steps, random)
-        )
-
-    def emphasise_reward(step: int) -> None:
-        # An agent turns errors in the reward into false advantages. But the more precise its network is, the
-        # smaller its gradients are beside the others', and the more they drown in the noise.
-        if step % max(50, length // 12) == 0:
-            model.step.stages[-1].emphasis = float(
-                np.clip(USUAL_SPREAD / (spreads()[-1] + 1e-6), 1, max(1, usable * MOST_EMPHASIS))
-            )  # type: ignore[assignment]
-
+    scales: dict[nn.Module, float] = {model: min(1.0, clarity * settings.usual_steps / length) ** 0.5}
+    stages = None
     if teacher is not None:
         if not teacher.public:
             # The world model saw this very data with less noise, so there is more to lose than to gain.
-            scales[model] *= min(1.0, signal / settings.clear_signal) ** 2
-        # The walk must also stay short beside what a network leaves to chance, or it blurs the dynamics.
-        for stage, spread in zip(model.step.stages, spreads(), strict=True):
-            scales[stage] = min(1.0, spread * signal / SAFE_SIGNAL)
+            scales[model] *= min(1.0, clarity) ** 2
+        spreads = curator.checkpoints.cluster.on_rank_zero(
+            lambda: model.step.spreads(teacher.data.draw(SPREAD_ROWS // config.horizon, random).steps, random)
+        )
+        # DP noise makes the weights drift. A nearly deterministic network gets a lower learning rate, so that
+        # the drift stays below its own output spread.
+        for stage, spread in zip(model.step.stages, spreads, strict=True):
+            scales[stage] = min(1.0, spread * signal / settings.safe_signal)
+        # Clipping hides the rare large rewards, so DP-SGD would blur a peak that the tables have found.
+        if (
+            teacher.knows_rewards
+            and config.staged
+            and model.featurizer.reward.drawn
+            and settings.keeps_rewards
+        ):
+            stages, scales[model.step.stages[-1]] = -1, 0
+        print(np.round(spreads, 3), np.round(list(scales.values()), 3))
     curiosity = Curiosity(model, length, random)
     novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
 
     def novel_losses(step: int) -> Callable[[], Tensor]:
         return partial(model, curiosity.batch(step, novel), random)
 
-    objective = replace(model_objective(model, expected_batch), public=novel_losses if novel else None)
-    # In whole episodes, errors in the other networks add up from step to step, so they keep their share.
-    if teacher and config.staged and model.featurizer.reward.drawn and not model.featurizer.autoregressive:
-        objective = replace(objective, adapt=emphasise_reward)
+    objective = replace(
+        model_objective(model, expected_batch, stages), public=novel_losses if novel else None
+    )
     optimiser = Optimiser(model, config.learning_rate, scales)
     curator.train(MODEL.name, model, objective, optimiser)
     return model
 
 
-def model_objective(model: Generator, expected_batch: float) -> Objective:
+def model_objective(model: Generator, expected_batch: float, stages: int | None = None) -> Objective:
     featurizer, config = model.featurizer, model.featurizer.config
     count = fragments_per_unit(featurizer, expected_batch)
     return Objective(
         "the model",
-        lambda sample: model(draw_batch(featurizer, sample, count), sample.random),
+        lambda sample: model(draw_batch(featurizer, sample, count), sample.random, stages),
         micro_batch=max(1, config.micro_rows // (count * config.horizon)),
         clip_quantile=config.clip_quantile,
         annotate=partial(running_means, featurizer),

@@ -1,39 +1,49 @@
 """Episodes to pre-train on, from a private world model. They are as safe as public data."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from privorl.config import Config
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Layout
+from privorl.method import tables as tabulation
 from privorl.method.mechanism import Context, Mechanism, Problem, Workload, width_of
-from privorl.method.moments import ROWS
-from privorl.method.pilot import as_episodes, as_tensors
-from privorl.method.world.fit import fit_world
+from privorl.method.pilot import as_episodes, as_tensors, pilot_count
+from privorl.method.world.fit import WorldSettings, fit_parts
+from privorl.method.world.imitation import imitate
 from privorl.method.world.model import World
+from privorl.method.world.rollouts import excursions, rollouts
+from privorl.model.critic import TableCritic
 from privorl.model.encoding import Encoding
+from privorl.model.generator import Generator
+from privorl.model.tables import Table
 from privorl.runtime.checkpoints import Tensors
 from privorl.runtime.progress import say
+from privorl.sampling.pilot import draw_pilot
 from privorl.sampling.returns import match_returns
 
 # Rollouts give this many rows for each step of pre-training, up to a number of cells.
 ROWS_A_STEP, MOST_CELLS = 64, 4_000_000
 # Steps of pre-training that are worth one round of imitation, which takes longer with longer episodes.
-STEPS_A_ROUND, MOST_ROUNDS, MOST_SEQUENTIAL_STEPS = 100, 12, 4000
+STEPS_A_ROUND, MOST_SEQUENTIAL_STEPS = 100, 4000
 # Logs mix skilled and careless episodes, and one policy is their average. These supply the returns it misses.
 TEMPERATURES = (0.5, 1.3, 0.2)
+# Fits the world model when it is first called. A resumed run may have stored all that it needs of it.
+LazyWorld = Callable[[], World]
 
 
-@dataclass(frozen=True)
-class WorldSettings:
-    # Regression needs this much signal for each root of a column, and has no use for much more.
-    signal: float = 800.0
-    least_share: float = 0.03
-    # Its time grows with the square of its inputs.
-    widest: int = 256
-    # Public data of this many steps teaches the dynamics better than a world model does.
-    ample_public: int = 20_000
+class Rollouts(NamedTuple):
+    episodes: Episodes
+    # For curiosity to choose from.
+    excursions: Episodes
+    # Whether the world model left little to chance in these.
+    knows_dynamics: bool
+    knows_rewards: bool
 
 
 def fits_world(layout: Layout, config: Config) -> bool:
@@ -42,54 +52,113 @@ def fits_world(layout: Layout, config: Config) -> bool:
 
 def _share(problem: Problem) -> float:
     settings = WORLD.tuned(problem.config)
-    if not fits_world(problem.layout, problem.config) or problem.public_steps >= settings.ample_public:
+    if not fits_world(problem.layout, problem.config):
         return 0
     return max((settings.signal / problem.signal) ** 2 * len(problem.layout.columns), settings.least_share)
 
 
 def _seconds(work: Workload) -> float:
-    sums = 2e-4 * min(work.rows, rows_read(work.config)) + 4e-6 * work.rows
+    sums = 2e-4 * min(work.rows, _settings(work.config).rows) + 4e-6 * work.rows
     return sums + work.config.steps_for(work.config.warm_start) * work.plain_step
 
 
 WORLD = Mechanism(
     "world-model",
-    "Noisy sums for a small model of the dynamics, on whose rollouts training starts.",
+    "Noisy sums and tables for a small model of the dynamics, on whose rollouts training starts.",
     _share,
     _seconds,
     WorldSettings(),
 )
 
 
-def rows_read(config: Config) -> int:
-    """By each sum. A short pre-training could not learn what more rows would add."""
-    return min(ROWS, 200 * max(config.steps_for(config.warm_start), 25))
+def _settings(config: Config) -> WorldSettings:
+    """A short pre-training could not learn what more rows or more imitation would add."""
+    settings, steps = WORLD.tuned(config), config.steps_for(config.warm_start)
+    rows, imitation = (
+        min(settings.rows, 200 * max(steps, 25)),
+        min(settings.imitation, steps // STEPS_A_ROUND),
+    )
+    return replace(settings, rows=rows, imitation=imitation)
 
 
-def world_rollouts(run: Context, encoding: Encoding) -> Episodes | None:
-    config = run.config
-    if not run.has(WORLD) or not fits_world(encoding.layout, config):
+def fit_world(run: Context, encoding: Encoding) -> LazyWorld | None:
+    if not run.has(WORLD) or not fits_world(encoding.layout, run.config):
         return None
-    steps, episodic = config.steps_for(config.warm_start), config.level == "trajectory"
+
+    @cache
+    def world() -> World:
+        say("Fitting the world model")
+        return fit_parts(
+            run.pool(WORLD), encoding, run.config, _settings(run.config), np.random.default_rng(0)
+        )
+
+    return world
+
+
+def best_samples(run: Context, world: LazyWorld | None, model: Generator) -> Episodes:
+    """Of the world model, or else of the diffusion model as it is. Every site gets the same."""
+    fitted, count = world and world(), pilot_count(model, tabulation.PILOT_ROWS)
+
+    def draw() -> Tensors:
+        if fitted:
+            return as_tensors(rollouts(fitted, count, np.random.default_rng(1)))
+        return as_tensors(draw_pilot(model, count, run.random).episodes)
+
+    drawn = run.curator.checkpoints.sites.tensors_from_leader("samples", draw)
+    return as_episodes(drawn, model.featurizer.encoding.layout)
+
+
+def world_rollouts(
+    run: Context, world: LazyWorld | None, encoding: Encoding, tables: Sequence[Table]
+) -> Rollouts | None:
+    if world is None:
+        return None
 
     def roll_out() -> Tensors:
-        say("Fitting the world model")
-        rng = np.random.default_rng(0)
-        rounds = min(steps // STEPS_A_ROUND, MOST_ROUNDS, MOST_SEQUENTIAL_STEPS // len(encoding.lengths))
-        world = fit_world(run.pool(WORLD), encoding, episodic, rounds, rng, rows_read(config))
-        rows = min(ROWS_A_STEP * steps, MOST_CELLS // len(encoding.layout.columns))
-        count = max(16, round(rows / (encoding.mean_length if episodic else 1)))
-        data = matched_rollouts(world, count, min(len(TEMPERATURES), rounds) if episodic else 0, rng)
-        return as_tensors(data)
+        fitted, saved = world(), run.curator.checkpoints
+        drawn = saved.sites.tensors_from_leader(
+            "rollouts", lambda: _joined(*matched_rollouts(fitted, tables, run.config))
+        )
+        return drawn | {"spreads": torch.tensor(fitted.spreads)}
 
-    return as_episodes(run.curator.checkpoints.tensors("rollouts", roll_out), encoding.layout)
+    stored = run.curator.checkpoints.tensors("rollouts", roll_out)
+    both, count = as_episodes(stored, encoding.layout), int(stored["usual"])
+    return Rollouts(
+        *map(both.select, np.split(np.arange(len(both)), [count])),
+        *(stored["spreads"] < WORLD.tuned(run.config).precise).tolist(),
+    )
 
 
-def matched_rollouts(world: World, count: int, redraws: int, rng: np.random.Generator) -> Episodes:
+def _joined(usual: Episodes, rare: Episodes) -> Tensors:
+    return as_tensors(concatenate([usual, rare])) | {"usual": torch.tensor(len(usual))}
+
+
+def matched_rollouts(world: World, tables: Sequence[Table], config: Config) -> tuple[Episodes, Episodes]:
+    """The policy is steered toward the tables, and then a critic keeps its rollouts where they allow."""
+    settings, rng, length = _settings(config), np.random.default_rng(2), world.featurizer.encoding.mean_length
+    rounds = min(settings.imitation, MOST_SEQUENTIAL_STEPS // len(world.encoding.lengths))
+    if tables and rounds > 1 and world.is_controlled:
+        world = imitate(world, [table for table in tables if len(table.columns) == 1], rounds, rng)
+
+    rows = min(
+        ROWS_A_STEP * config.steps_for(config.warm_start), MOST_CELLS // len(world.encoding.layout.columns)
+    )
+    count = max(16, round(rows / length))
+    few = min(count, max(16, round(tabulation.PILOT_ROWS / length)))
+
+    data = rollouts(world, few if tables else count, rng)
+    critic = None
+    if tables:
+        critic = TableCritic.if_any(
+            tabulation.match(tables, data, partial(rollouts, world, few, rng), config)
+        )
+        data = rollouts(world, count, rng, critic)
+    rare = excursions(world, rows // 4, rng, critic) if critic else data.select(np.arange(0))
     temperatures = iter(TEMPERATURES)
 
     def redraw() -> Episodes:
         world.temperature = next(temperatures)
-        return world.rollouts(count, rng)
+        return rollouts(world, count, rng, critic)
 
-    return match_returns(world.rollouts(count, rng), redraw, world.encoding, redraws)
+    redraws = min(settings.temperatures, rounds) if world.episodic else 0
+    return match_returns(data, redraw, world.encoding, redraws), rare

@@ -52,8 +52,6 @@ class ConditionalDiffusion(nn.Module):
     def __init__(self, link: int, numbers: int, given: int, config: Config, steps: bool) -> None:
         super().__init__()
         self.numbers, self.config = numbers, config
-        # Multiplies the loss, and so this network's share of a clipped gradient.
-        self.emphasis = 1.0
         self.link = nn.Linear(link, config.width) if link else None
         # With no link, sharp edges have to come from the noisy values themselves.
         self.fourier = FourierFeatures(numbers, 0 if link else config.frequencies)
@@ -81,7 +79,7 @@ class ConditionalDiffusion(nn.Module):
         # Averaging before clipping lowers the variance and costs no privacy (Dockhorn et al. 2023).
         error = reduce(error, "unit fragment step number -> unit", "mean")
         # Many numbers must not crowd the classes out of a clipped gradient.
-        return error * self.emphasis * min(self.numbers, (8 * self.numbers) ** 0.5)
+        return error * min(self.numbers, (8 * self.numbers) ** 0.5)
 
     def sample(self, link: Tensor, given: Tensor, random: Random) -> Tensor:
         sampler, angles = edm.SAMPLERS[self.config.sampler], edm.schedule(self.config.sampler_steps)
@@ -147,8 +145,8 @@ class ConditionalModel(nn.Module):
         order = torch.cat([variable_of, torch.arange(len(sizes))]).argsort(stable=True)
         self.register_buffer("output_order", order, persistent=False)
 
-    def loss(self, examples: Examples, random: Random) -> Tensor:
-        """The mean loss of each unit's fragments."""
+    def loss(self, examples: Examples, random: Random, stages: int | None = None) -> Tensor:
+        """The mean loss of each unit's fragments, in the classes and in all `stages` or the first few."""
         link, values, known, classes, previous = examples
         # Sampling fills every place, so places with no true value are filled at random and carry no loss.
         total, filled = values.new_zeros(len(values)), classes
@@ -157,7 +155,7 @@ class ConditionalModel(nn.Module):
             filled = torch.where(classes < 0, guesses, classes)
             total = CLASS_WEIGHT * self._class_loss(link, classes, filled, previous, random)
         given, values = self._indicators(filled), torch.where(known, values, random.normal(*values.shape))
-        for stage, part in zip(self.stages, self.parts, strict=True):
+        for stage, part in list(zip(self.stages, self.parts, strict=True))[:stages]:
             total = total + stage(link, given, values[..., part], known[..., part], random)
             given = torch.cat([given, values[..., part]], -1)
         return total

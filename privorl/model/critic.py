@@ -1,13 +1,38 @@
-"""What sampling asks of a critic."""
+"""The critic keeps samples out of states where the model goes much more often than real episodes do."""
 
+from collections.abc import Sequence
 from typing import Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
+
+from privorl.model.random import Random
+from privorl.model.tables import Table
 
 
 class Critic(Protocol):
-    def allows(self, states: Tensor) -> Tensor:
-        """Whether each state can occur."""
+    def ratio(self, states: Tensor) -> Tensor:
+        """How often states like these occur in real data, over how often the model draws them."""
+
+    def allows(self, states: Tensor, random: Random) -> Tensor:
+        """Whether an episode may go on through each state."""
+
+
+class TableCritic:
+    """A state is kept with the least chance that any table gives it."""
+
+    def __init__(self, tables: Sequence[Table]) -> None:
+        self.objections = [(table, 1 - np.array(table.chances)) for table in tables if table.chances]
+
+    @classmethod
+    def if_any(cls, tables: Sequence[Table]) -> "TableCritic | None":
+        return cls(tables) if any(table.chances for table in tables) else None
 
     def ratio(self, states: Tensor) -> Tensor:
-        """How much more often states like these occur in real data than in the model's samples."""
+        rows = states.cpu().numpy()
+        worst = np.max([table.spread(rows) @ objection for table, objection in self.objections], 0)
+        return torch.from_numpy(1 - worst).to(states.device)
+
+    def allows(self, states: Tensor, random: Random) -> Tensor:
+        return random.uniform(len(states)) < self.ratio(states)

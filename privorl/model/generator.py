@@ -184,9 +184,9 @@ class Generator(nn.Module):
         drawn, chosen = self.step.sample(link, previous, random, None, settle, given)
         return drawn[:, 0], chosen[:, 0]
 
-    def forward(self, batch: Batch, random: Random) -> Tensor:
+    def forward(self, batch: Batch, random: Random, stages: int | None = None) -> Tensor:
         """One loss for each unit."""
-        starts, steps = self.start.loss(batch.starts, random), self.step.loss(batch.steps, random)
+        starts, steps = self.start.loss(batch.starts, random), self.step.loss(batch.steps, random, stages)
         if self.featurizer.autoregressive:
             # An episode has one start however long it is, and many steps to learn from.
             return 0.25 * starts + batch.weights * steps

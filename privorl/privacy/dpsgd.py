@@ -38,8 +38,6 @@ class Objective:
     annotate: Callable[[Episodes], np.ndarray] | None = None
     # For a step's number, a function that gives further losses. They are clipped alike, and need no noise.
     public: Callable[[int], Callable[[], Tensor]] | None = None
-    # Called with each step's number. It may change the losses in the light of the weights so far.
-    adapt: Callable[[int], None] | None = None
 
 
 class Optimiser(Protocol):
@@ -106,8 +104,6 @@ class DpSgd:
         """Takes step `number` and returns its noised sum."""
         if not 0 <= number < self.steps:
             raise ValueError(f"The plan allows {self.steps} steps.")
-        if self.objective.adapt:
-            self.objective.adapt(number)
         (total,), noise = self.sites.total(
             f"step {number}", [self.noised_sum()], self.mechanism.noise_multiplier
         )

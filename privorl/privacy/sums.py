@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from scipy import sparse
 
 from privorl.data.episodes import Episodes
 from privorl.privacy.noise import SecureStream
@@ -117,6 +118,38 @@ class Products(Query):
             last = parts[-1][kept] * scale[:, None, None]
             total += parts[0][kept, 0].T @ last[:, 0] if len(parts) == 2 else last.sum(0)
         return [total]
+
+
+# From a chunk and each row's unit: some of its rows, and a sparse vector for each of those.
+Entries = Callable[[Episodes, np.ndarray], tuple[np.ndarray, sparse.csr_array]]
+
+
+@dataclass(frozen=True)
+class Cells(Query):
+    """One long vector, of which a row touches few cells. A unit adds up its rows, and that sum is clipped."""
+
+    entries: Entries
+    clip: float
+    width: int = 0
+
+    @property
+    def sensitivity(self) -> float:
+        return float(np.clip(np.nan_to_num(self.clip), *CLIP_LIMITS))
+
+    def clipped_sums(self, chunk: Episodes, owners: np.ndarray) -> Iterable[np.ndarray]:
+        vectors, norms = unit_cells(*self.entries(chunk, owners), owners)
+        return [vectors.T @ ((1 - 1e-9) * self.sensitivity / np.maximum(norms, self.sensitivity))]
+
+
+def unit_cells(
+    rows: np.ndarray, entries: sparse.csr_array, owners: np.ndarray
+) -> tuple[sparse.csr_array, np.ndarray]:
+    """Each unit's vector, and the norm that `Cells` clips."""
+    members = (np.ones(len(rows)), (owners[rows], np.arange(len(rows))))
+    vectors = sparse.csr_array(members, shape=(owners[-1] + 1, len(rows))) @ entries
+    # Within these limits no square overflows, and one that underflows is far below any clip norm.
+    vectors.data = np.nan_to_num(vectors.data).clip(-1e100, 1e100)
+    return vectors, np.sqrt(vectors.power(2).sum(1))
 
 
 def unit_norms(rows: np.ndarray, left: np.ndarray, right: np.ndarray, owners: np.ndarray) -> np.ndarray:

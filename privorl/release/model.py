@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, model_validator
+from pydantic import BaseModel, Field, model_validator
 
 from privorl.config import Config
 from privorl.data.layout import Layout
 from privorl.model.calibration import Calibration
 from privorl.model.encoding import MOST_NODES, Encoding
 from privorl.model.estimates import Estimates
+from privorl.model.tables import MOST_TABLES, Table
 from privorl.privacy.plan import Mechanism
 from privorl.release.dictionary import Times
 from privorl.release.label import MODEL, strict_json
@@ -30,6 +31,7 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     encoding: Encoding
     config: Config
     warnings: tuple[str, ...]
+    tables: tuple[Table, ...] = Field((), max_length=MOST_TABLES)
     calibration: Calibration | None = None
     estimates: Estimates = {}
     sites: int = 1
@@ -58,6 +60,8 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
         layout, laws = self.encoding.layout, self.encoding.laws
         if len(self.encoding.scales) != len(layout.columns):
             raise ValueError("the scales do not fit the columns")
+        for table in self.tables:
+            table.check(layout)
         for law in laws:
             parts = laws[0].columns, law.columns, law.centres, law.sizes, law.linear, law.square
             if len(set(map(len, parts))) > 1 or not set(law.columns) <= set(range(len(layout.observations))):

@@ -15,7 +15,7 @@ from privorl.sampling.output import Trained
 
 
 def _networks(trained: Trained) -> torch.nn.Module:
-    return torch.nn.ModuleDict({"model": trained.model, "critic": trained.critic})  # type: ignore[dict-item]
+    return torch.nn.ModuleDict({"model": trained.model, "critic": trained.discriminator})  # type: ignore[dict-item]
 
 
 def save_model(folder: Path, trained: Trained, provenance: Provenance) -> None:
@@ -24,6 +24,7 @@ def save_model(folder: Path, trained: Trained, provenance: Provenance) -> None:
         encoding=featurizer.encoding,
         config=featurizer.config,
         warnings=portable(provenance.warnings),
+        tables=trained.tables,
         calibration=trained.calibration,
         estimates=trained.estimates,
         sites=provenance.sites,
@@ -40,9 +41,10 @@ def load_model(release: Path, card: ModelCard, device: torch.device | str = "cpu
     with torch.random.fork_rng(devices=[]):
         trained = Trained(
             Generator(featurizer),
-            Discriminator(featurizer) if has_critic(weights) else None,
+            card.tables,
             card.calibration,
             card.estimates,
+            Discriminator(featurizer) if has_critic(weights) else None,
         )
     _networks(trained).load_state_dict({name: torch.tensor(array) for name, array in weights.items()})
     return trained

@@ -7,10 +7,12 @@ import torch
 
 from privorl.data.episodes import Episodes
 from privorl.model.calibration import Calibration
-from privorl.model.critic import Critic
+from privorl.model.critic import Critic, TableCritic
+from privorl.model.discriminator import Discriminator
 from privorl.model.estimates import Estimates
 from privorl.model.generator import Generator
 from privorl.model.random import Random
+from privorl.model.tables import Table
 from privorl.rules import Rule
 from privorl.sampling.constraints import Constraints
 from privorl.sampling.drawing import Draw, join
@@ -26,9 +28,14 @@ MOST_REDRAWS, FEW_EPISODES = 2, 200
 @dataclass(frozen=True)
 class Trained:
     model: Generator
-    critic: Critic | None = None
+    tables: tuple[Table, ...] = ()
     calibration: Calibration | None = None
     estimates: Estimates = field(default_factory=dict)
+    discriminator: Discriminator | None = None
+
+    @property
+    def critic(self) -> Critic | None:
+        return self.discriminator or TableCritic.if_any(self.tables)
 
 
 @torch.no_grad()

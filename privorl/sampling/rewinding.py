@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from privorl.data.rows import CONTINUES, TERMINATES
+from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.model.critic import Critic
 from privorl.model.random import Random
 from privorl.sampling.lanes import Lanes, Steps
@@ -17,22 +17,30 @@ MOST_RESTARTS = 2
 class Rewinding(Check):
     """An episode is rewound while `effort` allows, then started afresh, and at last let through."""
 
-    def __init__(self, critic: Critic, lanes: Lanes, random: Random, credit: int = 4 * MOST_REWIND) -> None:
-        """An episode may redraw as much as if it were `credit` steps longer."""
+    def __init__(
+        self,
+        critic: Critic,
+        lanes: Lanes,
+        random: Random,
+        credit: int = 4 * MOST_REWIND,
+        truncates: bool = False,
+    ) -> None:
+        """An episode may redraw as if it were `credit` steps longer. With `truncates`, it then just ends."""
+        self.truncates = truncates
         self.critic, self.random, self.credit = critic, random, credit
         self.restarts = torch.zeros_like(lanes.time)
         # A prefix has to stay.
         self.most_restarts = MOST_RESTARTS if lanes.unstarted.all() else 0
 
     def refuses(self, starts: Tensor) -> Tensor:
-        return ~self.critic.allows(starts)
+        return ~self.critic.allows(starts, self.random)
 
     def __call__(self, lanes: Lanes, steps: Steps) -> Steps:
         batch, time = steps.lanes, lanes.time[steps.lanes]
         lanes.work[batch] += 1
         lanes.furthest[batch] = torch.maximum(lanes.furthest[batch], time + (steps.ends == CONTINUES))
         # The critic knows no state that follows a termination.
-        objected = ~self.critic.allows(steps.after) & (steps.ends != TERMINATES)
+        objected = ~self.critic.allows(steps.after, self.random) & (steps.ends != TERMINATES)
         lanes.forced[time + 1, batch] = objected
         if not objected.any():
             return steps
@@ -49,6 +57,11 @@ class Rewinding(Check):
         restarted = ~rewound & (self.restarts[batch] < self.most_restarts) & affordable
         back = (self.random.uniform(len(batch)) * (MOST_REWIND + 1)).long()
         lanes.rewind(batch, lanes.time[batch] - back * rewound)
+        if self.truncates:
+            # An episode keeps its first step in any case.
+            stuck = ~rewound & (lanes.time[batch] > 0)
+            lanes.ends[batch[stuck]] = TRUNCATES
+            return rewound | stuck
         self.restarts[batch[restarted]] += 1
         lanes.unstarted[batch[restarted]] = True
         return rewound | restarted

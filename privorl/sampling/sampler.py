@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -48,11 +49,11 @@ class Sampler:
             constraints.starts if constraints else partial(draw_starts, model, random=random)
         )
 
-    def checks(self, lanes: Lanes, **rewinding: int) -> list[Check]:
+    def checks(self, lanes: Lanes, **rewinding: Any) -> list[Check]:
         checks: list[Check] = [RuleCheck(self.constraints, lanes)] if self.constraints else []
         return [*checks, Rewinding(self.critic, lanes, self.random, **rewinding)] if self.critic else checks
 
-    def complete(self, lanes: Lanes, until: int | None = None, **rewinding: int) -> Draw:
+    def complete(self, lanes: Lanes, until: int | None = None, **rewinding: Any) -> Draw:
         source = ModelSource(self.model, len(lanes), self.random, self.starts)
         return roll_out(lanes, source, self.checks(lanes, **rewinding), until).result()
 

@@ -18,6 +18,8 @@ from privorl.privacy.curator import Curator
 from privorl.privacy.selection import fixed_steps
 
 SHOWN_COLUMNS = 6
+# A machine's rewards stay within this share of their span beyond it.
+REWARD_MARGIN = 0.15
 # The signal that finding one unbounded column takes, and the most of the budget that all of them may have.
 LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7
 # The noisy count may be too high by this many times the scale of its noise.
@@ -98,9 +100,19 @@ def complete_encoding(curator: Curator, level: Level) -> Encoding:
         # Columns that only now have bounds are scaled by those.
         columns = zip(encoding.layout.columns, encoding.scales, strict=True)
         scales = tuple(scale if scale.span else blind(encoding.layout, column) for column, scale in columns)
+        if encoding.layout.table is None:
+            scales = (*scales[:-1], _near_its_span(scales[-1]))
         return encoding.model_copy(update={"scales": scales, "own_times": level == "transition"})
 
     return curator.checkpoints.record("encoding", Encoding, complete)
+
+
+def _near_its_span(reward: Scale) -> Scale:
+    """An agent chases a stray reward. Amounts in a table may have a long tail, and are left alone."""
+    if reward.span is None:
+        return reward
+    low, high = reward.span
+    return _cut(reward, low - REWARD_MARGIN * (high - low), high + REWARD_MARGIN * (high - low))
 
 
 def describe_lacking_ranges(layout: Layout, found: Collection[int]) -> str:

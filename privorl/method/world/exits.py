@@ -10,14 +10,15 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.method.moments import Means
-from privorl.method.significance import threshold
 from privorl.method.world.model import World
 from privorl.method.world.parts import Exit
 
-# On scores that are ±1 at the ends of a span. The last bin is open.
-EDGES, WIDTH = np.linspace(0.6, 1.3, 15), 0.05
+# Scores are ±1 at the ends of a span. That leaves out what few episodes reach, so bins go far past it.
+EDGES = np.geomspace(0.6, 2.6, 26)
+# A pile, and then a fresh vote on it, must each pass this many deviations of noise.
+PROPOSED = 3.0
 # A limit is known only roughly, so an episode may spend this share of the usual length beyond it.
-LINGERING = 0.05
+LINGERING = 0.1
 # From a chunk and its last rows, the scores of the final states and whether they terminated.
 Endings = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
@@ -28,18 +29,20 @@ def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]
 
     def piles(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scores, terminated = endings(chunk, rows)
-        bins = np.searchsorted(EDGES, np.hstack([scores[:, :count], -scores[:, :count]]))
+        # The limit lies somewhere between the last state and the final one.
+        middle = (scores[:, :count] + world.state.inputs(chunk.observations[rows])[:, :count]) / 2
+        bins = np.searchsorted(EDGES, np.hstack([middle, -middle]))
         return terminated, (bins[..., None] == np.arange(1, len(EDGES) + 1)).reshape(len(rows), -1)
 
-    found = means.clipped(piles, 0.7 * means.pool.left, 2**0.5)
+    found = means.clipped(piles, 0.6 * means.pool.left, 1.0)
     shares, exits, sizes = found.value.reshape(2 * count, -1), [], []
     # In pairs of bins, since a pile may lie on an edge.
     pairs = shares[:, :-1] + shares[:, 1:]
-    for end, sure in enumerate(pairs > threshold(2**0.5 * found.noise, pairs.size)):
+    for end, sure in enumerate(pairs > PROPOSED * 2**0.5 * found.noise):
         if sure.any():
             near = slice(max(last := np.flatnonzero(sure)[-1], 1) - 1, last + 2)
-            limit = np.average(EDGES[near] + WIDTH / 2, weights=shares[end, near].clip(0))
-            exits.append(Exit(end % count, 1 if end < count else -1, float(limit) - WIDTH / 4))
+            limit = np.average(EDGES[near] * (EDGES[1] / EDGES[0]) ** 0.5, weights=shares[end, near].clip(0))
+            exits.append(Exit(end % count, 1 if end < count else -1, float(limit)))
             sizes.append(pairs[end, last])
     if not exits:
         return ()
@@ -51,6 +54,6 @@ def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]
         soon = (ended > 0) & (steps <= LINGERING * world.encoding.mean_length)
         return np.ones((len(rows), 1)), np.where(soon, 1.0, -1.0 * (steps > 0))
 
-    agreed = means.clipped(votes, means.pool.left, min(len(exits), 2) ** 0.5)
-    least = np.maximum(np.array(sizes) / 4, 2 * agreed.noise)
+    agreed = means.clipped(votes, means.pool.left, 1.0)
+    least = np.maximum(np.array(sizes) / 4, PROPOSED * agreed.noise)
     return tuple(own for own, kept in zip(exits, agreed.value[0] > least, strict=True) if kept)

@@ -1,17 +1,19 @@
 """Fits the world model from noisy sums. Each part passes on the budget that it does not use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
+from privorl.config import Config
 from privorl.data.episodes import Episodes
-from privorl.method.moments import ROWS, Means, Rows, every_step, power, spectrum
+from privorl.method.moments import Means, Rows, every_step, power, spectrum
 from privorl.method.pool import Pool
 from privorl.method.world.columns import Columns
 from privorl.method.world.exits import find_exits
-from privorl.method.world.imitation import imitate
 from privorl.method.world.linear import Categorical, Normal, outputs
+from privorl.method.world.local import TablePlan
 from privorl.method.world.model import World
 from privorl.method.world.parts import Part, States, Steps
 from privorl.method.world.reference import scattered, visited
@@ -19,38 +21,70 @@ from privorl.method.world.regression import ClassRegression, NumberRegression
 from privorl.model.encoding import Encoding
 
 T = TypeVar("T")
-# Each part's claim on the budget: for its numbers, and for its classes.
-CLAIMS = {"policy": (2.5, 2.5), "dynamics": (5.0, 1.0), "ending": (0.0, 2.0), "reward": (1.5, 1.5)}
-STARTS, OCCUPANCY, IMITATION, EXITS = 1.0, 0.3, 0.4, 1.0
+
+
+@dataclass(frozen=True)
+class WorldSettings:
+    # Regression needs this much signal for each root of a column, and has no use for much more.
+    signal: float = 800.0
+    least_share: float = 0.15
+    # Its time grows with the square of its inputs.
+    widest: int = 256
+    # A noisy sum reads about this many rows. More would add time, and little beside the noise.
+    rows: int = 40_000
+    # The sums for a table read this many times more.
+    table_rows: int = 4
+    # Each part's claim on the budget.
+    starts: float = 1.0
+    occupancy: float = 0.3
+    policy: float = 2.5
+    dynamics: float = 5.0
+    state_classes: float = 1.0
+    ending: float = 2.0
+    exits: float = 1.6
+    reward: float = 3.0
+    reward_classes: float = 1.2
+    # Of a part's claim, the share that may go to a table of what its terms miss.
+    ending_table: float = 0.3
+    reward_table: float = 0.6
+    # The most rounds of imitation, and the number of TEMPERATURES that may supply missing returns.
+    imitation: int = 12
+    temperatures: int = 3
+    # Dynamics or rewards count as known if less than this share of their deviation is left to chance.
+    precise: float = 0.2
+
+
 # The share of scattered rows in a reference. Endings and rewards lie in rare states, so they get more.
 FOR_DYNAMICS, FOR_OUTCOMES = 0.15, 0.6
 USUAL_INDICATORS = 5
+NEAR_EXIT = 0.92
 # With this much signal in steps, the few units that pass a span hold a negligible share of them.
 MANY_STEPS = 10_000
 
 
-def fit_world(
-    pool: Pool, encoding: Encoding, episodic: bool, rounds: int, rng: np.random.Generator, rows: int = ROWS
+def fit_parts(
+    pool: Pool, encoding: Encoding, config: Config, settings: WorldSettings, rng: np.random.Generator
 ) -> World:
-    """`rounds` are those of imitation, and a sum reads about `rows` rows."""
-    world = World(encoding, episodic)
+    world = World(encoding, config)
+    episodic = world.episodic
     world.saturates = pool.signal * encoding.steps_per_unit >= MANY_STEPS
     may_end = pool.curator.plan.unit == "transition" or any(chance for chance, _ in encoding.lengths)
     # Attributes last for a whole episode, and the noise in their products grows with their number.
     breadth = float(np.clip(sum(map(outputs, world.state.sizes)) / USUAL_INDICATORS, 1, 8))
-    claims = {"starts": STARTS * breadth, "occupancy": OCCUPANCY * episodic}
-    for name, (numbers, classes) in CLAIMS.items():
-        columns = getattr(world, name).columns
+    claims = {"starts": settings.starts * breadth, "occupancy": settings.occupancy * episodic}
+    for name in "policy", "dynamics", "ending", "reward":
+        columns, numbers = getattr(world, name).columns, getattr(settings, name)
+        classes = {"dynamics": settings.state_classes, "reward": settings.reward_classes}.get(name, numbers)
         claims[f"{name} numbers"] = numbers * bool(columns.count)
         claims[f"{name} classes"] = classes * (
             max(columns.sizes, default=1) > 1 and (name != "ending" or may_end)
         )
-    moving = bool(
-        episodic and encoding.mean_length >= 10 and world.dynamics.columns.count and encoding.layout.actions
-    )
-    claims["imitation"] = IMITATION * (moving and rounds > 1)
-    claims["exits"] = EXITS * (moving and may_end)
-    steps_rows = every_step(encoding, pool.curator.count, rows)
+    moving = world.is_controlled
+    claims["exits"] = settings.exits * (moving and may_end)
+    steps_rows = every_step(encoding, pool.curator.count, settings.rows)
+    # A unit's rows spread over a table's knots, so reading more of them lowers its norm and the noise.
+    rows_read = min(settings.table_rows * settings.rows, pool.curator.count * encoding.steps_per_unit)
+    table_rows = every_step(encoding, pool.curator.count, round(rows_read))
 
     def spend(name: str, fit: Callable[[Means], T], rows: Rows = steps_rows) -> T | None:
         if not claims[name]:
@@ -64,14 +98,16 @@ def fit_world(
     starts = spend("starts", lambda means: _fit_states(means, world.state), first_steps)
     assert starts is not None
     world.starts = starts
-    anywhere = spend("occupancy", lambda means: _fit_states(means, world.state)) or starts
+    anywhere = world.anywhere = spend("occupancy", lambda means: _fit_states(means, world.state)) or starts
 
     steps = scattered(world, anywhere, rng)
     state, action = len(world.state.numeric), len(world.policy.columns.numeric)
 
-    def fit(name: str, drawn: str, likely: int) -> None:
+    def fit(name: str, drawn: str, likely: int, table: float = 0, states: Sequence[int] = ()) -> None:
         part: Part = getattr(world, name)
         given = part.basis, part.inputs(steps), likely
+        copies = [range(first, first + len(world.state.codec.numbers)) for first in states]
+        local = TablePlan(table, copies, table_rows, rows_read)
         sizes, changing = part.columns.sizes, part is world.dynamics
         low, high = (-np.inf, np.inf) if changing else part.columns.limits()
 
@@ -80,12 +116,12 @@ def fit_world(
             return part.inputs(visited(world, anywhere, rng, FOR_DYNAMICS))
 
         def numbers(means: Means) -> Normal:
-            terms = _examples(world, part, drawn, 0), *given, part.columns.count, low, high, changing
+            terms = _examples(world, part, drawn, 0), *given, part.columns.count, local, low, high, changing
             return NumberRegression(means, *terms, revisit if changing and moving else None).fit()
 
         def classes(means: Means) -> Categorical:
             examples = _examples(world, part, drawn, 1)
-            return ClassRegression(means, examples, *given, sum(map(outputs, sizes))).fit(sizes)
+            return ClassRegression(means, examples, *given, sum(map(outputs, sizes)), local).fit(sizes)
 
         part.classes = spend(f"{name} classes", classes)
         part.numbers = spend(f"{name} numbers", numbers)
@@ -95,12 +131,21 @@ def fit_world(
     fit("dynamics", "after", likely=state + action)
     if moving:
         steps = visited(world, anywhere, rng, FOR_OUTCOMES)
-    fit("ending", "terminated", likely=0)
     endings = _examples(world, world.ending, "terminated", 1)
     world.exits = spend("exits", lambda means: find_exits(means, world, endings), _last_steps(encoding)) or ()
-    fit("reward", "reward", likely=0)
-    spend("imitation", lambda means: imitate(means, world, rounds, rng))
+    fit("ending", "terminated", likely=0, table=settings.ending_table, states=[0])
+    steps.terminated = world.terminations(steps, rng)
+    fit("reward", "reward", likely=int(may_end), table=settings.reward_table, states=[1 + state + action, 1])
+    world.spreads = _spread(world.dynamics, steps), _spread(world.reward, steps)
     return world
+
+
+def _spread(part: Part, steps: Steps) -> float:
+    if part.numbers is None:
+        return 1.0
+    inputs = part.inputs(steps)
+    chance = part.numbers.deviation(inputs).mean(0)
+    return float(np.mean(chance / np.hypot(chance, part.numbers.mean(inputs).std(0))))
 
 
 def _first_steps(encoding: Encoding) -> Rows:
@@ -130,7 +175,11 @@ def _examples(
             last = world.blank(steps.state[unknown])
             last.action = steps.action[unknown]
             steps.after[unknown] = world.expected(last)
-        return part.inputs(steps), targets
+        inputs = part.inputs(steps)
+        if part is world.ending:
+            # An exit explains these already, though its limit is known only roughly.
+            targets[world.has_exited(inputs, NEAR_EXIT)] = np.nan
+        return inputs, targets
 
     return examples
 

@@ -4,7 +4,10 @@ import itertools
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import sparse
 from scipy.special import expit
+
+from privorl.model.tables import Grid
 
 # Inputs are about ±1 at the ends of their range. Further out a polynomial would explode, so it goes flat.
 LARGEST_INPUT = 2.0
@@ -70,13 +73,31 @@ def _bend(x: np.ndarray, kind: int) -> np.ndarray:
 
 
 @dataclass(frozen=True)
+class Lookup:
+    """A function on one or two axes, given by its values at the knots of a grid."""
+
+    axes: np.ndarray  # (input, axis)
+    grid: Grid
+    values: np.ndarray  # (knot, output)
+
+    def spread(self, inputs: np.ndarray) -> sparse.csr_array:
+        return self.grid.spread(inputs @ self.axes)
+
+    def __call__(self, inputs: np.ndarray) -> np.ndarray:
+        return self.spread(inputs) @ self.values
+
+
+@dataclass(frozen=True)
 class Linear:
     basis: Basis
     terms: np.ndarray
     weights: np.ndarray  # (term, output)
+    table: Lookup | None = None
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return self.basis.expand(inputs, self.terms) @ self.weights
+        return self.basis.expand(inputs, self.terms) @ self.weights + (
+            self.table(inputs) if self.table else 0
+        )
 
 
 @dataclass(frozen=True)
@@ -103,11 +124,16 @@ class Categorical:
 
     logits: Linear
     sizes: list[int]
+    # Added to the chances, and not to the logits, so that one step can reveal a class that they rule out.
+    table: Lookup | None = None
+
+    def chances(self, inputs: np.ndarray) -> np.ndarray:
+        return (expit(self.logits(inputs)) + (self.table(inputs) if self.table else 0)).clip(0, 1)
 
     def draw(self, inputs: np.ndarray, rng: np.random.Generator, temperature: float) -> np.ndarray:
         edges = np.cumsum([outputs(size) for size in self.sizes])[:-1]
         classes = []
-        for size, chances in zip(self.sizes, np.split(expit(self.logits(inputs)), edges, 1), strict=True):
+        for size, chances in zip(self.sizes, np.split(self.chances(inputs), edges, 1), strict=True):
             chances = np.hstack([1 - chances, chances]) if size == 2 else chances
             chances = (chances / (chances.max(1, keepdims=True, initial=1e-30))) ** (1 / temperature)
             classes.append(choose(chances, rng) if size > 1 else np.zeros(len(inputs), np.int64))

@@ -4,18 +4,22 @@ import numpy as np
 import torch
 from scipy.special import softmax
 
-from privorl.data.episodes import Episodes
+from privorl.config import Config
 from privorl.data.layout import Column
 from privorl.method.world.columns import Columns
 from privorl.method.world.linear import Basis, choose
 from privorl.method.world.parts import Exit, Part, States, Steps, Value
 from privorl.model.encoding import Encoding, Scale
+from privorl.model.generator import Featurizer
 
 PROPOSALS = 5
+CONTROLLED_STEPS = 10
 
 
 class World:
+    # First states, and states at any time.
     starts: States
+    anywhere: States
     exits: tuple[Exit, ...] = ()
     # If set, the policy proposes several actions, and weighs each by exp(its next state's value).
     value: Value | None = None
@@ -23,9 +27,16 @@ class World:
     temperature: float = 1.0
     # Whether actions stop at their spans. A linear policy would push far harder than any real one did.
     saturates: bool = False
+    # What the dynamics and the rewards leave to chance, as a share of how much they vary.
+    spreads: tuple[float, float] = (1.0, 1.0)
 
-    def __init__(self, encoding: Encoding, episodic: bool) -> None:
-        self.encoding, self.episodic = encoding, episodic
+    def __init__(self, encoding: Encoding, config: Config) -> None:
+        self.encoding, self.episodic = encoding, config.level == "trajectory"
+        episodic = self.episodic
+        # For the sampling loop, to which a transition is an episode of one step.
+        one_step = {} if episodic else {"lengths": ((0.0, 1.0),)}
+        looped = {"level": "trajectory", "history": episodic and config.history}
+        self.featurizer = Featurizer(encoding.model_copy(update=one_step), config.model_copy(update=looped))
         layout, scales, split = encoding.layout, encoding.scales, len(encoding.layout.observations)
         state = self.state = Columns(layout.observations, scales[:split], laws=encoding.laws)
         action = Columns(layout.actions, scales[split:-1])
@@ -33,7 +44,6 @@ class World:
         reward = Columns([layout.reward], [scales[-1].model_copy(update={"knee": None})])
         change = Columns(layout.observations, scales[:split], changing=True, laws=encoding.laws)
         ending = Columns([Column(name="terminated", kind="category", values=(0, 1))], [Scale()])
-        self._reward = Columns([layout.reward], scales[-1:])
         self._action_spans = np.reshape([s.span or (-np.inf, np.inf) for s in scales[split:-1]], (-1, 2)).T
         clock = [True] * episodic
 
@@ -63,6 +73,12 @@ class World:
         self.ending = Part(ending, outcome, basis(state.numeric, clock))
         self.reward = Part(reward, whole, basis([False, *known, *state.numeric], []))
 
+    @property
+    def is_controlled(self) -> bool:
+        """Whether actions steer a continuous state, for long enough that small errors can make it drift."""
+        long = self.episodic and self.encoding.mean_length >= CONTROLLED_STEPS
+        return bool(long and self.dynamics.columns.count and self.encoding.layout.actions)
+
     def expected(self, steps: Steps) -> np.ndarray:
         """The next state with no noise, and with its classes as they were."""
         columns, numbers = self.dynamics.columns, self.dynamics.numbers
@@ -74,11 +90,6 @@ class World:
         count = len(states)
         actions = np.zeros((count, len(self.encoding.layout.actions)))
         return Steps(states, np.zeros(count, np.int64), actions, np.zeros((count, 1)))
-
-    def marginal_scores(self, states: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        """The numbers of the state and the reward, each from about -1 to 1."""
-        pairs = (self.state, states), (self._reward, rewards)
-        return np.hstack([columns.codec.scores(torch.from_numpy(raw)).numpy() for columns, raw in pairs])
 
     def act(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
         static = np.array([column.static for column in self.encoding.layout.actions], bool)
@@ -96,6 +107,14 @@ class World:
         values = value.features(self.state.inputs(self.expected(tried))) @ value.weights
         return tried.action.reshape(len(steps.time), PROPOSALS, -1), values.reshape(-1, PROPOSALS)
 
+    def has_exited(self, scores: np.ndarray, share: float = 1.0) -> np.ndarray:
+        return np.any([np.zeros(len(scores), bool), *(own.passed(scores, share) for own in self.exits)], 0)
+
+    def terminations(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
+        return np.maximum(
+            self.ending.draw(steps, rng), self.has_exited(self.state.inputs(steps.after))[:, None]
+        )
+
     def complete(self, steps: Steps, rng: np.random.Generator) -> Steps:
         if self.value:
             actions, values = self.proposals(steps, self.value, rng)
@@ -103,34 +122,6 @@ class World:
         else:
             steps.action = self.act(steps, rng)
         steps.after = self.dynamics.draw(steps, rng)
-        steps.terminated = self.ending.draw(steps, rng)
-        if self.exits:
-            scores = self.state.inputs(steps.after)
-            steps.terminated[np.any([own.passed(scores) for own in self.exits], 0)] = 1
+        steps.terminated = self.terminations(steps, rng)
         steps.reward = self.reward.draw(steps, rng)
         return steps
-
-    def rollouts(self, count: int, rng: np.random.Generator) -> Episodes:
-        """Episodes, or single transitions. An episode is truncated as the noisy lengths say."""
-        chances = np.array(self.encoding.lengths if self.episodic else [(0.0, 1.0)])
-        truncation = chances[:, 1] / chances.sum(1)[::-1].cumsum()[::-1]
-        truncation[-1] = 1
-        steps, going = self.blank(self.starts.draw(count, rng)), np.arange(count)
-        taken: list[tuple[np.ndarray, ...]] = []
-        for chance in truncation:
-            self.complete(steps, rng)
-            taken.append((going, steps.state, steps.action, steps.reward, steps.after, steps.terminated))
-            on = (steps.terminated[:, 0] == 0) & (rng.random(len(going)) >= chance)
-            going, steps = (
-                going[on],
-                Steps(steps.after[on], steps.time[on] + 1, steps.action[on], steps.reward[on]),
-            )
-            if not len(going):
-                break
-        episode, *arrays = (np.concatenate(column) for column in zip(*taken, strict=True))
-        order, lengths = np.argsort(episode, kind="stable"), np.bincount(episode)
-        state, action, reward, after, terminated = (array[order] for array in arrays)
-        ended = terminated[lengths.cumsum() - 1, 0] > 0
-        return Episodes(
-            self.encoding.layout, state, action, reward[:, 0], after, lengths, ended, np.ones_like(ended)
-        )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from privorl.data.episodes import Episodes
+from privorl.data.windows import episode_of
 from privorl.method.world.columns import Columns
 from privorl.method.world.linear import Basis, Categorical, Normal, choose, indicators, outputs
 
@@ -31,7 +32,7 @@ class Steps:
     @classmethod
     def of(cls, data: Episodes, rows: np.ndarray) -> "Steps":
         """The situations at these rows, each with its past."""
-        time = rows - np.repeat(data.offsets[:-1], data.lengths)[rows]
+        time = rows - data.offsets[episode_of(data, rows)]
         # A first step looks back at itself, never into the episode before.
         before = rows - (time > 0)
         return cls(data.observations[rows], time, data.actions[before], data.rewards[before, None])
@@ -80,8 +81,9 @@ class Exit(NamedTuple):
     side: int
     limit: float
 
-    def passed(self, scores: np.ndarray) -> np.ndarray:
-        return self.side * scores[:, self.number] > self.limit
+    def passed(self, scores: np.ndarray, share: float = 1.0) -> np.ndarray:
+        """Whether they are past this share of the limit."""
+        return self.side * scores[:, self.number] > share * self.limit
 
 
 @dataclass

@@ -9,6 +9,9 @@ import numpy as np
 from privorl.method.world.columns import Columns
 from privorl.method.world.model import World
 from privorl.method.world.parts import States, Steps
+from privorl.method.world.rollouts import WorldSource
+from privorl.sampling.lanes import Lanes
+from privorl.sampling.loop import roll_out
 
 ROWS = 3000
 EPISODES, LONGEST = 150, 200
@@ -28,19 +31,20 @@ def scattered(world: World, states: States, rng: np.random.Generator, count: int
 
 def visited(world: World, states: States, rng: np.random.Generator, share: float) -> Steps:
     """Steps of the policy in the dynamics alone, and a share of scattered ones for what those miss."""
-    reaching = np.sum(world.encoding.lengths, 1)[::-1].cumsum()[::-1]
-    steps, taken = world.blank(world.starts.draw(EPISODES, rng)), []
-    usual = np.full((EPISODES, 1), _usual_reward(world))
-    for time in range(min(len(reaching), LONGEST)):
-        taken.append(steps)
+    usual = _usual_reward(world)
+
+    def complete(steps: Steps, rng: np.random.Generator) -> Steps:
         steps.action = world.act(steps, rng)
-        after = world.dynamics.draw(steps, rng)
-        on = (np.abs(world.state.inputs(after)) < FURTHEST).all(1)
-        on &= rng.random(len(on)) * reaching[time] < reaching[min(time + 1, len(reaching) - 1)]
-        if not on.any():
-            break
-        steps = Steps(after[on], steps.time[on] + 1, steps.action[on], usual[: on.sum()])
-    seen = Steps.joined(taken)
+        steps.after = world.dynamics.draw(steps, rng)
+        steps.terminated = (np.abs(world.state.inputs(steps.after)) >= FURTHEST).any(1, keepdims=True)
+        steps.reward = np.full((len(steps.time), 1), usual)
+        return steps
+
+    chances = np.sum(world.encoding.lengths, 1)
+    lengths = np.minimum(1 + rng.choice(len(chances), EPISODES, p=chances / chances.sum()), LONGEST)
+    source = WorldSource(world, complete, lengths, rng)
+    data = roll_out(Lanes(world.featurizer, EPISODES), source).result().episodes
+    seen = Steps.of(data, np.arange(data.steps))
     others = scattered(world, states, rng, round(share * ROWS))
     steps = Steps.joined([seen.take(rng.integers(len(seen.time), size=ROWS - len(others.time))), others])
     steps.action = world.act(steps, rng)

@@ -6,7 +6,8 @@ nearly deterministic come out nearly exact.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy.special import expit, log_ndtr, logit
@@ -14,11 +15,18 @@ from scipy.special import expit, log_ndtr, logit
 from privorl.data.episodes import Episodes
 from privorl.method.moments import Mean, Means, power, shrunk, spectrum
 from privorl.method.significance import beyond_noise, threshold
-from privorl.method.world.linear import Basis, Categorical, Linear, Normal
+from privorl.method.world.linear import Basis, Categorical, Linear, Lookup, Normal
+from privorl.method.world.local import LocalFit, TablePlan, likely_pairs
 from privorl.method.world.terms import RIDGE, Terms
 
 # From a chunk and rows, the inputs and the targets. An unknown target is NaN.
 Examples = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray]]
+# A step of a fit, which takes a share of the budget, and its cost beside the other steps.
+Move = tuple[Callable[[float], None], float]
+# Of the grids on which a table is refined, one after another.
+FINENESS = (0.25, 0.4, 0.6, 1.0, 1.0)
+# With less signal than this, the terms need all of it.
+TABLE_SIGNAL = 200
 FEWEST_TERMS, MOST_TERMS = 12, 64
 # A normal residual's mean size, in deviations.
 MEAN_SIZE = 0.8
@@ -37,6 +45,7 @@ class Regression(ABC):
     reference: np.ndarray
     likely: int
     outputs: int
+    table_plan: TablePlan
 
     def __post_init__(self) -> None:
         # The noise in a whitened Gram matrix's eigenvalues grows as the number of terms to the power 3/2.
@@ -44,6 +53,28 @@ class Regression(ABC):
         self.terms = Terms(self.basis, self.reference, self.outputs)
         # What divides each output's residuals, and the noise of the last step in those units.
         self.scales, self.noise = np.ones(self.outputs), 0.0
+        plan = self.table_plan
+        self.local = LocalFit(
+            Means(self.means.pool, plan.rows),
+            self._local_residuals,
+            self.outputs,
+            plan.rows_read,
+            isinstance(self, ClassRegression),
+        )
+        # What divides each output's residuals in the table.
+        self.table_scales = np.ones(self.outputs)
+
+    @property
+    def table(self) -> Lookup | None:
+        found = self.local.table
+        return found and replace(found, values=found.values * self.table_scales)
+
+    def _local_residuals(self, chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        inputs, _, residuals = self._look(chunk, rows)
+        return inputs, residuals / self.table_scales
+
+    def _predicted(self, inputs: np.ndarray, features: np.ndarray) -> np.ndarray:
+        return features @ self.terms.weights + (table(inputs) if (table := self.table) else 0)
 
     @abstractmethod
     def residuals(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
@@ -51,14 +82,26 @@ class Regression(ABC):
     def _look(self, chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         inputs, targets = self.examples(chunk, rows)
         features = self.terms.expand(inputs)
-        return inputs, features, np.nan_to_num(self.residuals(features @ self.terms.weights, targets))
+        return inputs, features, np.nan_to_num(self.residuals(self._predicted(inputs, features), targets))
 
-    def _run(self, moves: Sequence[tuple[Callable[[float], None], float]], fraction: float = 1.0) -> None:
-        """Spends this fraction of the pool on the moves, each in proportion to its cost."""
-        unit = fraction * self.means.pool.left / sum(cost for _, cost in moves)
+    def _run(self, moves: Sequence[Move], fraction: float = 1.0) -> None:
+        """Spends this fraction of the pool on the moves by their costs. What one leaves goes to the rest."""
+        pool = self.means.pool
+        reserve = (1 - fraction) * pool.left
         self.choices_left = sum(move == self.choose for move, _ in moves)
-        for move, cost in moves:
-            move(cost * unit)
+        for number, (move, cost) in enumerate(moves):
+            move((pool.left - reserve) * cost / sum(later for _, later in moves[number:]))
+
+    def _table_moves(self, cost: float) -> list[Move]:
+        """Beside other moves of this cost."""
+        if self.means.pool.signal < TABLE_SIGNAL:
+            return []
+        each = cost * self.table_plan.share / (1 - self.table_plan.share) / (2 + len(FINENESS))
+        refining = [(partial(self.local.refine, fineness=fineness), each) for fineness in FINENESS]
+        return [(self._select_table, 2 * each), *refining] if each else []
+
+    def _select_table(self, share: float) -> None:
+        self.local.select(share, likely_pairs(self.terms.model, self.reference, self.table_plan.states))
 
     def choose(self, share: float) -> None:
         """Drops terms that do little, and adds those that the residuals follow."""
@@ -102,13 +145,20 @@ class NumberRegression(Regression):
             moves = [whiten, step]
         else:
             moves = [(self.step, 0.3)]
-        moves += [choose, whiten, whiten, step, step, choose, whiten, step, step]
+        moves += [choose, whiten, whiten, step, step]
+        # The terms and the table take turns, so that each can give up what the other explains better.
+        table, later = self._table_moves(12), [choose, whiten, step, step]
+        moves += [*table[:-1], *later, *table[-1:]]
         if self.robust:
             moves += [choose, whiten, step, (self.huber_step, 1.0), (self.huber_step, 0.7)]
         else:
             self.most = int(1.5 * self.most)
         self._run(moves, 0.9 if self.robust else 0.8)
         return self._spread()
+
+    def _select_table(self, share: float) -> None:
+        self.table_scales = self.sizes
+        super()._select_table(share)
 
     def choose(self, share: float) -> None:
         if self.revisit:
@@ -139,7 +189,7 @@ class NumberRegression(Regression):
         inputs, targets = self.examples(chunk, rows)
         features = self.terms.expand(inputs)
         return features, np.nan_to_num(
-            self._censored(features @ self.terms.weights, targets)[1] / self.sizes, nan=1
+            self._censored(self._predicted(inputs, features), targets)[1] / self.sizes, nan=1
         )
 
     def _bounded(self, white: np.ndarray) -> np.ndarray:
@@ -198,7 +248,10 @@ class NumberRegression(Regression):
             np.log(self.sizes / MEAN_SIZE),
         )
         weights[0] += centre
-        mean, spread = self.terms.model, Linear(self.basis, self.terms.factors, weights)
+        mean, spread = (
+            replace(self.terms.model, table=self.table),
+            Linear(self.basis, self.terms.factors, weights),
+        )
         plain = Normal(mean, spread, (centre - 3, centre + 1.5), np.eye(self.outputs))
 
         def standardised(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -241,11 +294,20 @@ class ClassRegression(Regression):
             moves = [step]
         for _ in range(CLASS_ROUNDS):
             moves += [step, *sharpen, step, *sharpen, choose]
-        self._run([*moves, step, *sharpen, step, *sharpen])
-        return Categorical(self.terms.model, sizes)
+        moves += [step, *sharpen, step, *sharpen]
+        self._run([*moves, *self._table_moves(sum(cost for _, cost in moves))])
+        return Categorical(self.terms.model, sizes, self.table)
 
     def residuals(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
-        return targets - expit(predicted)
+        return targets - predicted
+
+    def _predicted(self, inputs: np.ndarray, features: np.ndarray) -> np.ndarray:
+        chances = expit(features @ self.terms.weights)
+        return (chances + table(inputs)).clip(0, 1) if (table := self.table) else chances
+
+    def _select_table(self, share: float) -> None:
+        self.table_scales = np.full(self.outputs, self.terms.level**0.5)
+        super()._select_table(share)
 
     def step(self, share: float) -> None:
         self.terms.white = self._newton(share, self.terms.white, self._whitening)

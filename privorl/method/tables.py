@@ -1,0 +1,261 @@
+"""Select, measure, match: noisy tables of where real episodes go, and a critic that holds samples to them.
+
+DP-SGD and regression are poor at what is local, such as a wall or the end of a range. A histogram is good at
+just that.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+from scipy import sparse
+from scipy.ndimage import uniform_filter
+from scipy.optimize import isotonic_regression
+
+from privorl.config import Config
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Column
+from privorl.method.mechanism import LEAST_SHARE, Context, Mechanism, Problem, Workload
+from privorl.method.moments import Means, every_step
+from privorl.method.pilot import pilot_count
+from privorl.method.pool import Pool
+from privorl.model.critic import TableCritic
+from privorl.model.encoding import Encoding, Scale
+from privorl.model.tables import MOST_TABLES, Grid, Table, distances, voters
+from privorl.privacy.sums import Cells
+from privorl.runtime.checkpoints import Tensors
+from privorl.sampling.lanes import Lanes
+from privorl.sampling.pilot import Pilot
+from privorl.sampling.sampler import Sampler, chunk_size
+
+PILOT_ROWS = 40_000
+
+
+@dataclass(frozen=True)
+class TableSettings:
+    # At this signal, the tables get the share `critic_share` of the budget. At any other, they get less.
+    signal: float = 1000.0
+    # Knots along a column: in a table of its own, and in the coarse tables by which pairs are selected.
+    single_knots: int = 16
+    coarse_knots: int = 14
+    # A selected pair has this many along each column, times the root of its signal, and at most `most_knots`.
+    fineness: float = 2.0
+    most_knots: int = 72
+    # Knots reach this share of a column's span beyond each of its ends.
+    margin: float = 0.08
+    # Pairs are formed from this many columns, those whose own tables the samples miss most.
+    paired: int = 4
+    # Of the mechanism's budget, for the single columns and for selecting. The selected pair gets the rest.
+    for_singles: float = 0.15
+    for_selecting: float = 0.15
+    # Samples are left alone where real data is at least this common beside them.
+    tolerance: float = 0.6
+    # A knot that no sample visits counts as if it had this many votes.
+    unseen: float = 0.5
+    # Rounds of matching, and the distance from the tables that a round may add by chance.
+    rounds: int = 2
+    slack: float = 0.005
+
+
+def _share(problem: Problem) -> float:
+    config = problem.config
+    # For a cohort, calibration does more with less.
+    wanted = config.critic and (not problem.cohort or "critic" in config.chosen)
+    # With little signal, no table of a pair would show anything.
+    ratio = problem.signal / TABLES.tuned(config).signal
+    return max(config.critic_share * min(ratio, 1 / ratio), LEAST_SHARE) if wanted else 0
+
+
+def _seconds(work: Workload) -> float:
+    return 2e-7 * work.cells + 3e-6 * work.rows
+
+
+TABLES = Mechanism(
+    "tables",
+    "Noisy histograms of where the data lies. Samples that stray from them are drawn again.",
+    _share,
+    _seconds,
+    TableSettings(),
+)
+
+
+class _Stored(BaseModel):
+    tables: tuple[Table, ...]
+
+
+def measure_tables(run: Context, encoding: Encoding, draw: Callable[[], Episodes]) -> tuple[Table, ...]:
+    """One for each column, and a fine one for the pair of the state's columns that samples miss most."""
+    if not run.has(TABLES):
+        return ()
+
+    def measure() -> _Stored:
+        return _Stored(tables=_Tabulation(run, encoding).select_and_measure(draw()))
+
+    return run.curator.checkpoints.record("tabulated", _Stored, measure).tables
+
+
+class _Tabulation:
+    def __init__(self, run: Context, encoding: Encoding) -> None:
+        self.encoding, self.config, self.settings = encoding, run.config, TABLES.tuned(run.config)
+        self.pool: Pool = run.pool(TABLES)
+        self.episodic = run.config.level == "trajectory"
+
+    def select_and_measure(self, samples: Episodes) -> tuple[Table, ...]:
+        settings, layout, ours = self.settings, self.encoding.layout, voters(samples, self.episodic)
+
+        def worst_first(tables: list[Table]) -> list[Table]:
+            removed = [table.compare(*ours)[0] @ (1 - _chances(table, *ours, settings)) for table in tables]
+            return [tables[n] for n in np.argsort(removed, kind="stable")[::-1]]
+
+        columns = zip(layout.columns, self.encoding.scales, strict=True)
+        usable = [place for place, column in enumerate(columns) if _is_tabulated(*column, settings)]
+        # Each further table adds to the noise of all.
+        usable = usable[: MOST_TABLES - 2] + usable[MOST_TABLES - 2 :][-1:]
+        has_pairs = sum(place < len(layout.observations) for place in usable) > 1
+        share = settings.for_singles if has_pairs else 1
+        singles = self._measure([(place,) for place in usable], settings.single_knots, share)
+        if not has_pairs:
+            return tuple(singles)
+
+        of_state = [table for table in singles if table.columns[0] < len(layout.observations)]
+        missed = sorted(table.columns[0] for table in worst_first(of_state)[: max(2, settings.paired)])
+        pairs: list[tuple[int, ...]] = list(itertools.combinations(missed, 2))
+        if len(pairs) > 1:
+            coarse = self._measure(pairs, settings.coarse_knots, settings.for_selecting)
+            pairs = [worst_first(coarse)[0].columns]
+        knots = settings.fineness * min(self.config.critic, 2) * self.pool.signal**0.5
+        fine = self._measure(pairs, round(min(max(knots, 4), settings.most_knots)), self.pool.left)
+        return (*singles, *fine)
+
+    def _measure(self, sets: Sequence[tuple[int, ...]], knots: int, share: float) -> list[Table]:
+        if not sets:
+            return []
+        encoding, episodic, pool = self.encoding, self.episodic, self.pool
+        grids = [Grid(columns=own, knots=[self._knots(place, knots) for place in own]) for own in sets]
+        per_unit = encoding.episodes_per_unit if episodic else encoding.steps_per_unit
+
+        def votes(chunk: Episodes, _: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+            rows, lengths = voters(chunk, episodic)
+            each = sparse.hstack([grid.votes(rows, lengths) for grid in grids], "csr")
+            return lengths.cumsum() - lengths, each / per_unit
+
+        norm, width = len(grids) ** 0.5, 4 * len(grids)
+        if episodic or per_unit == 1:
+            found = pool.sum(Cells(votes, norm, width), share)
+            sums, noise = found.sums[0], found.deviation
+        else:
+            # A unit's many rows spread over the knots, so its norm is far below one.
+            mean = Means(pool, every_step(encoding, pool.curator.count)).cells(
+                votes, share, knots, norm, width
+            )
+            sums, noise = mean.value, mean.noise
+        tables = []
+        for grid, own in zip(grids, np.split(sums, np.cumsum([g.size for g in grids])[:-1]), strict=True):
+            total = max(own.sum(), noise * grid.size**0.5)
+            tables.append(Table(**dict(grid), shares=_rounded(own / total), noise=noise / total))
+        return tables
+
+    def _knots(self, place: int, count: int) -> list[float]:
+        column, scale = self.encoding.layout.columns[place], self.encoding.scales[place]
+        if column.kind == "category":
+            return list(range(len(column.values)))
+        assert scale.span is not None
+        low, high = np.arcsinh(np.divide(scale.span, scale.knee)) if scale.knee else scale.span
+        room = self.settings.margin * (high - low)
+        even = np.linspace(low - room, high + room, count)
+        values = (scale.knee * np.sinh(even) if scale.knee else even).clip(scale.low, scale.high)
+        return np.unique(values.round() if column.kind == "integer" else values).tolist()
+
+
+def _is_tabulated(column: Column, scale: Scale, settings: TableSettings) -> bool:
+    """No redrawing of a step can mend a static column, and the time has rules of its own."""
+    if column.static or column.clock:
+        return False
+    if column.kind == "category":
+        return 1 < len(column.values) <= settings.most_knots
+    low, high = np.clip(scale.span or (0, 0), scale.low, scale.high)
+    return bool(high - low >= (1 if column.kind == "integer" else 1e-9 * max(abs(low), abs(high), 1e-200)))
+
+
+def _chances(table: Table, rows: np.ndarray, lengths: np.ndarray, settings: TableSettings) -> np.ndarray:
+    """One round of iterative proportional fitting, given samples that were drawn under the table's chances."""
+    votes = table.votes(rows, lengths)
+    total = max(votes.sum(), 1e-9)
+    # As low as chance allows, but never nothing, so that an empty knot is closed in advance.
+    ours = np.maximum(
+        votes.sum(0) - np.sqrt(votes.power(2).sum(0)), settings.unseen * total / max(votes.nnz, 1)
+    )
+    ratio = _denoised(table) * total / ours
+    return (np.array(table.chances or 1.0) * ratio / settings.tolerance).clip(0, 1)
+
+
+def _denoised(table: Table) -> np.ndarray:
+    """Each share, shrunk toward the mean of the shares whose neighbours are like its own.
+
+    The neighbours' noise is independent of its own. So an empty region comes out near zero, and one that is
+    merely thin does not, although no single knot could tell them apart.
+    """
+    shares = np.reshape(table.shares, [len(axis) for axis in table.knots])
+    around = uniform_filter(shares, 3, mode="constant") - shares / 3**shares.ndim
+    order = np.argsort(around.ravel(), kind="stable")
+    own = shares.ravel()[order]
+    usual = isotonic_regression(own).x
+    variance = isotonic_regression((own - usual) ** 2).x
+    result = np.empty(table.size)
+    result[order] = usual + (own - usual) * (1 - table.noise**2 / variance.clip(1e-300)).clip(0)
+    return result.clip(0)
+
+
+def match(
+    tables: Sequence[Table], samples: Episodes, draw: Callable[[TableCritic], Episodes], config: Config
+) -> tuple[Table, ...]:
+    """The tables, with chances that bring a model nearer to them. `samples` are its own, with no critic."""
+    settings, episodic = TABLES.tuned(config), config.level == "trajectory"
+    states, least = len(samples.layout.observations), sum(distances(tables, samples, episodic))
+
+    def updated(table: Table) -> Table:
+        if max(table.columns) >= states or (chances := _chances(table, *ours, settings)).min() == 1:
+            return table
+        return table.model_copy(update={"chances": _rounded(chances)})
+
+    for _ in range(settings.rounds if config.effort > 1 else 0):
+        ours = voters(samples, episodic)
+        trial = tuple(map(updated, tables))
+        if not (critic := TableCritic.if_any(trial)):
+            break
+        samples = draw(critic)
+        # Rejection cannot mend every fault, and one that it makes worse is left alone.
+        if (distance := sum(distances(tables, samples, episodic))) > least + settings.slack:
+            break
+        tables, least = trial, min(least, distance)
+    return tuple(tables)
+
+
+def match_tables(run: Context, pilot: Pilot, tables: Sequence[Table]) -> tuple[Table, ...]:
+    """For the diffusion model, whose samples the pilot holds."""
+    model, saved = pilot.model, run.curator.checkpoints
+    count = min(pilot_count(model, PILOT_ROWS), chunk_size(model))
+
+    def draw(critic: TableCritic) -> Episodes:
+        sampler, featurizer = Sampler(model, critic, run.random, None), model.featurizer
+        if not featurizer.autoregressive:
+            return sampler.draw(count).episodes
+        return sampler.complete(Lanes(featurizer, count), truncates=True).episodes
+
+    def fit() -> Tensors:
+        found = match(tables, pilot.episodes, draw, run.config)
+        return {str(n): torch.tensor(table.chances, dtype=torch.float64) for n, table in enumerate(found)}
+
+    chances = saved.post_processed("matched", fit) if tables else {}
+    return tuple(
+        table.model_copy(update={"chances": tuple(chances[str(n)].tolist())})
+        for n, table in enumerate(tables)
+    )
+
+
+def _rounded(values: np.ndarray) -> tuple[float, ...]:
+    """Short, since they are stored as text."""
+    return tuple(float(f"{value:.3g}") for value in values)

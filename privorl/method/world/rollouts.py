@@ -1,0 +1,80 @@
+"""The world model as a source of steps for the one sampling loop."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from privorl.data.episodes import Episodes, concatenate
+from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
+from privorl.method.world.model import World
+from privorl.method.world.parts import Steps
+from privorl.model.critic import Critic
+from privorl.model.random import Seeded
+from privorl.sampling import lanes as sampling
+from privorl.sampling.lanes import Lanes
+from privorl.sampling.loop import Fragment, Source, roll_out
+from privorl.sampling.rewinding import Rewinding
+from privorl.sampling.sampler import MOST_CELLS, parts
+
+EXCURSION_STEPS, SCATTER = 6, 1.5
+# Fills in the action, the next state, the termination and the reward.
+Complete = Callable[[Steps, np.random.Generator], Steps]
+
+
+class WorldSource(Source):
+    """An episode that has not terminated is truncated at a length that is drawn beforehand."""
+
+    def __init__(
+        self, world: World, complete: Complete, lengths: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        self.world, self.complete, self.lengths, self.rng = world, complete, torch.from_numpy(lengths), rng
+
+    def starts(self, count: int) -> Tensor:
+        return torch.from_numpy(self.world.starts.draw(count, self.rng))
+
+    def propose(self, lanes: Lanes, batch: Tensor) -> Fragment:
+        history = lanes.history(batch)
+        known = (lanes.state(batch), history.time, history.action, history.reward)
+        steps = self.complete(Steps(*(x.numpy() for x in known)), self.rng)
+        ends = torch.where(history.time + 1 >= self.lengths[batch], TRUNCATES, CONTINUES)
+        ends[torch.from_numpy(steps.terminated[:, 0] > 0)] = TERMINATES
+        drawn = (torch.from_numpy(x) for x in (steps.action, steps.reward, steps.after))
+        proposed = sampling.Steps(batch, *drawn, ends, torch.full_like(batch, -1))
+        return lambda *_: proposed
+
+
+def excursions(world: World, rows: int, rng: np.random.Generator, critic: Critic | None) -> Episodes:
+    """Short episodes from widely scattered states. The critic lets those through that can be real."""
+    scattered, length = copy(world), min(EXCURSION_STEPS, len(world.featurizer.encoding.lengths))
+    scattered.starts = replace(world.anywhere, covariance=SCATTER**2 * world.anywhere.covariance)
+    return rollouts(scattered, max(1, rows // length), rng, critic, length)
+
+
+def rollouts(
+    world: World,
+    count: int,
+    rng: np.random.Generator,
+    critic: Critic | None = None,
+    longest: int | None = None,
+) -> Episodes:
+    """Episodes, or at transition level episodes of one step."""
+    chances = np.array(world.featurizer.encoding.lengths)
+    truncation = chances[:, 1] / chances.sum(1)[::-1].cumsum()[::-1]
+    truncation[-1] = 1
+    ended_by = 1 - np.cumprod(1 - truncation)
+    random, drawn = Seeded(int(rng.integers(2**32))), []
+    cells = len(chances) * (len(world.encoding.layout.columns) + world.featurizer.running_width)
+    for size in parts(count, max(1, MOST_CELLS // cells)):
+        lanes, lengths = (
+            Lanes(world.featurizer, size),
+            (1 + np.searchsorted(ended_by, rng.random(size))).clip(max=longest),
+        )
+        checks = [Rewinding(critic, lanes, random, truncates=True)] if critic else []
+        drawn.append(
+            roll_out(lanes, WorldSource(world, world.complete, lengths, rng), checks).result().episodes
+        )
+    return concatenate(drawn)
