@@ -5,14 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from privorl.method.rejection import discriminator_objective
 
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Column, Layout
 from privorl.method.mechanism import Context
 from privorl.method.training import model_objective
-from privorl.model.discriminator import Discriminator
 from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.optimiser import Optimiser
@@ -88,12 +86,11 @@ def neighbours(unit, extra, place=5, count=12):
 
 def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):
     """`count` stands for the noisy count."""
-    names = ("ranges", "lengths", "laws", "world-model", "shares", "critic-calibration")
+    names = ("ranges", "lengths", "laws", "world-model", "shares", "tables")
     names += ("rules", "calibration", "analyses")
     mechanisms = [Gaussian(name=name, noise_multiplier=noise) for name in names]
     mechanisms += [
-        Gaussian(name=name, noise_multiplier=noise, sample_rate=rate, steps=1000)
-        for name in ("model", "critic")
+        Gaussian(name=name, noise_multiplier=noise, sample_rate=rate, steps=1000) for name in ("model",)
     ]
     plan = Plan(unit=unit, epsilon=1.0, delta=1e-6, mechanisms=mechanisms)
     selection = Selection(count=count, layout=data.layout, plan=plan)
@@ -118,11 +115,7 @@ def network(kind, level, device="cpu", **settings):
 def trainer(data, level, unit, kind=Generator, noise=0.0, rate=1.0, count=12, cluster=None, **settings):
     cluster = cluster or Cluster()
     module = network(kind, level, cluster.device, **settings)
-    if kind is Discriminator:
-        synthetic = torch.from_numpy(walks(50, 1).observations).to(cluster.device)
-        objective = discriminator_objective(module, synthetic, rate * count)
-    else:
-        objective = model_objective(module, rate * count)
+    objective = model_objective(module, rate * count)
     mechanism = Gaussian(name="model", noise_multiplier=noise, sample_rate=rate, steps=1000)
     return DpSgd(module, objective, Optimiser(module, 8e-3), mechanism, Units(data, unit), count, cluster)
 

@@ -52,10 +52,10 @@ class TableSettings:
     for_singles: float = 0.15
     for_selecting: float = 0.15
     # Samples are left alone where real data is at least this common beside them.
-    tolerance: float = 0.6
+    tolerance: float = 0.45
     # A knot that no sample visits counts as if it had this many votes.
     unseen: float = 0.5
-    # Rounds of matching, and the distance from the tables that a round may add by chance.
+    # Rounds of matching, and the mean distance from the tables that a round may add by chance.
     rounds: int = 2
     slack: float = 0.005
 
@@ -181,7 +181,7 @@ def _is_tabulated(column: Column, scale: Scale, settings: TableSettings) -> bool
 
 
 def _chances(table: Table, rows: np.ndarray, lengths: np.ndarray, settings: TableSettings) -> np.ndarray:
-    """One round of iterative proportional fitting, given samples that were drawn under the table's chances."""
+    """One round of iterative proportional fitting, for samples that were drawn with the table's chances."""
     votes = table.votes(rows, lengths)
     total = max(votes.sum(), 1e-9)
     # As low as chance allows, but never nothing, so that an empty knot is closed in advance.
@@ -209,50 +209,52 @@ def _denoised(table: Table) -> np.ndarray:
     return result.clip(0)
 
 
-def match(
-    tables: Sequence[Table], samples: Episodes, draw: Callable[[TableCritic], Episodes], config: Config
-) -> tuple[Table, ...]:
-    """The tables, with chances that bring a model nearer to them. `samples` are its own, with no critic."""
-    settings, episodic = TABLES.tuned(config), config.level == "trajectory"
-    states, least = len(samples.layout.observations), sum(distances(tables, samples, episodic))
+def refitted(tables: Sequence[Table], samples: Episodes, config: Config) -> tuple[Table, ...]:
+    """The tables, with chances that should bring the model that drew these samples nearer to them."""
+    ours, states = voters(samples, config.level == "trajectory"), len(samples.layout.observations)
 
-    def updated(table: Table) -> Table:
-        if max(table.columns) >= states or (chances := _chances(table, *ours, settings)).min() == 1:
+    def refit(table: Table) -> Table:
+        if max(table.columns) >= states:
             return table
-        return table.model_copy(update={"chances": _rounded(chances)})
+        chances = _chances(table, *ours, TABLES.tuned(config))
+        return table.model_copy(update={"chances": _rounded(chances) if chances.min() < 1 else ()})
 
-    for _ in range(settings.rounds if config.effort > 1 else 0):
-        ours = voters(samples, episodic)
-        trial = tuple(map(updated, tables))
-        if not (critic := TableCritic.if_any(trial)):
-            break
-        samples = draw(critic)
-        # Rejection cannot mend every fault, and one that it makes worse is left alone.
-        if (distance := sum(distances(tables, samples, episodic))) > least + settings.slack:
-            break
-        tables, least = trial, min(least, distance)
-    return tuple(tables)
+    return tuple(map(refit, tables))
 
 
-def match_tables(run: Context, pilot: Pilot, tables: Sequence[Table]) -> tuple[Table, ...]:
-    """For the diffusion model, whose samples the pilot holds."""
-    model, saved = pilot.model, run.curator.checkpoints
+def is_no_worse(tables: Sequence[Table], after: Episodes, before: Episodes, config: Config) -> bool:
+    """Rejection cannot mend every fault, and one that it makes worse is left alone."""
+    now, then = (np.mean(distances(tables, x, config.level == "trajectory")) for x in (after, before))
+    return bool(now <= then + TABLES.tuned(config).slack)
+
+
+def match_tables(run: Context, pilot: Pilot, tables: tuple[Table, ...]) -> tuple[Table, ...]:
+    """With the chances for the diffusion model, whose samples the pilot holds."""
+    model, config = pilot.model, run.config
     count = min(pilot_count(model, PILOT_ROWS), chunk_size(model))
+    if not tables or config.effort == 1:
+        return tables
 
     def draw(critic: TableCritic) -> Episodes:
-        sampler, featurizer = Sampler(model, critic, run.random, None), model.featurizer
-        if not featurizer.autoregressive:
-            return sampler.draw(count).episodes
-        return sampler.complete(Lanes(featurizer, count), truncates=True).episodes
+        sampler = Sampler(model, critic, run.random, None)
+        if model.featurizer.autoregressive:
+            return sampler.complete(Lanes(model.featurizer, count), truncates=True).episodes
+        return sampler.draw(count).episodes
 
     def fit() -> Tensors:
-        found = match(tables, pilot.episodes, draw, run.config)
-        return {str(n): torch.tensor(table.chances, dtype=torch.float64) for n, table in enumerate(found)}
+        best, samples = tables, pilot.episodes.select(np.arange(min(count, len(pilot.episodes))))
+        for _ in range(TABLES.tuned(config).rounds):
+            trial = refitted(best, samples, config)
+            critic = TableCritic.if_any(trial)
+            if critic is None or not is_no_worse(tables, drawn := draw(critic), samples, config):
+                break
+            best, samples = trial, drawn
+        return {str(n): torch.tensor(table.chances, dtype=torch.float64) for n, table in enumerate(best)}
 
-    chances = saved.post_processed("matched", fit) if tables else {}
+    stored = run.curator.checkpoints.post_processed("matched", fit)
+    chances = (tuple(stored[str(n)].tolist()) for n in range(len(tables)))
     return tuple(
-        table.model_copy(update={"chances": tuple(chances[str(n)].tolist())})
-        for n, table in enumerate(tables)
+        table.model_copy(update={"chances": own}) for table, own in zip(tables, chances, strict=True)
     )
 
 

@@ -37,7 +37,6 @@ class TrainingSettings:
     safe_signal: float = 300.0
     # The share of the steps that a narrow model needs after the world model has taught it.
     taught_steps: float = 0.3
-    keeps_rewards: int = 1
 
 
 MODEL: Mechanism[TrainingSettings] = Mechanism(
@@ -78,14 +77,8 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
         for stage, spread in zip(model.step.stages, spreads, strict=True):
             scales[stage] = min(1.0, spread * signal / settings.safe_signal)
         # Clipping hides the rare large rewards, so DP-SGD would blur a peak that the tables have found.
-        if (
-            teacher.knows_rewards
-            and config.staged
-            and model.featurizer.reward.drawn
-            and settings.keeps_rewards
-        ):
+        if teacher.knows_rewards and config.staged and model.featurizer.reward.drawn:
             stages, scales[model.step.stages[-1]] = -1, 0
-        print(np.round(spreads, 3), np.round(list(scales.values()), 3))
     curiosity = Curiosity(model, length, random)
     novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -25,14 +25,11 @@ from privorl.model.tables import Table
 from privorl.runtime.checkpoints import Tensors
 from privorl.runtime.progress import say
 from privorl.sampling.pilot import draw_pilot
-from privorl.sampling.returns import match_returns
 
 # Rollouts give this many rows for each step of pre-training, up to a number of cells.
 ROWS_A_STEP, MOST_CELLS = 64, 4_000_000
 # Steps of pre-training that are worth one round of imitation, which takes longer with longer episodes.
 STEPS_A_ROUND, MOST_SEQUENTIAL_STEPS = 100, 4000
-# Logs mix skilled and careless episodes, and one policy is their average. These supply the returns it misses.
-TEMPERATURES = (0.5, 1.3, 0.2)
 # Fits the world model when it is first called. A resumed run may have stored all that it needs of it.
 LazyWorld = Callable[[], World]
 
@@ -144,21 +141,10 @@ def matched_rollouts(world: World, tables: Sequence[Table], config: Config) -> t
         ROWS_A_STEP * config.steps_for(config.warm_start), MOST_CELLS // len(world.encoding.layout.columns)
     )
     count = max(16, round(rows / length))
-    few = min(count, max(16, round(tabulation.PILOT_ROWS / length)))
-
-    data = rollouts(world, few if tables else count, rng)
-    critic = None
-    if tables:
-        critic = TableCritic.if_any(
-            tabulation.match(tables, data, partial(rollouts, world, few, rng), config)
-        )
-        data = rollouts(world, count, rng, critic)
-    rare = excursions(world, rows // 4, rng, critic) if critic else data.select(np.arange(0))
-    temperatures = iter(TEMPERATURES)
-
-    def redraw() -> Episodes:
-        world.temperature = next(temperatures)
-        return rollouts(world, count, rng, critic)
-
-    redraws = min(settings.temperatures, rounds) if world.episodic else 0
-    return match_returns(data, redraw, world.encoding, redraws), rare
+    plain = rollouts(world, count, rng)
+    critic = TableCritic.if_any(tabulation.refitted(tables, plain, config))
+    if critic is None:
+        return plain, plain.select(np.arange(0))
+    checked = rollouts(world, count, rng, critic)
+    usual = checked if tabulation.is_no_worse(tables, checked, plain, config) else plain
+    return usual, excursions(world, rows // 4, rng, critic)

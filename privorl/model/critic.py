@@ -31,7 +31,7 @@ class TableCritic:
 
     def ratio(self, states: Tensor) -> Tensor:
         rows = states.cpu().numpy()
-        worst = np.max([table.spread(rows) @ objection for table, objection in self.objections], 0)
+        worst = np.max([table.read(objection, rows) for table, objection in self.objections], 0)
         return torch.from_numpy(1 - worst).to(states.device)
 
     def allows(self, states: Tensor, random: Random) -> Tensor:

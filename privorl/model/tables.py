@@ -36,16 +36,24 @@ class Grid(BaseModel, frozen=True, extra="forbid"):
 
     def spread(self, rows: np.ndarray) -> sparse.csr_array:
         """(row, knot): each row's weights, which add up to one. A row with a missing value has none."""
+        places, weights = self._around(rows)
+        firsts = np.arange(len(rows) + 1) * places.shape[1]
+        return sparse.csr_array((weights.ravel(), places.ravel(), firsts), shape=(len(rows), self.size))
+
+    def read(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """The same as `spread(rows) @ values`, and quicker for the few rows of one step."""
+        places, weights = self._around(rows)
+        return np.einsum("rk,rk...->r...", weights, values[places])
+
+    def _around(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         places, weights = np.zeros((len(rows), 1), np.int32), np.ones((len(rows), 1))
         for column, axis in zip(self.columns, self.knots, strict=True):
             position = np.interp(rows[:, column], axis, np.arange(len(axis)))
-            below = np.nan_to_num(position).astype(np.int32).clip(max=len(axis) - 2)[:, None]
+            below = np.fmin(position, len(axis) - 2).astype(np.int32)[:, None]
             beyond = position[:, None] - below
             places = np.hstack([places * len(axis) + below, places * len(axis) + below + 1])
             weights = np.hstack([weights * (1 - beyond), weights * beyond])
-        firsts = np.arange(len(rows) + 1) * places.shape[1]
-        shape = len(rows), self.size
-        return sparse.csr_array((np.nan_to_num(weights).ravel(), places.ravel(), firsts), shape=shape)
+        return places, np.where(weights > 0, weights, 0)
 
     def votes(self, rows: np.ndarray, lengths: np.ndarray) -> sparse.csr_array:
         """(episode, knot): the root of the share of an episode's rows at each knot, which has norm one.

@@ -11,9 +11,10 @@ import torch
 from pydantic import BaseModel
 
 from privorl.config import Level
-from privorl.data.episodes import ARRAYS, Episodes
+from privorl.data.episodes import Episodes
 from privorl.data.options import Options
 from privorl.errors import InputError
+from privorl.method.pilot import as_episodes, as_tensors
 from privorl.model.encoding import Encoding
 from privorl.model.random import Seeded
 from privorl.release.label import Provenance
@@ -24,6 +25,7 @@ from privorl.rules import Rule, parse_rule
 from privorl.run.continuation import Continuation, continue_given
 from privorl.run.folder import Run
 from privorl.run.job import check_whole
+from privorl.run.self_check import self_check
 from privorl.runtime.checkpoints import FORMAT, Checkpoints, Tensors, save_record
 from privorl.runtime.cluster import process_group
 from privorl.runtime.files import expanded, refuse_existing
@@ -80,8 +82,7 @@ def _subgroup(provenance: Provenance) -> Rule | None:
 
 
 def _tensors(draw: Draw) -> Tensors:
-    arrays = {name: torch.from_numpy(getattr(draw.episodes, name)) for name in ARRAYS}
-    return arrays | {"forced": torch.tensor(draw.forced)}
+    return as_tensors(draw.episodes) | {"forced": torch.tensor(draw.forced)}
 
 
 def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str], saved: Checkpoints) -> None:
@@ -101,11 +102,16 @@ def _write(run: Run, trained: Trained, provenance: Provenance, names: list[str],
         say(quality_note(warning))
         provenance = provenance.model_copy(update={"warnings": (*provenance.warnings, warning)})
 
+    # The noisy measurements are of the whole population, so they say nothing of a subgroup.
+    if provenance.where is None:
+        match = self_check(trained, as_episodes(next(stored()), provenance.layout))
+        provenance = provenance.model_copy(update={"match": match})
+
     with progress("Writing the release", len(names)) as advance:
 
         def chunks() -> Iterator[Episodes]:
             for tensors in stored():
-                yield Episodes(provenance.layout, **{name: tensors[name].numpy() for name in ARRAYS})  # type: ignore[arg-type]
+                yield as_episodes(tensors, provenance.layout)
                 advance(1)
 
         write_release(
@@ -177,7 +183,6 @@ def _new_release(
         plan=label.plan,
         where=where,
         # The measurements are of everybody, so they say nothing of a subgroup.
-        match=label.match if where is None else (),
         layout=old._card.encoding.layout,
         warnings=old._card.warnings,
         **label.model_dump(

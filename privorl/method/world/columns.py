@@ -54,6 +54,14 @@ class Columns:
             known &= (low < raw[:, self._drawn]) & (raw[:, self._drawn] < high)
         return np.where(known, values, np.nan).astype(np.float64), indicators(classes, self.sizes)
 
+    def moved(self, inputs: np.ndarray, changes: np.ndarray, state: "Columns") -> np.ndarray:
+        """The inputs of a `state` after these changes to its numbers, with no rounding and no laws."""
+        places = [state.codec.numbers.index(column) for column in self._drawn]
+        carried, sizes = (x.numpy()[self.codec.drawn] for x in (self.codec.autoregression, self.codec.change))
+        result = inputs.copy()
+        result[:, places] = carried * inputs[:, places] + sizes * changes
+        return result
+
     def limits(self) -> np.ndarray:
         """The lowest and the highest of each number."""
         raw = torch.zeros((2, self.codec.width), dtype=torch.float64)

@@ -43,13 +43,12 @@ class WorldSettings:
     ending: float = 2.0
     exits: float = 1.6
     reward: float = 3.0
-    reward_classes: float = 1.2
-    # Of a part's claim, the share that may go to a table of what its terms miss.
-    ending_table: float = 0.3
-    reward_table: float = 0.6
-    # The most rounds of imitation, and the number of TEMPERATURES that may supply missing returns.
+    reward_classes: float = 2.0
+    # Of the ending's and the reward's claims, the share that may go to a table of what their terms miss.
+    numbers_table: float = 0.6
+    classes_table: float = 0.25
+    # The most rounds in which the policy is steered toward the tables.
     imitation: int = 12
-    temperatures: int = 3
     # Dynamics or rewards count as known if less than this share of their deviation is left to chance.
     precise: float = 0.2
 
@@ -103,11 +102,14 @@ def fit_parts(
     steps = scattered(world, anywhere, rng)
     state, action = len(world.state.numeric), len(world.policy.columns.numeric)
 
-    def fit(name: str, drawn: str, likely: int, table: float = 0, states: Sequence[int] = ()) -> None:
+    def fit(name: str, drawn: str, likely: int, states: Sequence[int] = ()) -> None:
         part: Part = getattr(world, name)
         given = part.basis, part.inputs(steps), likely
         copies = [range(first, first + len(world.state.codec.numbers)) for first in states]
-        local = TablePlan(table, copies, table_rows, rows_read)
+        for_numbers, for_classes = (
+            TablePlan(share * bool(states), copies, table_rows, rows_read)
+            for share in (settings.numbers_table, settings.classes_table)
+        )
         sizes, changing = part.columns.sizes, part is world.dynamics
         low, high = (-np.inf, np.inf) if changing else part.columns.limits()
 
@@ -116,12 +118,20 @@ def fit_parts(
             return part.inputs(visited(world, anywhere, rng, FOR_DYNAMICS))
 
         def numbers(means: Means) -> Normal:
-            terms = _examples(world, part, drawn, 0), *given, part.columns.count, local, low, high, changing
+            terms = (
+                _examples(world, part, drawn, 0),
+                *given,
+                part.columns.count,
+                for_numbers,
+                low,
+                high,
+                changing,
+            )
             return NumberRegression(means, *terms, revisit if changing and moving else None).fit()
 
         def classes(means: Means) -> Categorical:
             examples = _examples(world, part, drawn, 1)
-            return ClassRegression(means, examples, *given, sum(map(outputs, sizes)), local).fit(sizes)
+            return ClassRegression(means, examples, *given, sum(map(outputs, sizes)), for_classes).fit(sizes)
 
         part.classes = spend(f"{name} classes", classes)
         part.numbers = spend(f"{name} numbers", numbers)
@@ -133,9 +143,9 @@ def fit_parts(
         steps = visited(world, anywhere, rng, FOR_OUTCOMES)
     endings = _examples(world, world.ending, "terminated", 1)
     world.exits = spend("exits", lambda means: find_exits(means, world, endings), _last_steps(encoding)) or ()
-    fit("ending", "terminated", likely=0, table=settings.ending_table, states=[0])
+    fit("ending", "terminated", likely=0, states=[0])
     steps.terminated = world.terminations(steps, rng)
-    fit("reward", "reward", likely=int(may_end), table=settings.reward_table, states=[1 + state + action, 1])
+    fit("reward", "reward", likely=int(may_end), states=[1 + state + action, 1])
     world.spreads = _spread(world.dynamics, steps), _spread(world.reward, steps)
     return world
 

@@ -1,9 +1,8 @@
 """Steers the world model's policy until its rollouts visit what the real episodes visit.
 
 A policy that is right on average can still let an unstable system drift off the data. So the log ratio of
-the noisy tables to the rollouts' own serves as a reward. The policy is
-improved inside the world model by mirror descent, as in GAIL (Ho and Ermon 2016) and Politex (Abbasi-Yadkori
-et al. 2019).
+the noisy tables to the rollouts' own serves as a reward. The policy is improved inside the world model by
+mirror descent, as in GAIL (Ho and Ermon 2016) and Politex (Abbasi-Yadkori et al. 2019).
 """
 
 from collections.abc import Sequence
@@ -21,8 +20,8 @@ from privorl.model.tables import Table, excess, voters
 # Added to both sides of a ratio, as a share of a table's mean, so that empty knots count for little.
 FLOOR = 0.15
 ROLLOUT_STEPS, FIT_ROWS = 25_000, 15_000
-# The mean total variation between marginals that is left alone, beyond what noise explains.
-CLOSE = 0.04
+# A mean distance from the tables that is left alone.
+CLOSE = 0.025
 # A round changes the log chances of the proposed actions by at most this much, as a root mean square.
 TRUST = 0.7
 
@@ -42,12 +41,11 @@ def imitate(world: World, tables: Sequence[Table], rounds: int, rng: np.random.G
         ]
         rarer = np.log((ending * data.steps + 1) / (data.terminated.sum() + 1)) if ending else 0.0
         distance = np.mean([excess(ours, real, doubt) for _, real, ours, doubt in compared]) + abs(rarer) / 5
-        print(round(distance,3),end=' ')
         if distance < least:
             best, least, rewards = world.value, distance, np.zeros(data.steps)
             for table, real, ours, doubt in compared:
                 floor = doubt + FLOOR / table.size
-                rewards += table.spread(rows) @ np.log((real + floor) / (ours + floor)) / len(tables)
+                rewards += table.read(np.log((real + floor) / (ours + floor)), rows) / len(tables)
             rewards += 5 * rarer * data.at_ends(data.terminated) - rewards.mean()
             step = _evaluate(blank, world, data, rewards, rng)
             values = world.proposals(Steps.of(data, rng.choice(data.steps, 1000)), step, rng)[1]

@@ -84,7 +84,7 @@ class Lookup:
         return self.grid.spread(inputs @ self.axes)
 
     def __call__(self, inputs: np.ndarray) -> np.ndarray:
-        return self.spread(inputs) @ self.values
+        return self.grid.read(self.values, inputs @ self.axes)
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,8 @@ class Normal:
     def deviation(self, inputs: np.ndarray) -> np.ndarray:
         return np.exp(self.log_deviation(inputs).clip(*self.limits))
 
-    def draw(self, inputs: np.ndarray, rng: np.random.Generator, temperature: float) -> np.ndarray:
-        noise = temperature * rng.standard_normal((len(inputs), len(self.root))) @ self.root
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        noise = rng.standard_normal((len(inputs), len(self.root))) @ self.root
         return self.mean(inputs) + noise * self.deviation(inputs)
 
 
@@ -130,12 +130,11 @@ class Categorical:
     def chances(self, inputs: np.ndarray) -> np.ndarray:
         return (expit(self.logits(inputs)) + (self.table(inputs) if self.table else 0)).clip(0, 1)
 
-    def draw(self, inputs: np.ndarray, rng: np.random.Generator, temperature: float) -> np.ndarray:
+    def draw(self, inputs: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         edges = np.cumsum([outputs(size) for size in self.sizes])[:-1]
         classes = []
         for size, chances in zip(self.sizes, np.split(self.chances(inputs), edges, 1), strict=True):
             chances = np.hstack([1 - chances, chances]) if size == 2 else chances
-            chances = (chances / (chances.max(1, keepdims=True, initial=1e-30))) ** (1 / temperature)
             classes.append(choose(chances, rng) if size > 1 else np.zeros(len(inputs), np.int64))
         return np.stack(classes, 1)
 

@@ -14,6 +14,8 @@ from privorl.model.generator import Featurizer
 
 PROPOSALS = 5
 CONTROLLED_STEPS = 10
+# Rollouts that are stuck are cut short, which costs little, so they get less than a release does.
+EFFORT = 3
 
 
 class World:
@@ -23,8 +25,6 @@ class World:
     exits: tuple[Exit, ...] = ()
     # If set, the policy proposes several actions, and weighs each by exp(its next state's value).
     value: Value | None = None
-    # Of the policy. Below 1, it strays less from its usual action.
-    temperature: float = 1.0
     # Whether actions stop at their spans. A linear policy would push far harder than any real one did.
     saturates: bool = False
     # What the dynamics and the rewards leave to chance, as a share of how much they vary.
@@ -35,7 +35,11 @@ class World:
         episodic = self.episodic
         # For the sampling loop, to which a transition is an episode of one step.
         one_step = {} if episodic else {"lengths": ((0.0, 1.0),)}
-        looped = {"level": "trajectory", "history": episodic and config.history}
+        looped = {
+            "level": "trajectory",
+            "history": episodic and config.history,
+            "effort": min(config.effort, EFFORT),
+        }
         self.featurizer = Featurizer(encoding.model_copy(update=one_step), config.model_copy(update=looped))
         layout, scales, split = encoding.layout, encoding.scales, len(encoding.layout.observations)
         state = self.state = Columns(layout.observations, scales[:split], laws=encoding.laws)
@@ -93,7 +97,7 @@ class World:
 
     def act(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
         static = np.array([column.static for column in self.encoding.layout.actions], bool)
-        actions = self.policy.draw(steps, rng, self.temperature)
+        actions = self.policy.draw(steps, rng)
         if self.saturates:
             actions = actions.clip(*self._action_spans)
         return np.where(static & (steps.time[:, None] > 0), steps.last_action, actions)
@@ -104,15 +108,22 @@ class World:
         """Actions as (row, proposal, column), and the values of the states that they lead to."""
         tried = steps.take(np.arange(len(steps.time)).repeat(PROPOSALS))
         tried.action = self.act(tried, rng)
-        values = value.features(self.state.inputs(self.expected(tried))) @ value.weights
+        # Roughly the next states' inputs. Decoding them would take longer than all the rest.
+        inputs, numbers = self.dynamics.inputs(tried), self.dynamics.numbers
+        assert numbers is not None
+        after = self.dynamics.columns.moved(inputs[:, : self.state.width], numbers.mean(inputs), self.state)
+        values = value.features(after) @ value.weights
         return tried.action.reshape(len(steps.time), PROPOSALS, -1), values.reshape(-1, PROPOSALS)
 
     def has_exited(self, scores: np.ndarray, share: float = 1.0) -> np.ndarray:
         return np.any([np.zeros(len(scores), bool), *(own.passed(scores, share) for own in self.exits)], 0)
 
     def terminations(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
-        return np.maximum(
-            self.ending.draw(steps, rng), self.has_exited(self.state.inputs(steps.after))[:, None]
+        drawn = self.ending.draw(steps, rng)
+        return (
+            np.maximum(drawn, self.has_exited(self.state.inputs(steps.after))[:, None])
+            if self.exits
+            else drawn
         )
 
     def complete(self, steps: Steps, rng: np.random.Generator) -> Steps:

@@ -96,11 +96,11 @@ class Part:
     numbers: Normal | None = None
     classes: Categorical | None = None
 
-    def draw(self, steps: Steps, rng: np.random.Generator, temperature: float = 1.0) -> np.ndarray:
+    def draw(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
         inputs = self.inputs(steps)
-        values = self.numbers.draw(inputs, rng, temperature) if self.numbers else np.zeros((len(inputs), 0))
+        values = self.numbers.draw(inputs, rng) if self.numbers else np.zeros((len(inputs), 0))
         classes = np.zeros((len(inputs), len(self.columns.sizes)), np.int64)
-        classes = self.classes.draw(inputs, rng, temperature) if self.classes else classes
+        classes = self.classes.draw(inputs, rng) if self.classes else classes
         return self.columns.decode(values, classes, steps.state if self.columns.codec.changing else None)
 
 
