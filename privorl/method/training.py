@@ -56,41 +56,53 @@ def usable_share(layout: Layout, unit: str) -> float:
 
 
 def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generator:
-    model, curator, config, random = model.copy(), run.curator, run.config, run.random
-    mechanism, settings = curator.plan.gaussian(MODEL.name), MODEL.tuned(config)
-    expected_batch, length = mechanism.sample_rate * curator.count, mechanism.steps
-    signal = expected_batch * math.sqrt(length / curator.budget.sites) / max(mechanism.noise_multiplier, 1e-9)
-    signal *= usable_share(model.featurizer.encoding.layout, curator.budget.unit)
-    clarity = signal / settings.clear_signal
-    # Under heavy noise Adam walks at random, as far as its rate times the root of its steps.
-    scales: dict[nn.Module, float] = {model: min(1.0, clarity * settings.usual_steps / length) ** 0.5}
-    stages = None
-    if teacher is not None:
-        if not teacher.public:
-            # The world model saw this very data with less noise, so there is more to lose than to gain.
-            scales[model] *= min(1.0, clarity) ** 2
-        spreads = curator.checkpoints.cluster.on_rank_zero(
-            lambda: model.step.spreads(teacher.data.draw(SPREAD_ROWS // config.horizon, random).steps, random)
-        )
-        # DP noise makes the weights drift. A nearly deterministic network gets a lower learning rate, so that
-        # the drift stays below its own output spread.
-        for stage, spread in zip(model.step.stages, spreads, strict=True):
-            scales[stage] = min(1.0, spread * signal / settings.safe_signal)
-        # Clipping hides the rare large rewards, so DP-SGD would blur a peak that the tables have found.
-        if teacher.knows_rewards and config.staged and model.featurizer.reward.drawn:
-            stages, scales[model.step.stages[-1]] = -1, 0
-    curiosity = Curiosity(model, length, random)
+    model, config = model.copy(), run.config
+    mechanism = run.curator.plan.gaussian(MODEL.name)
+    expected_batch = mechanism.sample_rate * run.curator.count
+    # Clipping hides the rare large rewards, so DP-SGD would blur a peak that the tables have found.
+    keeps_rewards = teacher and teacher.knows_rewards and config.staged and model.featurizer.reward.drawn
+    stages = len(model.step.stages) - bool(keeps_rewards)
+    kept = set(model.step.stages[stages:].modules())
+    trained = nn.ModuleList(x for x in model.modules() if isinstance(x, nn.Linear) and x not in kept)
+
+    curiosity = Curiosity(model, mechanism.steps, run.random)
     novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
 
     def novel_losses(step: int) -> Callable[[], Tensor]:
-        return partial(model, curiosity.batch(step, novel), random)
+        return partial(model, curiosity.batch(step, novel), run.random, stages)
 
     objective = replace(
         model_objective(model, expected_batch, stages), public=novel_losses if novel else None
     )
-    optimiser = Optimiser(model, config.learning_rate, scales)
-    curator.train(MODEL.name, model, objective, optimiser)
+    overall, by_stage = _rate_factors(run, model, teacher)
+    factors = {trained: overall, **dict(zip(model.step.stages[:stages], by_stage, strict=False))}
+    run.curator.train(MODEL.name, trained, objective, Optimiser(trained, config.learning_rate, factors))
     return model
+
+
+def _rate_factors(run: Context, model: Generator, teacher: Teacher | None) -> tuple[float, list[float]]:
+    """What multiplies the learning rate: everywhere, and once more in each of a step's denoisers."""
+    curator, settings = run.curator, MODEL.tuned(run.config)
+    mechanism = curator.plan.gaussian(MODEL.name)
+    signal = mechanism.sample_rate * curator.count * math.sqrt(mechanism.steps / curator.budget.sites)
+    signal *= usable_share(curator.layout, curator.budget.unit) / max(mechanism.noise_multiplier, 1e-9)
+    clarity = signal / settings.clear_signal
+    # Under heavy noise Adam walks at random, as far as its rate times the root of its steps.
+    overall = min(1.0, clarity * settings.usual_steps / mechanism.steps) ** 0.5
+    if teacher is None:
+        return overall, []
+    if not teacher.public:
+        # The world model saw this very data with less noise, so there is more to lose than to gain.
+        overall *= min(1.0, clarity) ** 2
+
+    def spreads() -> list[float]:
+        examples = teacher.data.draw(SPREAD_ROWS // run.config.horizon, run.random).steps
+        return model.step.spreads(examples, run.random)
+
+    # DP noise makes the weights drift. A nearly deterministic network gets a lower learning rate, so that the
+    # drift stays below its own output spread.
+    found = curator.checkpoints.cluster.on_rank_zero(spreads)
+    return overall, [min(1.0, spread * signal / settings.safe_signal) for spread in found]
 
 
 def model_objective(model: Generator, expected_batch: float, stages: int | None = None) -> Objective:
