@@ -1,7 +1,8 @@
 """Compares the releases of two revisions or two settings, and says which differences are real.
 
-A side is a git revision, or "." for the working tree, with any settings after commas: HEAD,critic=0.
-It may also be a baseline, such as mst. With one side, the scorecard only describes it.
+A side is a git revision, or "." for the working tree, with any settings after commas: HEAD,critic=0 or
+HEAD,tuning.tables.share=0. It may also be a baseline, such as mst.
+With one side, the scorecard only describes it.
 
 Stop it at any time: finished steps are kept. The exit status is 1 after a fall or a missing release.
 """
@@ -76,7 +77,7 @@ def prepare(job: Job) -> None:
     if side.variant in METHODS:
         check_method(side.variant, cell)
     elif side != REAL:
-        side.export(job.store.work)
+        data_arguments(cell.task, job.store.work, side.export(job.store.work))
     if job.seeds and job.agent != agents.DEFAULT_AGENT:
         find_agent(job.agent, real_data(cell.task).layout.actions)
 

@@ -246,10 +246,12 @@ def test_a_kind_of_mechanism_that_the_accounting_does_not_know_is_never_free(acc
         account([Gaussian(name="model", noise_multiplier=2), object()])
 
 
-def test_no_budget_goes_to_a_critic_that_has_no_states_to_judge():
+def test_no_budget_goes_to_tables_where_the_critic_has_no_states_to_judge():
     bandit = toy.LAYOUT.model_copy(update={"observations": ()})
-    plan = make_plan(100, bandit, Budget(unit="person", epsilon=math.inf, delta=1e-6), Config(critic=1))
-    assert not plan.private and not any("critic" in m.name for m in plan.mechanisms)
+    budget = Budget(unit="person", epsilon=math.inf, delta=1e-6)
+    plan = make_plan(100, bandit, budget, Config(critic=1))
+    assert not plan.private and not plan.has("tables")
+    assert make_plan(100, toy.LAYOUT, budget, Config(critic=1)).has("tables")
 
 
 def test_a_delta_that_allows_publishing_a_unit_is_refused_before_the_charge(tmp_path):

@@ -134,6 +134,19 @@ def test_the_canaries_in_every_kind_of_sum_catch_both_controls_and_not_the_real_
         assert len(audit.controls) == 2 and all(map(audit.catches, audit.controls.values()))
 
 
+def test_the_canaries_catch_tables_that_leave_a_persons_votes_unclipped(monkeypatch):
+    honest = sums.unit_cells
+
+    def no_norms(*given):
+        vectors, norms = honest(*given)
+        return vectors, 0 * norms
+
+    monkeypatch.setattr(sums, "unit_cells", no_norms)
+    monkeypatch.setattr(sum_canaries, "QUERIES", {sums.Cells: sum_canaries.QUERIES[sums.Cells]})
+    found = sum_canaries.audit_sums(np.random.default_rng(0))["Cells"]
+    assert found.catches(found.real)
+
+
 def test_an_audit_fails_when_the_products_shares_each_take_the_whole_pool(monkeypatch):
     whole = sum_canaries.POOL.noise_multiplier
     monkeypatch.setattr(curator, "noisy_sums", lambda units, query, _: sums.noisy_sums(units, query, whole))

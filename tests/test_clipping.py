@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from opacus import GradSampleModule
 from torch import nn
 
-from privorl.model.discriminator import Discriminator
 from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Generator
 from privorl.model.optimiser import Optimiser
@@ -59,15 +58,6 @@ def test_the_models_clipped_sum_is_that_of_opacus(level, denoiser, horizon, frag
     rows = rng.integers(data.steps, size=(7, fragments))
     batch = FragmentDataset(data, model.featurizer).batch(rows)._replace(weights=torch.linspace(0.5, 2, 7))
     check_against_opacus(model, lambda module: module(batch, Seeded(0)))
-
-
-@pytest.mark.parametrize("rows", [1, 3, 60])
-def test_the_discriminators_clipped_sum_is_that_of_opacus(rows):
-    real, synthetic = (
-        torch.from_numpy(toy.walks(7, seed, rows).observations).view(7, rows, -1) for seed in (0, 1)
-    )
-    discriminator = toy.network(Discriminator, "trajectory")
-    check_against_opacus(discriminator, lambda module: module(real, synthetic, torch.linspace(0.5, 2, 7)))
 
 
 @pytest.mark.parametrize(("rows", "direct"), [(1, False), (2, False), (200, True)])

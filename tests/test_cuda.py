@@ -6,8 +6,6 @@ import toy
 from scipy import stats
 
 import privorl
-from privorl.model.discriminator import Discriminator
-from privorl.model.generator import Generator
 from privorl.privacy.noise import BLOCK, SecureStream
 from privorl.runtime.cluster import Cluster, choose_device
 
@@ -16,13 +14,11 @@ GPU = Cluster(device=torch.device("cuda", 0))
 
 
 @needs_gpu
-@pytest.mark.parametrize(
-    ("kind", "denoiser"), [(Generator, "mlp"), (Generator, "transformer"), (Discriminator, "mlp")]
-)
-def test_the_clipped_sum_is_the_cpus_even_where_the_caller_lowered_the_precision(kind, denoiser):
+@pytest.mark.parametrize("denoiser", ["mlp", "transformer"])
+def test_the_clipped_sum_is_the_cpus_even_where_the_caller_lowered_the_precision(denoiser):
     data = toy.neighbours("trajectory", toy.filled(toy.walks(1, 1), math.nan))[1]
     on_cpu, on_gpu = (
-        toy.trainer(data, "trajectory", "trajectory", kind, cluster=c, denoiser=denoiser, horizon=4, width=64)
+        toy.trainer(data, "trajectory", "trajectory", cluster=c, denoiser=denoiser, horizon=4, width=64)
         for c in (Cluster(), GPU)
     )
     expected, before = toy.fixed_sum(on_cpu), torch.get_float32_matmul_precision()
@@ -51,7 +47,12 @@ def test_noise_is_gaussian_and_does_not_stall_the_gpu():
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
 def test_a_model_trained_on_the_gpu_samples_on_either_device(level, tmp_path):
     options = {"level": level, "eps": 10, "public": toy.walks(50, 1), "steps": 10, "device": "cuda"}
-    options["config"] = toy.TINY | {"curiosity": 0.3, "finetuning_curiosity": 0.1}
+    options["config"] = toy.TINY | {
+        "curiosity": 0.3,
+        "finetuning_curiosity": 0.1,
+        "warm_start": 1,
+        "effort": 2,
+    }
     assert privorl.synthesize(toy.walks(400), **options, dry_run=True).seconds > 0
     run = privorl.synthesize(toy.walks(400), **options, out=tmp_path / "run")
     assert privorl.verify(run).ok

@@ -22,7 +22,7 @@ def curator(folder=None):
     return toy.curator(DATA, "trajectory", noise=2, rate=0.5, folder=folder)
 
 
-def train(holder, name="critic", **options):
+def train(holder, name="model", **options):
     layer = torch.nn.Linear(3, 1)
     objective = Objective("a layer", lambda s: layer(torch.from_numpy(s.observations(1))).sum((1, 2)), 9, 0.5)
     holder.train(name, layer, objective, Optimiser(layer, 1e-3), **options)

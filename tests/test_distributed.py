@@ -198,7 +198,7 @@ def test_the_process_group_and_so_its_threads_end_with_the_run():
 
 def test_torchrun_ends_with_an_error_when_a_worker_dies_and_resume_continues_it(tmp_path):
     toy.write_npz(tmp_path / "data.npz", toy.walks(400))
-    toy.write_config(tmp_path / "tiny.toml", critic=0.05)
+    toy.write_config(tmp_path / "tiny.toml")
     privorl.budget(tmp_path / "ledger", limit_eps=15)
     model, steps = tmp_path / "run/owner/checkpoints/model.safetensors", 150
 

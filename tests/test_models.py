@@ -6,15 +6,17 @@ from scipy import stats
 
 from privorl.config import Config
 from privorl.method import curiosity
-from privorl.method.pretraining import pretrain
+from privorl.method.pretraining import learn_public
 from privorl.model import edm, fragments
 from privorl.model.conditional import ConditionalDiffusion, ConditionalModel, draw
+from privorl.model.critic import TableCritic
 from privorl.model.discriminator import Discriminator
 from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Generator
 from privorl.model.mlp import FoldedMlp
 from privorl.model.optimiser import Optimiser
 from privorl.model.random import Seeded
+from privorl.model.tables import Table
 from privorl.sampling import rewinding, sampler
 from privorl.sampling.output import sample
 from privorl.sampling.pilot import draw_pilot
@@ -69,7 +71,7 @@ def test_drawing_never_changes_a_model(level):
     model = toy.network(Generator, level)
     before = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     fitted = draw_pilot(model, 50, Seeded(0)).model
-    sample(model, discriminator_that_wants(model, -0.5), 50, Seeded(0))
+    sample(model, table_that_wants(model, -0.5), 50, Seeded(0))
     assert all(torch.equal(tensor, before[name]) for name, tensor in model.state_dict().items())
     assert bool(fitted.hazard_offsets.any()) == (level == "trajectory")
 
@@ -83,12 +85,22 @@ def discriminator_that_wants(model, least):
     return discriminator
 
 
+def table_that_wants(_, least):
+    knots = [[least, least + 1e-3]]
+    return TableCritic([Table(columns=[0], knots=knots, shares=[0, 1], noise=0, chances=[0, 1])])
+
+
+# Models of earlier releases hold a discriminator.
+each_critic = pytest.mark.parametrize("critic_that_wants", [table_that_wants, discriminator_that_wants])
+
+
+@each_critic
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
-def test_the_discriminator_removes_the_states_that_it_rules_out(level):
+def test_the_critic_removes_the_states_that_it_rules_out(level, critic_that_wants):
     model = Generator(toy.network(Generator, level, effort=10).featurizer)
     unchecked, model = draw_pilot(model, 300, Seeded(0))
     assert (unchecked.observations[:, 0] < -0.5).mean() > 0.2
-    draw = sample(model, discriminator_that_wants(model, -0.5), 300, Seeded(0))
+    draw = sample(model, critic_that_wants(model, -0.5), 300, Seeded(0))
     assert len(draw.episodes) == 300 and draw.forced == 0
     assert draw.episodes.observations[:, 0].min() >= -0.5
 
@@ -97,7 +109,7 @@ def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
     model = Generator(toy.network(Generator, "trajectory", effort=2).featurizer)
     discriminator, starts = Discriminator(model.featurizer), sampler.draw_starts
     # The start at 8 passes, and no step from it does.
-    discriminator.allows = lambda states: (states[:, 0] < 6) | (states[:, 0] == 8)
+    discriminator.allows = lambda states, _: (states[:, 0] < 6) | (states[:, 0] == 8)
 
     def some_stuck(*given, **named):
         states = starts(*given, **named)
@@ -114,10 +126,11 @@ def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
     assert sample(model, discriminator, 100, Seeded(0)).forced >= 5
 
 
+@each_critic
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
-def test_a_discriminator_that_rejects_everything_costs_bounded_work_and_is_reported(level):
+def test_a_critic_that_rejects_everything_costs_bounded_work_and_is_reported(level, critic_that_wants):
     model = toy.network(Generator, level, effort=2)
-    draw = sample(model, discriminator_that_wants(model, 1e9), 50, Seeded(0))
+    draw = sample(model, critic_that_wants(model, 1e9), 50, Seeded(0))
     assert len(draw.episodes) == 50 and 50 <= draw.forced <= draw.episodes.steps
 
 
@@ -135,7 +148,7 @@ def test_curiosity_samples_enter_every_batch_at_the_configured_rate(level, rate,
         return forward(self, batch, random)
 
     monkeypatch.setattr(Generator, "forward", watched)
-    pretrain(toy.context(model), model, marked, None)
+    learn_public(toy.context(model), model, marked)
     assert shares == [rate] * 3
 
 

@@ -4,7 +4,6 @@ import collections
 import contextlib
 import functools
 import io
-import itertools
 import json
 import math
 import random
@@ -20,7 +19,6 @@ import pandas as pd
 import pytest
 import torch
 import toy
-from privorl.method.rejection import TRIAL
 from release_parts import LAYOUT, chunk, edit_label, make_release
 from scipy import stats
 
@@ -28,14 +26,13 @@ import privorl
 from privorl.data.episodes import concatenate
 from privorl.data.options import Options
 from privorl.method import planning
-from privorl.model.discriminator import Discriminator
-from privorl.model.generator import Generator
+from privorl.method.world import regression
 from privorl.privacy import selection
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import GRADIENT, DpSgd
 from privorl.privacy.noise import SecureStream
 from privorl.privacy.plan import Budget, Gaussian, total_epsilon
-from privorl.privacy.sums import Histogram, Histograms
+from privorl.privacy.sums import Cells, Histogram, Histograms
 from privorl.privacy.units import Units, unit_of
 from privorl.run.job import prepare
 from privorl.runtime.checkpoints import Checkpoints
@@ -109,7 +106,7 @@ def twins(request, tmp_path_factory):
     answers, runs, running, precisions = [], [], [], collections.Counter()
     add_noise, total, sample = SecureStream.add_noise, Curator.sum, DpSgd.sample
 
-    frequent = selection._frequent
+    frequent, kinds = selection._frequent, set()
 
     def noise_or_replay(stream, values, deviation):
         if runs:
@@ -121,6 +118,7 @@ def twins(request, tmp_path_factory):
 
     def named_sum(curator, name, query, *rest, **named):
         running.append(curator.plan.gaussian(name))
+        kinds.add((name, type(query)))
         before = len(noises)
         noisy = total(curator, name, query, *rest, **named)
         precisions[name, len(runs)] += sum({(query.sensitivity / d) ** 2 for _, d in noises[before:]})
@@ -144,6 +142,8 @@ def twins(request, tmp_path_factory):
         patch.setattr(SecureStream, "add_noise", noise_or_replay)
         patch.setattr(selection, "_frequent", same_categories)
         patch.setattr(Curator, "sum", named_sum)
+        # So few units would not pay for the tables of the world model's regressions.
+        patch.setattr(regression, "TABLE_SIGNAL", 0)
         patch.setattr(DpSgd, "sample", named_sample)
         calibrate = functools.cache(planning.calibrate)
         patch.setattr(planning, "calibrate", lambda b, fixed, asked: calibrate(b, (*fixed,), (*asked,)))
@@ -165,7 +165,12 @@ def twins(request, tmp_path_factory):
                 )
             runs.append(
                 types.SimpleNamespace(
-                    run=run, source=source, noises=noises, log=log.getvalue(), precisions=precisions
+                    run=run,
+                    source=source,
+                    noises=noises,
+                    log=log.getvalue(),
+                    precisions=precisions,
+                    kinds=kinds,
                 )
             )
     return runs
@@ -232,9 +237,10 @@ def test_rule_1_one_row_of_a_static_column_releases_no_category(tmp_path):
 
 def test_rule_2_only_public_things_and_accounted_mechanisms_shape_a_release(twins):
     first, second = (twin.run for twin in twins)
-    assert {"ranges", "laws", "world-model", "model", "shares", "critic"} <= {
+    assert {"ranges", "laws", "world-model", "model", "shares", "tables"} <= {
         m.name for m in first.label.mechanisms
     }
+    assert {("tables", Cells), ("world-model", Cells)} <= twins[0].kinds
     files = [contents(run.release) for run in (first, second)]
     assert ("analyses.json" in files[0]) == ("synthetic.csv" in files[0])
     # The label and the card name the run, and the day may have turned.
@@ -263,19 +269,18 @@ def test_rule_3_the_noisy_count_sets_one_plan_and_that_plan_is_what_runs(twins):
         ran[mechanism].append(deviation)
     assert set(ran) == {m for m in label.mechanisms if isinstance(m, Gaussian)}
     for mechanism, deviations in ran.items():
-        if mechanism.name in ("model", "critic"):
+        if mechanism.name == "model":
             assert deviations == [mechanism.noise_multiplier] * mechanism.steps
         else:
             taken = twins[0].precisions[mechanism.name, 0] * mechanism.noise_multiplier**2
-            # A discriminator that fails its trial is not calibrated again, and a search may end early.
-            least = {"critic-calibration": TRIAL, "rules": 0.3, "laws": 0.3}.get(mechanism.name, 1)
+            # A search may end early.
+            least = {"rules": 0.3, "laws": 0.3}.get(mechanism.name, 1)
             assert least <= round(taken, 6) <= 1
 
 
-@pytest.mark.parametrize("kind", [Generator, Discriminator])
-def test_rule_4_batches_are_poisson_samples_at_the_planned_rate(kind):
+def test_rule_4_batches_are_poisson_samples_at_the_planned_rate():
     # Neither the true count nor the noisy one makes the expected batch a whole number.
-    trainer = toy.trainer(toy.walks(50), "trajectory", "trajectory", kind, rate=0.29, count=80)
+    trainer = toy.trainer(toy.walks(50), "trajectory", "trajectory", rate=0.29, count=80)
     batches = [trainer.sample() for _ in range(3000)]
     sizes = np.array([len(batch) for batch in batches])
     assert stats.binomtest(int(sizes.sum()), 50 * 3000, 0.29).pvalue > CHANCE
@@ -309,21 +314,20 @@ def test_rule_4_the_sum_is_divided_by_the_expected_batch(monkeypatch):
 @pytest.mark.parametrize(("level", "unit"), toy.KINDS)
 def test_rule_5_one_unit_moves_the_clipped_sum_by_at_most_the_clip_norm(level, unit):
     extra = toy.walks(5 if unit == "person" else 1, 1, 1 if unit == "transition" else 500)
-    for value, kind in itertools.product([2.0, math.nan, math.inf, 1e30], [Generator, Discriminator]):
+    for value in 2.0, math.nan, math.inf, 1e30:
         sums = []
         for data in toy.neighbours(unit, toy.filled(extra, value), place=2):
-            trainer = toy.trainer(data, level, unit, kind)
+            trainer = toy.trainer(data, level, unit)
             trainer.clip.fill_(1e-3)
             sums.append(toy.fixed_sum(trainer))
         assert 0.99 < (sums[1] - sums[0]).norm() <= 1
 
 
-@pytest.mark.parametrize("kind", [Generator, Discriminator])
-def test_rule_6_no_seed_reaches_the_noise_the_batches_or_a_units_draws(kind):
+def test_rule_6_no_seed_reaches_the_noise_the_batches_or_a_units_draws():
     def draws():
         torch.manual_seed(0), np.random.seed(0), random.seed(0)
         data = toy.walks(200, lengths=50)
-        trainer = toy.trainer(data, "trajectory", "trajectory", kind, noise=1, rate=0.5, count=200)
+        trainer = toy.trainer(data, "trajectory", "trajectory", noise=1, rate=0.5, count=200)
         states_before = torch.get_rng_state(), np.random.get_state()[1:3], random.getstate()
         trainer.step(0)
         assert torch.equal(states_before[0], torch.get_rng_state())

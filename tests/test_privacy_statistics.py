@@ -3,7 +3,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import torch
 import toy
 from scipy import stats
 
@@ -11,7 +10,6 @@ from privorl.data.layout import Column
 from privorl.errors import InputError
 from privorl.method.planning import calibrated
 from privorl.method.shortage import selection_warnings
-from privorl.model.discriminator import Discriminator
 from privorl.privacy import selection
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget
@@ -32,16 +30,6 @@ def test_a_query_with_more_histograms_than_its_sensitivity_counts_is_refused():
     query = Histograms(1, lambda chunk, _: [Histogram(1, np.zeros(chunk.steps, np.int64))] * 2)
     with pytest.raises(ValueError, match="longer"):
         query.exact(Units(toy.walks(3), "trajectory"))
-
-
-def test_no_row_changes_another_rows_discriminator_bin():
-    # Discrete states tie with the edges, and a product rounds a row by its place in the batch.
-    discriminator = toy.network(Discriminator, "transition")
-    kinds = torch.from_numpy(toy.walks(12, lengths=1).observations)
-    states = kinds[np.random.default_rng(0).integers(12, size=20_003)]
-    discriminator.set_edges(states)
-    for removed in range(1, 9):
-        assert torch.equal(discriminator.bins(states[removed:]), discriminator.bins(states)[removed:])
 
 
 def test_the_count_has_the_laplace_noise_of_its_epsilon():

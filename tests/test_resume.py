@@ -115,12 +115,13 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         ("privorl.privacy.curator.Curator.sum", 3, signal.SIGKILL, killed),  # the statistics
         ("privorl.model.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
         ("privorl.model.optimiser.Optimiser.step", 9, signal.SIGINT, interrupted),
+        ("privorl.method.tables._Tabulation._measure", 3, signal.SIGKILL, killed),  # before the fine table
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, signal.SIGINT, interrupted),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, "disk", 1),
         ("pathlib.Path.replace", 3, signal.SIGKILL, killed),  # halfway through saving a checkpoint
         ("privorl.method.marginals.correct", 1, signal.SIGKILL, killed),
-        ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),  # the critic
+        ("privorl.method.pipeline.match_tables", 1, signal.SIGKILL, killed),
         ("privorl.sampling.output.sample", 2, signal.SIGKILL, killed),
         ("privorl.formats.minari.write.MinariWriter.write", 2, signal.SIGKILL, killed),
         ("privorl.formats.minari.write.MinariWriter.write", 2, "disk", 1),
@@ -140,7 +141,8 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
                 "encoding",
                 "shares",
                 "corrected",
-                "critic-calibration",
+                "tabulated",
+                *(f"tables-{number}" for number in range(3)),
             ):
                 assert finished.setdefault(name, content) == content
 
@@ -154,26 +156,16 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
     assert not any("partial" in name for name in site.kept())
 
     asked = site.asked
-    for mechanism in json.loads(label)["mechanisms"]:
-        if mechanism["name"] in ("model", "critic"):
-            assert 0.75 * mechanism["steps"] <= asked[mechanism["name"]] <= mechanism["steps"]
+    assert 0.75 * STEPS <= asked["model"] <= privorl.verify(site.run).label.plan.gaussian("model").steps
+    assert {"tabulated", "tables-2"} <= {name.split(".")[0] for name in finished}
     spent = json.loads(site.kept()["spent.json"])["shares"].values()
-    sums = sum(name not in ("categories", "model", "critic") for name, _ in spent)
+    sums = sum(name not in ("categories", "model") for name, _ in spent)
     assert [asked[name] for name in ("count", "sum", "chunk")] == [1, sums, 3]
 
     # Optimiser states hold what follows from noised sums, and no generator's state or raw gradient.
-    for name in ("model", "critic"):
-        with safe_open(site.run / f"owner/checkpoints/{name}.safetensors", "pt") as file:
-            assert set(file.keys()) == {
-                "weights",
-                "average",
-                "momentum",
-                "variance",
-                "updates",
-                "clip",
-                "spent",
-                "share",
-            }
+    with safe_open(site.run / "owner/checkpoints/model.safetensors", "pt") as file:
+        kept = set(file.keys())
+    assert kept == {"weights", "average", "momentum", "variance", "updates", "clip", "spent", "share"}
 
 
 def test_an_unfinished_run_resumes_only_unchanged_and_only_once(tmp_path):
@@ -216,7 +208,7 @@ def test_an_unfinished_run_resumes_only_unchanged_and_only_once(tmp_path):
     shared = checkpoints.load_tensors(tmp_path / "shared/model.safetensors")
     assert all(again[name].equal(shared[name]) for name in shared)
     shutil.rmtree(site.run / "release")
-    for name in ("critic-calibration.safetensors", "model.safetensors", "census.json"):
+    for name in ("tabulated.json", "model.safetensors", "census.json"):
         (site.run / "owner/checkpoints" / name).unlink()
         with pytest.raises(privorl.InputError, match="budget twice"):
             site.synthesize()

@@ -2,7 +2,9 @@
 
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -10,13 +12,14 @@ import pytest
 import scorecard
 from scipy import stats
 from scoring import ROOT, inference, measures
-from scoring.cells import FULL, QUICK, parse_cell
+from scoring.cells import FULL, QUICK, data_arguments, parse_cell
 from scoring.comparison import ALL_CELLS, SHARE, CellResults, compare
 from scoring.panels import PANELS
 from scoring.sides import REAL, Side, parse_side
 from scoring.store import MEASURES, Release, Store, score_step
 
 import privorl
+from privorl.config import make_config
 from privorl.tasks import collect
 
 needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
@@ -158,6 +161,23 @@ def test_the_purchase_statistics_of_a_log_small_enough_to_count():
 
 def test_every_listed_cell_has_the_name_that_it_is_stored_under():
     assert [parse_cell(name).name for name in FULL] == list(FULL) and set(QUICK) <= set(FULL)
+
+
+@needs_git
+def test_a_side_can_retune_a_mechanism_or_switch_it_off():
+    side = parse_side("HEAD,tuning.tables.share=0,tuning.world-model.imitation=0")
+    config = make_config("trajectory", tomllib.loads(side.settings_toml()))
+    assert config.tuning == {"tables": {"share": 0}, "world-model": {"imitation": 0}}
+
+
+def test_a_revision_gets_a_schema_without_the_keys_that_it_does_not_know(tmp_path):
+    (old := tmp_path / "old/privorl/data").mkdir(parents=True)
+    (old / "schema.py").write_text("class Schema:\n    person: str\n")
+    whole, cut = (
+        tomllib.loads(Path(data_arguments("trial", tmp_path, code)[-1]).read_text())
+        for code in (ROOT, tmp_path / "old")
+    )
+    assert whole.pop("analyses") and cut == whole
 
 
 def options(folder):

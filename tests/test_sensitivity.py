@@ -24,14 +24,16 @@ from privorl.data.rows import row_columns
 from privorl.data.schema import validate
 from privorl.method import pipeline, warm_start
 from privorl.method.encoding.locating import locate
+from privorl.method.moments import every_step
 from privorl.method.pool import Pool
+from privorl.method.world import fit, regression
 from privorl.model.optimiser import Optimiser
 from privorl.model.random import Seeded
 from privorl.privacy import units
 from privorl.privacy.curator import Curator
 from privorl.privacy.dpsgd import DpSgd, Objective
 from privorl.privacy.plan import Budget, Gaussian, by_kind
-from privorl.privacy.sums import Histogram, Histograms, Products
+from privorl.privacy.sums import Cells, Histogram, Histograms, Products
 from privorl.privacy.units import Units
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
@@ -115,16 +117,20 @@ def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(
 ):
     monkeypatch.setattr(warm_start, "STEPS_A_ROUND", 4)
     # Sums on neighbours can be compared only if they read the same rows, and not a fresh random share.
-    monkeypatch.setattr(warm_start, "rows_read", lambda _: 10**9)
-    seen, asked = set(), Counter()
+    monkeypatch.setattr(fit, "every_step", lambda encoding, count, _: every_step(encoding, count, 10**9))
+    # Every regression that may have a table gets one.
+    monkeypatch.setattr(regression, "TABLE_SIGNAL", 0)
+    seen, asked, with_cells = set(), Counter(), set()
 
     class Checked(Curator):
         def sum(self, name, query, *rest, **named):
             # A pool asks the same kind of question many times over, with other weights.
             if asked[kind := (name, type(query), callers())] < 2:
-                check_query(query, unit, 1 if name in seen else 14)
+                is_new = name not in (with_cells if isinstance(query, Cells) else seen)
+                check_query(query, unit, 14 if is_new else 1)
             asked[kind] += 1
             seen.add(name)
+            with_cells.update([name] * isinstance(query, Cells))
             return super().sum(name, query, *rest, **named)
 
         def train(self, name, module, objective, optimiser, *rest, **named):
@@ -144,6 +150,7 @@ def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(
         Seeded(0),
     )
     assert seen == {mechanism.name for mechanism in by_kind(curator.plan.mechanisms)[1]}
+    assert with_cells >= ({"tables"} if options else {"tables", "world-model"})
 
 
 @pytest.mark.parametrize(("level", "unit"), toy.KINDS)
@@ -161,7 +168,7 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
         schema["analyses"]["changes"] = {"outcome": "a", "terms": ["previous(total)", "year"], "within": True}
     data = load(table, validate(schema))
     data = replace(data, people=np.arange(len(data)) // 2 if unit == "person" else None)
-    seen = set()
+    seen, checked = set(), {"rules", "calibration", "analyses", "tables"}
 
     def neighbours(value):
         some = data.select(np.arange(12))
@@ -181,7 +188,7 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
     class Checked(Curator):
         def sum(self, name, query, *rest, **named):
             seen.add(name)
-            for value in EXTREMES if name in ("rules", "calibration", "analyses") else ():
+            for value in EXTREMES if name in checked else ():
                 sums = (query.exact(Units(part, unit)) for part in neighbours(value))
                 whole, others, own = (np.concatenate([*map(np.ravel, each)]) for each in sums)
                 assert np.linalg.norm(whole - others) <= query.sensitivity * (1 + 1e-6)
@@ -189,9 +196,9 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
             return super().sum(name, query, *rest, **named)
 
     curator = Checked(data, Budget(unit=unit, epsilon=10, delta=1e-6), Checkpoints(None, Cluster()))
-    config = Config(level=level, steps=30, **toy.TINY | {"warm_start": 0, "critic": 0})
+    config = Config(level=level, steps=30, **toy.TINY | {"warm_start": 0})
     pipeline.train(curator, config, None, Seeded(0))
-    assert {"rules", "calibration", "analyses"} <= seen
+    assert checked <= seen
 
 
 @pytest.mark.parametrize("unit", ["transition", "trajectory", "person"])

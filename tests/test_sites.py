@@ -41,7 +41,7 @@ from privorl.runtime.sites import Sites
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's name for loopback")
 SIZES, STEPS, CHANCE = (311, 457), 50, 1e-7
-SETTINGS = toy.TINY | {"critic": 0.2, "warm_start": 0.1}
+SETTINGS = toy.TINY | {"warm_start": 0.1}
 KEY = "a long secret that the sites share"
 
 
@@ -324,7 +324,7 @@ def test_all_that_a_site_sends_has_the_planned_noise_or_is_public(story, rank):
         assert (
             f"secret {rank}".encode() not in content and fingerprint(own_data(rank)).encode() not in content
         )
-        is_sum = re.fullmatch(r"(ranges|lengths|laws|world-model)-\d+|shares|critic-calibration.*", topic)
+        is_sum = re.fullmatch(r"(ranges|lengths|laws|world-model|tables)-\d+|shares", topic)
         if not is_sum and not topic.startswith("step"):
             public |= {topic} if content else set()
             continue
@@ -333,7 +333,7 @@ def test_all_that_a_site_sends_has_the_planned_noise_or_is_public(story, rank):
             continue
         first_sent[topic], sent = content, safetensors.torch.load(content)
         if is_sum:
-            name = re.sub(r"-\d+$|-rest$", "", topic)
+            name = re.sub(r"-\d+$", "", topic)
             share = float(load_tensors(checkpoints / f"{topic}.safetensors")["share"])
             deviation, spent[name] = (
                 exact[1] * plan.gaussian(name).noise_multiplier / share**0.5,
@@ -343,13 +343,13 @@ def test_all_that_a_site_sends_has_the_planned_noise_or_is_public(story, rank):
             deviation = plan.gaussian(exact[1]).noise_multiplier
         noise = [(sent[str(n)].numpy() - x).ravel() / deviation for n, x in enumerate(exact[0])]
         residuals["sums" if is_sum else "steps"] += noise
-    assert len(spent) >= 5 and max(spent.values()) <= 1 + 1e-9
+    assert len(spent) >= 5 and "tables" in spent and max(spent.values()) <= 1 + 1e-9
     for noise in map(np.concatenate, residuals.values()):
         assert noise.var() == pytest.approx(1, abs=6 * math.sqrt(2 / len(noise)))
         assert stats.kstest(noise[:20_000], "norm").pvalue > CHANCE
     if rank:
-        counters = {"model", "critic", "critic-rest", "model-critic"}
-        assert public - counters == {"terms", "accepted", "done", "own-count", "own-plan", "own-categories"}
+        # "model" is the number of steps that the site has taken.
+        assert public - {"model"} == {"terms", "accepted", "done", "own-count", "own-plan", "own-categories"}
 
 
 def test_a_sites_count_leaves_it_with_laplace_noise():

@@ -15,7 +15,8 @@ from privorl.method.budget import allocate
 from privorl.method.encoding.measure import estimate_encoding
 from privorl.method.mechanism import Problem
 from privorl.method.pool import Pool
-from privorl.method.world.fit import fit_world
+from privorl.method.world.fit import WorldSettings, fit_parts
+from privorl.method.world.rollouts import rollouts
 from privorl.privacy.plan import Budget
 from privorl.sampling.returns import match_returns
 
@@ -26,6 +27,11 @@ BUDGET = Budget(unit="trajectory", epsilon=10, delta=1e-6)
 
 def sized(*problem):
     return budgets.sized(Problem(*problem))
+
+
+def fitted_world(curator, rng):
+    config = make_config(curator.plan.unit)
+    return fit_parts(Pool(curator, "world-model"), estimate_encoding(curator), config, WorldSettings(), rng)
 
 
 def turned(state, push):
@@ -62,8 +68,7 @@ def test_a_law_is_found_and_a_thick_ring_is_none():
 def test_the_world_model_learns_dynamics_and_rewards_within_its_budget(unit):
     data, episodic, rng = wheels(), unit == "trajectory", np.random.default_rng(0)
     curator = toy.curator(data, unit, 0.8, count=len(data) if episodic else data.steps)
-    encoding = estimate_encoding(curator)
-    drawn = fit_world(Pool(curator, "world-model"), encoding, episodic, 2, rng).rollouts(500, rng)
+    drawn = rollouts(fitted_world(curator, rng), 500, rng)
     assert step_error(drawn) < 0.1 and np.abs(drawn.rewards - drawn.next_observations[:, 0]).mean() < 0.05
     assert drawn.actions.std() == pytest.approx(3**-0.5, rel=0.2)
     assert np.median(drawn.lengths) == (20 if episodic else 1)
@@ -97,7 +102,7 @@ def test_few_units_give_the_budget_to_the_world_model_and_many_to_dp_sgd():
         {a.name: a.share for a in allocate(Problem(count, LAYOUT, BUDGET, make_config("trajectory")))}
         for count in (500, 20_000)
     )
-    assert few["world-model"] > 0.5 and "critic" not in few and many["model"] + many["critic"] > 0.9
+    assert few["world-model"] > 0.5 and few["model"] < 0.1 and many["model"] > 0.7
 
 
 def test_sizes_follow_the_data_unless_the_owner_chose_them():
@@ -142,10 +147,10 @@ def carts(limit, count=1500, length=30):
 def test_a_limit_that_ends_episodes_is_found_and_a_bumper_is_none(limit):
     data, rng = carts(limit), np.random.default_rng(0)
     curator = toy.curator(data, "trajectory", 1.0, count=len(data))
-    world = fit_world(Pool(curator, "world-model"), estimate_encoding(curator), True, 0, rng)
+    world = fitted_world(curator, rng)
     assert len(world.exits) == (2 if limit else 0)
     if limit:
-        drawn = world.rollouts(2000, rng)
+        drawn = rollouts(world, 2000, rng)
         assert np.abs(drawn.observations).max() == pytest.approx(limit, abs=0.08)
 
 
@@ -158,16 +163,14 @@ def test_the_attributes_of_a_start_depend_on_each_other_as_in_the_data():
     layout = Layout(observations=tuple(columns), actions=numbers("push", 1))
     data = Episodes(layout, states, zeros, zeros[:, 0], states, np.ones(count, int), no, ~no)
     curator = toy.curator(data, "trajectory", 1.0, count=count)
-    drawn = fit_world(Pool(curator, "world-model"), estimate_encoding(curator), True, 0, rng).starts.draw(
-        4000, rng
-    )
+    drawn = fitted_world(curator, rng).starts.draw(4000, rng)
     assert ((drawn[:, 0] == 2) == drawn[:, 1]).mean() == pytest.approx(0.9, abs=0.05)
 
 
 def test_balance_is_learned_although_the_swing_up_ties_speed_to_height(samples):
     data = privorl.load(samples / "d3rlpy_v1/pendulum_v1.1.0.h5")
     curator, rng = toy.curator(data, "trajectory", 0.7, count=len(data)), np.random.default_rng(0)
-    world = fit_world(Pool(curator, "world-model"), estimate_encoding(curator), True, 0, rng)
+    world = fitted_world(curator, rng)
     upright = (data.observations[:, 0] > 0.9) & ~data.at_ends(True)
     before, after = data.observations[upright], data.next_observations[upright]
     steps = world.blank(before)

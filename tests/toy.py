@@ -89,9 +89,7 @@ def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):
     names = ("ranges", "lengths", "laws", "world-model", "shares", "tables")
     names += ("rules", "calibration", "analyses")
     mechanisms = [Gaussian(name=name, noise_multiplier=noise) for name in names]
-    mechanisms += [
-        Gaussian(name=name, noise_multiplier=noise, sample_rate=rate, steps=1000) for name in ("model",)
-    ]
+    mechanisms.append(Gaussian(name="model", noise_multiplier=noise, sample_rate=rate, steps=1000))
     plan = Plan(unit=unit, epsilon=1.0, delta=1e-6, mechanisms=mechanisms)
     selection = Selection(count=count, layout=data.layout, plan=plan)
     return Curator.following(selection, data, Checkpoints(folder, Cluster()))
@@ -103,7 +101,7 @@ def context(model):
 
 
 def network(kind, level, device="cpu", **settings):
-    """A Generator or a Discriminator, with weights at which no layer's gradient is zero."""
+    """With weights at which no layer's gradient is zero."""
     module = kind(Featurizer(ENCODING, Config(level=level, **TINY | settings), device))
     generator = torch.Generator().manual_seed(0)
     with torch.no_grad():
@@ -112,9 +110,9 @@ def network(kind, level, device="cpu", **settings):
     return module
 
 
-def trainer(data, level, unit, kind=Generator, noise=0.0, rate=1.0, count=12, cluster=None, **settings):
+def trainer(data, level, unit, noise=0.0, rate=1.0, count=12, cluster=None, **settings):
     cluster = cluster or Cluster()
-    module = network(kind, level, cluster.device, **settings)
+    module = network(Generator, level, cluster.device, **settings)
     objective = model_objective(module, rate * count)
     mechanism = Gaussian(name="model", noise_multiplier=noise, sample_rate=rate, steps=1000)
     return DpSgd(module, objective, Optimiser(module, 8e-3), mechanism, Units(data, unit), count, cluster)

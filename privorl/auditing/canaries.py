@@ -79,10 +79,10 @@ def _trainer(name: str, mechanism: Gaussian, side: int, included: np.ndarray, cl
     return kind(layer, objective, Optimiser(layer, 1e-3), mechanism, units, max(1, len(units)), cluster)
 
 
-def numbered(places: np.ndarray, steps: int = 1) -> Episodes:
-    """An episode for each canary, all of whose observations are its number."""
+def numbered(places: np.ndarray) -> Episodes:
+    """An episode of one step for each canary, whose observation is its number."""
     layout, ended = Layout(observations=numbers("canary", 1), actions=()), np.ones(len(places), bool)
-    states, lengths = places.repeat(steps)[:, None].astype(np.float64), np.full(len(places), steps)
+    states, lengths = places[:, None].astype(np.float64), np.ones(len(places), np.int64)
     return Episodes(layout, states, states[:, :0], states[:, 0], states, lengths, ended, ended)
 
 

@@ -1,18 +1,21 @@
 """Canaries through the real `Curator.sum`, in adaptive shares of one pool, and through two broken ones."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import sparse
 
 from privorl.auditing.bound import Bound, ceiling, guess_counts, lower_bound
 from privorl.auditing.canaries import numbered
 from privorl.auditing.result import CanaryAudit
 from privorl.data.episodes import Episodes
+from privorl.method.tables import votes_query
+from privorl.model.tables import Grid
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Gaussian, Plan, total_epsilon
 from privorl.privacy.selection import Selection
-from privorl.privacy.sums import Histogram, Histograms, Products, Query
+from privorl.privacy.sums import Cells, Histogram, Histograms, Products, Query
 from privorl.runtime.checkpoints import Checkpoints
 from privorl.runtime.cluster import Cluster
 
@@ -37,8 +40,25 @@ def _products(places: Places) -> Query:
     return Products(factors, 1.0)
 
 
-# For each kind of query, one with CANARIES elements in which a single row takes up the whole sensitivity.
-QUERIES: dict[type[Query], Callable[[Places], Query]] = {Histograms: _histograms, Products: _products}
+def _tables(places: Places) -> Query:
+    """The method's own query, for two tables at once. A canary votes at its own knot of each."""
+    grid = Grid(columns=(0, 1), knots=[list(range(SIDE))] * 2)
+    query = votes_query([grid, grid], episodic=True, per_unit=1)
+
+    def entries(chunk: Episodes, owners: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+        state, reward = np.divmod(places(chunk).astype(np.float64), SIDE)
+        return query.entries(replace(chunk, observations=state[:, None], rewards=reward), owners)
+
+    return replace(query, entries=entries)
+
+
+# For each kind of query, one in which a single row takes up the whole sensitivity. Its answer is one or more
+# vectors of CANARIES elements.
+QUERIES: dict[type[Query], Callable[[Places], Query]] = {
+    Histograms: _histograms,
+    Products: _products,
+    Cells: _tables,
+}
 
 
 @dataclass(frozen=True)
@@ -60,7 +80,9 @@ def audit_sums(random: np.random.Generator) -> dict[str, CanaryAudit]:
 
     def attack(make: Callable[[Places], Query], fault: str | None = None) -> Bound:
         included = random.random(CANARIES) < PRIOR
-        scores = _scores(numbered(np.flatnonzero(included), ROWS), make, fault)
+        # People with several episodes, since a table's votes have norm one in any single episode.
+        episodes, people = np.flatnonzero(included).repeat(ROWS), np.arange(included.sum()).repeat(ROWS)
+        scores = _scores(replace(numbered(episodes), people=people), make, fault)
         return lower_bound(scores, included, PRIOR, DELTA, counts)
 
     return {
@@ -79,8 +101,8 @@ def audit_sums(random: np.random.Generator) -> dict[str, CanaryAudit]:
 
 def _scores(data: Episodes, make: Callable[[Places], Query], fault: str | None) -> np.ndarray:
     """Each canary's answers, weighted by precision. Each query and share follows from the last answer."""
-    plan = Plan(unit="trajectory", epsilon=total_epsilon([POOL], DELTA), delta=DELTA, mechanisms=(POOL,))
-    selection = Selection(count=len(data), layout=data.layout, plan=plan)
+    plan = Plan(unit="person", epsilon=total_epsilon([POOL], DELTA), delta=DELTA, mechanisms=(POOL,))
+    selection = Selection(count=len(data) // ROWS, layout=data.layout, plan=plan)
 
     def fresh() -> Curator:
         return Curator.following(selection, data, Checkpoints(None, Cluster()))
@@ -98,7 +120,7 @@ def _scores(data: Episodes, make: Callable[[Places], Query], fault: str | None) 
         else:
             noisy = curator.sum(POOL.name, query, share, key=f"share-{remaining}")
         # The attacker measures the noise, and need not trust the curator's word for it.
-        seen = noisy.sums[0].ravel() / query.sensitivity
+        seen = noisy.sums[0].reshape(-1, CANARIES).sum(0) / query.sensitivity
         total += np.roll(seen, -shift) / max(seen.var(), 0.01)
         left, shift = left - share, int(seen.argmax())
     return total

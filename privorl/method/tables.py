@@ -64,6 +64,8 @@ def _share(problem: Problem) -> float:
     config = problem.config
     # For a cohort, calibration does more with less.
     wanted = config.critic and (not problem.cohort or "critic" in config.chosen)
+    # The critic judges states alone.
+    wanted = wanted and problem.layout.observations
     # With little signal, no table of a pair would show anything.
     ratio = problem.signal / TABLES.tuned(config).signal
     return max(config.critic_share * min(ratio, 1 / ratio), LEAST_SHARE) if wanted else 0
@@ -95,6 +97,17 @@ def measure_tables(run: Context, encoding: Encoding, draw: Callable[[], Episodes
         return _Stored(tables=_Tabulation(run, encoding).select_and_measure(draw()))
 
     return run.curator.checkpoints.record("tabulated", _Stored, measure).tables
+
+
+def votes_query(grids: Sequence[Grid], episodic: bool, per_unit: float) -> Cells:
+    """The votes in one grid after another. A usual unit has `per_unit` voters."""
+
+    def votes(chunk: Episodes, _: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
+        rows, lengths = voters(chunk, episodic)
+        each = sparse.hstack([grid.votes(rows, lengths) for grid in grids], "csr")
+        return lengths.cumsum() - lengths, each / per_unit
+
+    return Cells(votes, len(grids) ** 0.5, 4 * len(grids))
 
 
 class _Tabulation:
@@ -136,20 +149,14 @@ class _Tabulation:
         encoding, episodic, pool = self.encoding, self.episodic, self.pool
         grids = [Grid(columns=own, knots=[self._knots(place, knots) for place in own]) for own in sets]
         per_unit = encoding.episodes_per_unit if episodic else encoding.steps_per_unit
-
-        def votes(chunk: Episodes, _: np.ndarray) -> tuple[np.ndarray, sparse.csr_array]:
-            rows, lengths = voters(chunk, episodic)
-            each = sparse.hstack([grid.votes(rows, lengths) for grid in grids], "csr")
-            return lengths.cumsum() - lengths, each / per_unit
-
-        norm, width = len(grids) ** 0.5, 4 * len(grids)
+        query = votes_query(grids, episodic, per_unit)
         if episodic or per_unit == 1:
-            found = pool.sum(Cells(votes, norm, width), share)
+            found = pool.sum(query, share)
             sums, noise = found.sums[0], found.deviation
         else:
             # A unit's many rows spread over the knots, so its norm is far below one.
             mean = Means(pool, every_step(encoding, pool.curator.count)).cells(
-                votes, share, knots, norm, width
+                query.entries, share, knots, query.clip, query.width
             )
             sums, noise = mean.value, mean.noise
         tables = []

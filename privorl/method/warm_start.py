@@ -101,7 +101,8 @@ def best_samples(run: Context, world: LazyWorld | None, model: Generator) -> Epi
             return as_tensors(rollouts(fitted, count, np.random.default_rng(1)))
         return as_tensors(draw_pilot(model, count, run.random).episodes)
 
-    drawn = run.curator.checkpoints.sites.tensors_from_leader("samples", draw)
+    # Stored, since they select the tables, and a resumed run must ask for the same ones.
+    drawn = run.curator.checkpoints.post_processed("proposed", draw)
     return as_episodes(drawn, model.featurizer.encoding.layout)
 
 
@@ -130,7 +131,9 @@ def _joined(usual: Episodes, rare: Episodes) -> Tensors:
     return as_tensors(concatenate([usual, rare])) | {"usual": torch.tensor(len(usual))}
 
 
-def matched_rollouts(world: World, tables: Sequence[Table], config: Config) -> tuple[Episodes, Episodes]:
+def matched_rollouts(
+    world: World, tables: Sequence[Table], config: Config, count: int | None = None
+) -> tuple[Episodes, Episodes]:
     """The policy is steered toward the tables, and then a critic keeps its rollouts where they allow."""
     settings, rng, length = _settings(config), np.random.default_rng(2), world.featurizer.encoding.mean_length
     rounds = min(settings.imitation, MOST_SEQUENTIAL_STEPS // len(world.encoding.lengths))
@@ -140,7 +143,7 @@ def matched_rollouts(world: World, tables: Sequence[Table], config: Config) -> t
     rows = min(
         ROWS_A_STEP * config.steps_for(config.warm_start), MOST_CELLS // len(world.encoding.layout.columns)
     )
-    count = max(16, round(rows / length))
+    count = count or max(16, round(rows / length))
     plain = rollouts(world, count, rng)
     critic = TableCritic.if_any(tabulation.refitted(tables, plain, config))
     if critic is None:

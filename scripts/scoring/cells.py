@@ -7,6 +7,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import pandas as pd
+import tomlkit
 
 import privorl
 from privorl.data.episodes import Episodes
@@ -30,6 +31,8 @@ SAMPLE_LOGS = {
     "pendulum": SampleLog("d3rlpy_v1/pendulum_v1.1.0.h5", "Pendulum-v1", 0.0),
     "cartpole": SampleLog("d3rlpy_v1/cartpole_v1.1.0.h5", "CartPole-v1", 500.0),
 }
+# Keys of a schema that older revisions lack, and that a release can do without.
+LATER_KEYS = ("analyses",)
 _NAME = re.compile(r"([\w-]+?)_(trajectory|transition)_(\d+(?:\.\d+)?)(_no-public)?")
 
 
@@ -131,9 +134,24 @@ def panel_files(task: str, work: Path) -> tuple[Path, Path]:
     return table, schema
 
 
-def data_arguments(task: str, work: Path) -> list[str]:
-    """The part of a `privorl synthesize` command that names the data."""
+def data_arguments(task: str, work: Path, code: Path = ROOT) -> list[str]:
+    """The part of a `privorl synthesize` command that names the data, for the package in `code`."""
     if task not in PANELS:
         return [source(task)]
     table, schema = panel_files(task, work)
-    return [str(table), "--schema", str(schema)]
+    return [str(table), "--schema", str(_readable_by(code, schema, work / "data" / f"{task}.toml"))]
+
+
+def _readable_by(code: Path, schema: Path, copy: Path) -> Path:
+    """The schema, or a copy without the later keys that this revision would refuse."""
+    fields = (code / "privorl" / "data" / "schema.py").read_text(encoding="utf-8")
+    document = tomlkit.parse(schema.read_text(encoding="utf-8"))
+    unknown = [key for key in LATER_KEYS if key in document and f"\n    {key}:" not in fields]
+    if not unknown:
+        return schema
+    for key in unknown:
+        del document[key]
+    copy = copy.with_stem("_without-".join([copy.stem, *unknown]))
+    with replacing(copy) as partial:
+        partial.write_text(tomlkit.dumps(document), encoding="utf-8")
+    return copy

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import baselines
-import numpy as np
 
 import privorl
 from privorl.data.episodes import Episodes, concatenate
@@ -81,31 +80,30 @@ def _world_model_only(cell: Cell, seed: int) -> Episodes:
     from privorl.config import make_config
     from privorl.data.layout import Layout
     from privorl.method.budget import allocate
-    from privorl.method.encoding.measure import estimate_encoding
-    from privorl.method.mechanism import Problem
+    from privorl.method.encoding.measure import LAWS, LENGTHS, RANGES, complete_encoding
+    from privorl.method.mechanism import Context, Problem
     from privorl.method.planning import Allocation, calibrated
-    from privorl.method.pool import Pool
-    from privorl.method.warm_start import MOST_ROUNDS, TEMPERATURES, matched_rollouts
-    from privorl.method.world.fit import fit_world
+    from privorl.method.tables import TABLES, measure_tables
+    from privorl.method.warm_start import WORLD, best_samples, fit_world, matched_rollouts
+    from privorl.model.generator import Featurizer, Generator
+    from privorl.model.random import Seeded
     from privorl.privacy.curator import Curator
     from privorl.privacy.plan import Budget, Gaussian
     from privorl.runtime.checkpoints import Checkpoints
     from privorl.runtime.cluster import Cluster
 
-    config = make_config("trajectory")
+    config, earlier = make_config("trajectory"), [each.name for each in (RANGES, LENGTHS, LAWS, TABLES)]
 
     def divide(count: int, layout: Layout, budget: Budget) -> list[Gaussian]:
-        kept = [
-            a
-            for a in allocate(Problem(count, layout, budget, config))
-            if a.name in ("ranges", "lengths", "laws")
-        ]
-        rest = Allocation(name="world-model", share=1 - sum(a.share for a in kept))
+        kept = [a for a in allocate(Problem(count, layout, budget, config)) if a.name in earlier]
+        rest = Allocation(name=WORLD.name, share=1 - sum(a.share for a in kept))
         return calibrated(layout, budget, [*kept, rest])
 
     budget = Budget(unit="trajectory", epsilon=cell.epsilon, delta=DELTAS["trajectory"])
     curator = Curator(real_data(cell.task), budget, Checkpoints(None, Cluster()))
     curator.select(divide)
-    encoding, rng = estimate_encoding(curator), np.random.default_rng(seed)
-    world = fit_world(Pool(curator, "world-model"), encoding, True, MOST_ROUNDS, rng)
-    return matched_rollouts(world, curator.count, len(TEMPERATURES), rng)
+    run, encoding = Context(curator, config, Seeded(seed)), complete_encoding(curator, config.level)
+    world, untrained = fit_world(run, encoding), Generator(Featurizer(encoding, config))
+    assert world is not None
+    tables = measure_tables(run, encoding, lambda: best_samples(run, world, untrained))
+    return matched_rollouts(world(), tables, config, curator.count)[0]

@@ -15,7 +15,7 @@ from scoring.methods import METHODS
 DEFAULT = "default"
 # The code that makes a release, as opposed to the code that measures one.
 SYNTHESIS_CODE = ("privorl", "scripts/baselines")
-_SETTING = re.compile(r"[\w.]+=[\w.+-]+")
+_SETTING = re.compile(r"[\w.-]+=[\w.+-]+")
 _NUMBER_OR_BOOLEAN = re.compile(r"[+-]?\d[\d._e+-]*|true|false")
 
 

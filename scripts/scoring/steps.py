@@ -77,7 +77,8 @@ class Job:
     def _run_revision(self) -> None:
         """Through the command line, which stays the same between revisions."""
         side, cell, log = self.release.side, self.cell, self._folder / "log.txt"
-        arguments = [*data_arguments(cell.task, self.store.work), "--out", str(self._folder / "run")]
+        code = side.export(self.store.work)
+        arguments = [*data_arguments(cell.task, self.store.work, code), "--out", str(self._folder / "run")]
         arguments += ["--level", cell.level, "--eps", str(cell.epsilon), "--device", "cpu", "--resume"]
         for name in cell.public:
             arguments += ["--public", name]
@@ -86,7 +87,6 @@ class Job:
             settings.write_text(side.settings_toml(), encoding="utf-8")
             arguments += ["--config", str(settings)]
 
-        code = side.export(self.store.work)
         with log.open("w") as output:
             ended = subprocess.run(
                 [sys.executable, "-m", "privorl", "synthesize", *arguments],
