@@ -138,8 +138,8 @@ def test_the_model_is_shown_the_given_history(horizon, monkeypatch):
     history, featurizer = seen[0][1], generator.featurizer
     actions, rewards = torch.from_numpy(real.actions), torch.from_numpy(real.rewards[:, None])
     assert (history.time == 4).all() and torch.equal(history.action, actions[3::4])
-    sums = featurizer.running_features(actions, rewards).reshape(20, 4, -1).sum(1)
-    assert torch.equal(history.running_sums, sums) and (data.lengths > 4).all()
+    sums = featurizer.memory.done(actions, rewards, 5).reshape(20, 4, -1).sum(1)
+    assert torch.allclose(history.means, sums / 5, atol=0.002) and (data.lengths > 4).all()
     # No rejection rewinds into the given steps.
     judged = continue_episodes(generator, wary(generator), real, Seeded(0))
     rows = (judged.offsets[:-1, None] + np.arange(4)).ravel()

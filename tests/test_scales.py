@@ -92,7 +92,8 @@ def test_recurring_values_become_classes():
 def test_private_lengths_find_a_time_limit_and_the_terminations_before_it():
     lengths = np.random.default_rng(0).geometric(0.02, 20_000).clip(max=77)
     data = replace(episodes(np.zeros(lengths.sum()), lengths=lengths), terminated=lengths < 77)
-    chances = np.array(estimate_lengths(pool(data, "lengths"), False, 200)["lengths"])
+    limited = data.layout.model_copy(update={"max_steps": 200})
+    chances = np.array(estimate_lengths(pool(data, "lengths"), False, limited)["lengths"])
     assert chances[76, 1] == pytest.approx(np.mean(lengths == 77), abs=0.01)
     assert chances.sum(1) @ np.arange(1, len(chances) + 1) == pytest.approx(lengths.mean(), rel=0.03)
 

@@ -20,7 +20,7 @@ def random_model(random):
 
     def column(name, static=False):
         kind = str(random.choice(["number", "integer", "category"]))
-        values = tuple(range(random.integers(12))) if kind == "category" else ()
+        values = tuple(range(random.integers(20))) if kind == "category" else ()
         return Column(name=name, kind=kind, values=values, missing=flip(), static=static)
 
     def scale():
@@ -29,10 +29,11 @@ def random_model(random):
 
     layout = Layout(
         observations=tuple(column(f"s{n}", flip()) for n in range(random.choice([0, 1, 4, 12]))),
-        actions=tuple(column(f"a{n}") for n in range(random.integers(1, 4))),
+        actions=tuple(column(f"a{n}") for n in range(random.integers(4))),
     )
     lengths = ((0.0, 0.25),) * random.integers(1, 5)
-    encoding = Encoding(layout=layout, scales=tuple(scale() for _ in layout.columns), lengths=lengths)
+    scales, memory = tuple(scale() for _ in layout.columns), [None, (), (0.0, 0.6)][random.integers(3)]
+    encoding = Encoding(layout=layout, scales=scales, lengths=lengths, memory=memory)
     level = str(random.choice(["transition", "trajectory", "trajectory"]))
     settings = {"width": 16, "depth": int(random.integers(1, 3)), "frequencies": int(random.integers(6))}
     settings |= {"denoiser": str(random.choice(list(DENOISERS))), "history": flip(), "staged": flip()}

@@ -3,7 +3,7 @@
 import html
 import re
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -87,6 +87,16 @@ class Episodes:
     def offsets(self) -> np.ndarray:
         """Each episode's first row, and then the number of rows."""
         return np.concatenate([[0], np.cumsum(self.lengths)])
+
+    def annotated(self, annotate: Callable[["Episodes"], np.ndarray]) -> np.ndarray:
+        """`annotate(self)`, worked out once. It stays with the rows, so whoever asks need keep nothing."""
+        if annotate not in self._annotations:
+            self._annotations[annotate] = annotate(self)
+        return self._annotations[annotate]
+
+    @cached_property
+    def _annotations(self) -> dict[Callable[["Episodes"], np.ndarray], np.ndarray]:
+        return {}
 
     @property
     def returns(self) -> np.ndarray:

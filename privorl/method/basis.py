@@ -7,7 +7,7 @@ import numpy as np
 
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
-from privorl.data.rows import row_matrix
+from privorl.data.rows import row_matrix, row_steps
 from privorl.method.moments import power
 from privorl.model.calibration import Calibration
 from privorl.model.statistics import (
@@ -47,6 +47,8 @@ class CalibrationSettings:
     # Centring moves a clipped vector a little, and should not have it clipped again.
     clip_room: float = 1.05
     em_rounds: int = 100
+    # From this mean length on, habits and memory are matched.
+    long_episode: float = 12.0
 
 
 class _Rank(NamedTuple):
@@ -96,6 +98,7 @@ def _basis(pilot: Episodes, episodic: bool, most_terms: int, settings: Calibrati
     z, lengths = scores(terms, rows), pilot.lengths if episodic else np.ones(len(rows), np.int64)
     episode_means = np.add.reduceat(z, lengths.cumsum() - lengths) / lengths[:, None]
     means = np.repeat(episode_means, lengths, 0)
+    long = episodic and pilot.steps >= settings.long_episode * len(pilot)
     return Basis(
         episodic=episodic,
         terms=terms,
@@ -105,7 +108,13 @@ def _basis(pilot: Episodes, episodic: bool, most_terms: int, settings: Calibrati
         totals=_quantile_terms(episode_values(pilot), [0, 1, 2], settings.rare) if episodic else (),
         between=_whitening(means, settings.whitening_ridge),
         within=_whitening((z - means)[:, :moving], settings.whitening_ridge),
+        repeats=_repeats(z[:, keys], pilot) if long else (),
     )
+
+
+def _repeats(z: np.ndarray, pilot: Episodes) -> tuple[float, ...]:
+    later = np.flatnonzero(row_steps(pilot))
+    return tuple((z[later] == z[later - 1]).mean(0).tolist())
 
 
 def _ranked_terms(

@@ -102,6 +102,10 @@ def sized(problem: Problem) -> Config:
         "steps": round(config.steps * (growth**0.5 if large else shortened)),
         "rows": round(config.rows * max(effort, 1 / 3)),
     }
+    if problem.cohort and config.level == "trajectory" and WORLD.name in shares:
+        # Clipping half of the people would shrink their tails and habits toward those of the usual person.
+        sizes["clip_quantile"] = settings.cohort_clip_quantile
+        sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}

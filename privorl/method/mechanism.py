@@ -48,9 +48,10 @@ class Problem:
 
     @property
     def cohort(self) -> bool:
-        """A machine's state is all real numbers. A table of people mixes in categories and attributes."""
+        """Whether it is a table of people, and not of a machine, which acts on a state of real numbers."""
         state = [column for column in self.layout.observations if not column.clock]
-        return self.layout.table is not None and any(c.kind != "number" or c.static for c in state)
+        machine = state and self.layout.actions and all(c.kind == "number" and not c.static for c in state)
+        return self.layout.table is not None and not machine
 
     def share(self, need: float, most: float) -> float:
         """Of μ². It falls as the signal grows, but more slowly than the noise does."""

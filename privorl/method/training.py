@@ -31,6 +31,10 @@ class TrainingSettings:
     # The noise multiplier above which a larger batch no longer buys anything.
     enough_noise: float = 1.6
     fewest_units: int = 128
+    # For whole episodes of a table of people: the share of units that are not clipped, and the share of the
+    # steps and of their rows that they take.
+    cohort_clip_quantile: float = 0.9
+    cohort_work: float = 0.5
     # The number of steps that `learning_rate` suits when the signal is just clear.
     usual_steps: int = 1200
     # A pre-trained network learns at the full rate once the signal times its spread reaches this.

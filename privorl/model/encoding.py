@@ -1,6 +1,6 @@
 """What a model knows of its data before any training. These records are stored in model.json."""
 
-from typing import Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -10,6 +10,8 @@ from privorl.data.times import TimeGrid
 
 # Found rules are few and short. A model may come from anywhere, and long ones would stall sampling.
 MOST_RULES, MOST_NODES = 64, 60
+# A table's model remembers how often each value of an observation occurred, if it has no more than so many.
+MOST_REMEMBERED_CLASSES = 16
 
 
 class Law(BaseModel, frozen=True, extra="forbid"):
@@ -70,6 +72,8 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     ties: bool = False
     # At transition level, whether a row's time is its own, and not the first of its episode.
     own_times: bool = False
+    # If set, the model has a table's longer memory. Each is the share of a fading sum that outlasts a step.
+    memory: tuple[Annotated[float, Field(ge=0, lt=1)], ...] | None = Field(None, max_length=8)
 
     @model_validator(mode="after")
     def _grid_fits(self) -> Self:

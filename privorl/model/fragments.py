@@ -11,7 +11,8 @@ from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.data.windows import Windows, episode_of, windows
 from privorl.model.codec import UNKNOWN, to_device
 from privorl.model.conditional import Examples
-from privorl.model.generator import FIXED_POINT, Batch, Featurizer, History
+from privorl.model.generator import Batch, Featurizer
+from privorl.model.memory import History
 from privorl.model.random import Random, below
 
 CHUNK_ROWS = 100_000
@@ -46,19 +47,12 @@ class FragmentDataset:
 
 
 def running_means(featurizer: Featurizer, data: Episodes) -> np.ndarray:
-    """For each row, the sum of the running features before it in its episode, over its time plus one."""
-    assert FIXED_POINT * 25 < 2**15
-    result = np.empty((data.steps, featurizer.running_width), np.int16)
-    carried = np.zeros((1, result.shape[1]), np.int64)
-    for first in range(0, data.steps if featurizer.remembers else 0, CHUNK_ROWS):
-        rows = np.arange(first, min(first + CHUNK_ROWS, data.steps))
-        done = (_tensor(featurizer, x) for x in (data.actions[rows], data.rewards[rows, None]))
-        running = np.cumsum(np.vstack([carried, featurizer.running_features(*done).cpu().numpy()]), 0)
-        starts = data.offsets[episode_of(data, rows)]
-        # Rows of an episode that began in an earlier chunk keep what was carried over.
-        base = np.where((starts >= first)[:, None], running[(starts - first).clip(0)], 0)
-        result[rows] = np.round((running[:-1] - base) / (rows - starts + 1)[:, None])
-        carried = running[-1:] - base[-1:]
+    """For each row, the memory's means before it."""
+    result = np.empty((data.steps, featurizer.running_width), np.float16)
+    firsts = np.unique(episode_of(data, np.arange(0, data.steps, CHUNK_ROWS)))
+    for episodes in np.split(np.arange(len(data)), firsts[1:]) if featurizer.remembers else ():
+        chunk, first = data.select(episodes), data.offsets[episodes[0]]
+        result[first : first + chunk.steps] = featurizer.memory.means_before(chunk)
     return result
 
 
@@ -77,8 +71,7 @@ def _fragments(featurizer: Featurizer, steps: Windows) -> Examples:
         assert steps.before is not None and steps.annotations is not None
         ends = ends + TRUNCATES * steps.truncated
         time, action, reward = map(tensor, steps.before)
-        sums = tensor(steps.annotations).long() * (time[..., None] + 1)
-        history = History(time, action, reward[..., None], sums)
+        history = History(time, action, reward[..., None], tensor(steps.annotations).float())
 
     states, unknown = tensor(steps.observations), tensor(steps.next_unknown[..., None])
     after, after_known, after_classes = featurizer.next_state.encode(tensor(steps.next_observations), states)

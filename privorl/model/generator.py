@@ -9,23 +9,12 @@ from torch import Tensor, nn
 
 from privorl.config import Config
 from privorl.data.rows import CONTINUES
-from privorl.model.codec import UNKNOWN, Codec, constant, one_hot
+from privorl.model.codec import UNKNOWN, Codec, one_hot
 from privorl.model.conditional import ConditionalModel, Examples, PickEnd
 from privorl.model.encoding import Encoding
+from privorl.model.memory import History, Memory
 from privorl.model.networks import FourierFeatures
 from privorl.model.random import Random
-
-# Running features are summed in fixed point, so that rounding carries nothing from one episode to another.
-FIXED_POINT = 256
-
-
-class History(NamedTuple):
-    """What a link holds besides the state."""
-
-    time: Tensor  # steps taken so far
-    action: Tensor
-    reward: Tensor  # with a last axis of 1
-    running_sums: Tensor  # the sum of Featurizer.running_features over those steps
 
 
 class Batch(NamedTuple):
@@ -57,29 +46,14 @@ class Featurizer:
         self.autoregressive = config.level == "trajectory"
         self.remembers = self.autoregressive and config.history
         self.fourier = FourierFeatures(len(self.state.numbers), config.frequencies).to(device)
-        self._choices = tuple(n for n, variable in enumerate(self.action.variables) if variable.category)
-        self._choice_sizes = [self.action.sizes[n] for n in self._choices]
-        self.running_width = (
-            2 * (len(self.action.numbers) + sum(self._choice_sizes)) + 1 if self.remembers else 0
-        )
+        self.memory = Memory(encoding, self.state, self.action, self.reward)
+        self.running_width = self.memory.width * self.remembers
+        self.waves_of_time = FourierFeatures(1, config.frequencies).to(device)
 
     def features(self, state: Tensor) -> Tensor:
         scores = self.state.scores(state)
         parts = [scores, self.fourier(scores), one_hot(self.state.classes(state), self.state.sizes)]
         return torch.cat(parts, -1)
-
-    def _doing(self, action: Tensor) -> Tensor:
-        if not self._choices:
-            return self.action.scores(action)
-        choices = one_hot(
-            self.action.classes(action)[..., constant(self._choices, self.device)], self._choice_sizes
-        )
-        return torch.cat([self.action.scores(action), choices], -1)
-
-    def running_features(self, action: Tensor, reward: Tensor) -> Tensor:
-        """What a step adds to the record of what was done and what that earned."""
-        doing, earned = self._doing(action).clamp(-5, 5), self.reward.scores(reward).clamp(-5, 5)
-        return (torch.cat([doing, earned, doing * earned], -1) * FIXED_POINT).round().long()
 
     def link(self, state: Tensor, history: History | None) -> Tensor:
         parts = [self.features(state)]
@@ -88,9 +62,11 @@ class Featurizer:
         time = history.time[..., None].float()
         parts += [1 / (1 + time), (time / self.encoding.mean_length).log1p()]
         if self.remembers:
-            doing, earned = self._doing(history.action), self.reward.scores(history.reward)
-            parts.append(torch.cat([doing, earned, doing * earned], -1) * (time > 0))
-            parts.append(history.running_sums.float() / FIXED_POINT / (time + 1))
+            last = self.memory.done(history.action, history.reward) * (time > 0)
+            parts += [last, history.means * self.memory.gains]
+        if self.remembers and self.memory.of_table:
+            now = self.memory.now(state, history)
+            parts += [now, self.waves_of_time(2 * now)]
         return torch.cat(parts, -1)
 
     def previous(self, state: Tensor, history: History | None) -> Tensor:
@@ -111,7 +87,7 @@ class Featurizer:
             return torch.zeros((count, *shape), dtype=torch.float64, device=self.device)
 
         history = History(
-            zeros().long(), zeros(self.action.width), zeros(1), zeros(self.running_width).long()
+            zeros().long(), zeros(self.action.width), zeros(1), zeros(self.running_width).float()
         )
         return zeros(self.state.width), history if self.autoregressive else None
 

@@ -6,6 +6,7 @@ rows. Matching them matches the columns' means, their covariances between and wi
 their changes. A `Basis` lists the terms. It is stored in model.json, so the order of `_blocks` is fixed.
 """
 
+import itertools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple, Self
 
@@ -19,6 +20,8 @@ Matrix = tuple[tuple[float, ...], ...]
 # The most terms, key terms and marginal terms that a stored basis may have.
 MOST_TERMS, MOST_KEYS, MOST_MARGINALS = 40, 6, 400
 LARGEST_SCORE = 6.0
+# Memory is matched over the steps that lie between each two of these numbers back.
+LAGS = (0, 1, 2, 3, 5, 10, 20, 40)
 
 
 class Term(BaseModel, frozen=True, extra="forbid"):
@@ -51,11 +54,16 @@ class Basis(BaseModel, frozen=True, extra="forbid"):
     # They whiten an episode's mean scores, and its rows' deviations from those.
     between: Matrix
     within: Matrix
+    # For long episodes, each key term's usual share of steps that repeat the one before. With these, people's
+    # habits and memory are matched too.
+    repeats: tuple[float, ...] = ()
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
         if any(key >= len(self.terms) for key in self.keys):
             raise ValueError("a key is no term")
+        if len(self.repeats) not in (0, len(self.keys)):
+            raise ValueError("the repeats do not fit the keys")
         shapes = np.shape(self.between)[::-1], np.shape(self.within)[::-1]
         for shape, size in zip(shapes, (len(self.terms), self.moving), strict=True):
             if shape != ((size, size) if size else (0,)) or size > len(self.terms):
@@ -164,3 +172,17 @@ def _blocks(basis: Basis, z: np.ndarray, marginals: np.ndarray) -> Iterator[_Blo
         yield _Block(each.sum(1, dtype=np.float32), key[moving], key[moving])
     # How an action or a reward bears on each next change.
     yield _Block(products(z[:, :-1, keys], change), np.tile(key[moving], len(keys)), key=0)
+    if not basis.repeats:
+        return
+
+    # How far the episode's habit of repeating is from the usual.
+    own = z[..., keys]
+    excess = ((own[:, 1:] == own[:, :-1]) - np.array(basis.repeats, np.float32)).sum(1)
+    yield _Block(np.square(excess) / length, priority=2, key=1)
+    # How each key term follows its own past, the past outcomes, and their products.
+    outcome = z[..., outcomes[:1]]
+    for earlier in (own, outcome, own * outcome):
+        before = earlier.cumsum(1) - earlier
+        beyond = [(own[:, lag:] * before[:, : max(length - lag, 0)]).sum(1) for lag in LAGS]
+        for near, far in itertools.pairwise(beyond):
+            yield _Block(near - far, priority=2, key=1)

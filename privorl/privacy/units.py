@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -56,8 +57,16 @@ class Units:
 
     def chunks(self, width: int = 0) -> Iterator[tuple[Episodes, np.ndarray]]:
         """Views of whole units, with each row's unit numbered from 0. They keep statistics' memory small."""
-        data = self.data
-        stride = max(1, CHUNK_CELLS // max(len(data.layout.columns), width))
+        columns = len(self.data.layout.columns)
+        return iter(self._usual_chunks) if width <= columns else self._cut(width)
+
+    @cached_property
+    def _usual_chunks(self) -> list[tuple[Episodes, np.ndarray]]:
+        """Kept, so that their annotations serve one sum after another."""
+        return list(self._cut(len(self.data.layout.columns)))
+
+    def _cut(self, width: int) -> Iterator[tuple[Episodes, np.ndarray]]:
+        data, stride = self.data, max(1, CHUNK_CELLS // width)
         cuts = np.unique(
             np.append(np.searchsorted(self._rows, np.arange(0, data.steps, stride)), len(self._rows) - 1)
         )

@@ -16,7 +16,7 @@ import safetensors.numpy
 from privorl.config import Config
 from privorl.data.layout import Column
 from privorl.errors import InputError
-from privorl.model.encoding import Encoding, Scale
+from privorl.model.encoding import MOST_REMEMBERED_CLASSES, Encoding, Scale
 from privorl.release.label import MODEL, WEIGHTS
 from privorl.runtime.records import check_format, metadata, reading
 
@@ -84,7 +84,7 @@ def shapes(encoding: Encoding, config: Config, critic: bool) -> Shapes:
 
     stages = [action.drawn, next_state.drawn, reward.drawn]
     variables = [_Variable(ENDINGS), *action.variables, *reward.variables, *next_state.variables]
-    link = features + _history(action, encoding, config)
+    link = features + _history(action, next_state, encoding, config)
     yield "model.hazard_offsets", (len(encoding.lengths), ENDINGS)
     yield from _conditional("model.start", 0, [state.drawn], state.variables, config)
     yield from _conditional("model.step", link, stages if config.staged else [sum(stages)], variables, config)
@@ -97,7 +97,7 @@ def shapes(encoding: Encoding, config: Config, critic: bool) -> Shapes:
         yield "critic.floor", ()
 
 
-def _history(action: _Part, encoding: Encoding, config: Config) -> int:
+def _history(action: _Part, changing: _Part, encoding: Encoding, config: Config) -> int:
     """The inputs that `Featurizer.link` adds to those of the state."""
     if config.level == "transition":
         return 1
@@ -106,7 +106,14 @@ def _history(action: _Part, encoding: Encoding, config: Config) -> int:
         return clock
     doing = action.numbers + sum(v.classes for v in action.variables if v.of_category)
     # What was done, what it earned, and their products: for the last step, and as running means.
-    return clock + 2 * (2 * doing + 1)
+    done = 2 * doing + 1
+    if encoding.memory is None:
+        return clock + 2 * done
+    remembered = (v for v in changing.variables if v.of_category and v.classes <= MOST_REMEMBERED_CLASSES)
+    seeing, repeats = changing.numbers + sum(v.classes for v in remembered), len(encoding.layout.actions)
+    # The time that has passed, the table's time and its waves.
+    times = 2 + _waves(1, config)
+    return clock + (2 + len(encoding.memory)) * done + repeats + seeing + times
 
 
 def _part(columns: Sequence[tuple[Column, Scale]], changing: bool = False) -> _Part:

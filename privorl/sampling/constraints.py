@@ -36,6 +36,8 @@ class Constraints(Mender):
             lambda count: random.uniform(count).cpu().double().numpy(),
             episodic=model.featurizer.autoregressive,
             separate=separate,
+            # Earlier models keep the samples that they gave.
+            rewards_first=encoding.memory is not None,
         )
         self.ending = ending_at_limit(encoding.lengths)
         # For each number of rows, how many more an episode needs to reach a length at which it can end.

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from privorl.data.episodes import Episodes
 from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
-from privorl.model.generator import Featurizer, History
+from privorl.model.generator import Featurizer
+from privorl.model.memory import History
 from privorl.sampling.drawing import Draw, as_episodes
 
 
@@ -33,10 +34,10 @@ class Lanes:
         self.featurizer, self.longest = featurizer, len(featurizer.encoding.lengths)
         state, history = featurizer.blank(count)
         assert history is not None
-        # Row t holds the state at time t, and the action, reward and running sums that led to it.
-        self.states, self.actions, self.rewards, self.running_sums = (
+        # Row t holds the state at time t, and the action, reward and memory's sums that led to it.
+        self.states, self.actions, self.rewards, self.sums = (
             x.new_zeros((self.longest + 1, *x.shape))
-            for x in (state, history.action, history.reward, history.running_sums)
+            for x in (state, history.action, history.reward, history.means.double())
         )
         self.time = history.time.clone()
         self.ends = torch.full_like(self.time, CONTINUES)
@@ -61,8 +62,7 @@ class Lanes:
         self.states[time, lanes] = state
         self.actions[time + 1, lanes], self.rewards[time + 1, lanes] = action, reward
         if featurizer.remembers:
-            self.running_sums[time + 1, lanes] = featurizer.running_features(action, reward)
-            self.running_sums.cumsum_(0)
+            self.sums[time + 1, lanes] = self.tensor(featurizer.memory.sums(prefix))
         self.floor = self.tensor(prefix.lengths - ~prefix.has_final)
         self.time, self.furthest = self.floor.clone(), self.floor.clone()
         endings = np.where(prefix.terminated, TERMINATES, TRUNCATES)
@@ -81,15 +81,17 @@ class Lanes:
 
     def history(self, batch: Tensor) -> History:
         time = self.time[batch]
-        return History(time, *(x[time, batch] for x in (self.actions, self.rewards, self.running_sums)))
+        action, reward, sums = (x[time, batch] for x in (self.actions, self.rewards, self.sums))
+        means = self.featurizer.memory.means(sums, time) if self.featurizer.remembers else sums
+        return History(time, action, reward, means)
 
     def record(self, steps: Steps) -> None:
         batch, time = steps.lanes, self.time[steps.lanes]
         self.states[time + 1, batch] = steps.after
         self.actions[time + 1, batch], self.rewards[time + 1, batch] = steps.action, steps.reward
         if self.featurizer.remembers:
-            added = self.featurizer.running_features(steps.action, steps.reward)
-            self.running_sums[time + 1, batch] = self.running_sums[time, batch] + added
+            step = self.state(batch), steps.action, steps.reward, self.history(batch)
+            self.sums[time + 1, batch] = self.featurizer.memory.after(self.sums[time, batch], *step)
         self.time[batch], self.ends[batch] = time + 1, steps.ends
 
     def rewind(self, batch: Tensor, time: Tensor) -> None:

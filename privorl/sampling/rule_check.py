@@ -42,7 +42,9 @@ class RuleCheck(Check):
         following = constraints.following(draft.rows, steps.after.cpu().numpy(), needed)
         patient = (self.redraws[batch] < REDRAWS).cpu().numpy()
         too_late = np.isinf(following[:, form.time])
-        again = self._keep_time(lanes, batch, draft, too_late, patient & (needed > 0))
+        # A model that knows the time has decided to go on in spite of it, so only its gap is at fault.
+        insists = (needed > 0) | lanes.featurizer.memory.of_table
+        again = self._keep_time(lanes, batch, draft, too_late, patient & insists)
         verdict = constraints.step(draft, following, patient)
 
         again |= verdict.again
@@ -89,7 +91,7 @@ class RuleCheck(Check):
         time, fresh = lanes.time[batch].cpu().numpy(), (self.redraws[batch] == 0).cpu().numpy()
         over = too_late & (ends == CONTINUES)
         np.add.at(self._continuing, time, fresh & (ends == CONTINUES))
-        np.add.at(self._passing, time, fresh & over)
+        np.add.at(self._passing, time, over & ~too_soon)
         draft.endings[too_late, CONTINUES] = False
         draft.endings[too_late, ending] = True
         ends[over] = ending

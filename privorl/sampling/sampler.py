@@ -20,7 +20,7 @@ from privorl.sampling.transitions import draw_transitions
 
 # Episodes drawn side by side, and the cells that their buffers may hold.
 LARGEST_BATCH, MOST_CELLS = 2560, 20_000_000
-TRANSITIONS_A_CHUNK = 65_536
+BATCH_ROWS, TRANSITIONS_A_CHUNK = 50_000, 65_536
 # A rule cannot be met once this many episodes were given up, and this many more for each that kept it.
 LOST_AT_FIRST, LOST_FOR_EACH = 150, 30
 
@@ -31,7 +31,11 @@ def chunk_size(model: Generator) -> int:
     if not featurizer.autoregressive:
         return TRANSITIONS_A_CHUNK
     width = featurizer.state.width + featurizer.action.width + featurizer.running_width + 3
-    fitting = min(LARGEST_BATCH, MOST_CELLS // (width * len(featurizer.encoding.lengths)))
+    encoding, largest = featurizer.encoding, LARGEST_BATCH
+    if encoding.memory is not None:
+        # Most of a table's episodes may be short, and a batch lasts as long as its longest.
+        largest = max(largest, round(BATCH_ROWS / encoding.mean_length))
+    fitting = min(largest, MOST_CELLS // (width * len(encoding.lengths)))
     return max(1, min(fitting, 8 * LARGEST_BATCH // featurizer.config.horizon))
 
 

@@ -15,7 +15,7 @@ from privorl.errors import InputError
 from privorl.runtime.files import replacing
 from privorl.tasks import TASKS
 from scoring import ROOT
-from scoring.panels import PANELS, make_trial
+from scoring.panels import PANELS
 
 
 @dataclass(frozen=True)
@@ -120,15 +120,15 @@ def real_data(task: str) -> Episodes:
 def panel_files(task: str, work: Path) -> tuple[Path, Path]:
     """The table, as a plain CSV file that every revision reads, and its schema."""
     schema = ROOT / "configs" / "schemas" / f"{task}.toml"
-    file = PANELS[task].file
-    if file and not schema.exists():
+    origin = PANELS[task].source
+    if not schema.exists():
         schema = sample_file(f"{task}/schema.toml")
-    if file and file.endswith(".csv"):
-        return sample_file(file), schema
+    if isinstance(origin, str) and origin.endswith(".csv"):
+        return sample_file(origin), schema
 
     table = work / "data" / f"{task}.csv"
     if not table.exists():
-        rows = pd.read_csv(sample_file(file), dtype=str) if file else make_trial()
+        rows = pd.read_csv(sample_file(origin), dtype=str) if isinstance(origin, str) else origin()
         with replacing(table) as partial:
             rows.to_csv(partial, index=False)
     return table, schema

@@ -8,13 +8,15 @@ import pandas as pd
 from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
 
+from scoring.generated import make_course, make_learners, make_rides, make_trial
+
 Answers = dict[str, float]
 
 
 @dataclass(frozen=True)
 class Panel:
-    # Under PRIVORL_SAMPLES. None for the generated trial.
-    file: str | None
+    # A file under PRIVORL_SAMPLES, or the function that generates the table.
+    source: str | Callable[[], pd.DataFrame]
     answers: Callable[[pd.DataFrame], Answers]
 
 
@@ -78,32 +80,6 @@ def _muscatine(table: pd.DataFrame) -> Answers:
     }
 
 
-def make_trial(people: int = 3000) -> pd.DataFrame:
-    """A randomised trial. The drug lowers the score by 2, or by 5 in carriers, and attacks by 40%."""
-    rng, weeks = np.random.default_rng(0), np.array([0, 2, 4, 8, 12, 24])
-    table = pd.DataFrame(
-        {
-            "patient": np.arange(people),
-            "arm": rng.choice(["drug", "placebo"], people),
-            "carrier": rng.random(people) < 0.08,
-            "site": rng.choice(list("ABCDE"), people, p=[0.5, 0.25, 0.15, 0.07, 0.03]),
-            "age": rng.normal(55, 12, people).clip(18, 90).round(),
-            "level": rng.normal(0, 3, people),
-            "frailty": rng.gamma(1, 1, people),
-        }
-    )
-    table = table.loc[table.index.repeat(np.minimum(rng.geometric(0.07, people), len(weeks)))]
-    table = table.assign(week=weeks[table.groupby("patient").cumcount()]).reset_index(drop=True)
-    drug, rows = table.arm == "drug", len(table)
-    score = 20 + table.level + 0.1 * (table.age - 55) - 0.1 * table.week - drug * (2 + 3 * table.carrier)
-    table["score"] = (score + rng.normal(0, 3, rows)).round(1)
-    table["attacks"] = rng.poisson(3 * table.frailty * np.where(drug, 0.6, 1))
-    table["drug_cost"] = (rng.lognormal(3, 0.8, rows) + 20 * drug).round(2)
-    table["care_cost"] = (rng.lognormal(3, 0.5, rows) * (1 + table.attacks)).round(2)
-    table["cost"] = (table.drug_cost + table.care_cost).round(2)
-    return table.drop(columns=["level", "frailty"])
-
-
 def _trial(table: pd.DataFrame) -> Answers:
     table = table.assign(drug=table.arm == "drug", carrier=table.carrier.astype(str).str.lower() == "true")
     inputs, attacks = ["drug", "age", "week"], table.groupby("drug").attacks.mean()
@@ -120,12 +96,29 @@ def _trial(table: pd.DataFrame) -> Answers:
     }
 
 
-def _choices(table: pd.DataFrame) -> Answers:
-    table = table.sort_values(["participant", "trial"])
+def _stays(table: pd.DataFrame) -> pd.Series:
+    """For each trial but a person's first, whether its choice is the one before."""
     before = table.groupby("participant").choice.shift()
-    stayed = (table.choice == before)[before.notna()]
+    return (table.choice == before)[before.notna()]
+
+
+def _learners(table: pd.DataFrame) -> Answers:
+    table = table.sort_values(["participant", "trial"])
+    stayed, won, weights = _stays(table), table.reward.shift() == 1, _weights_of_rewards(table)
     return {
         "Spread of stay rates between people": stayed.groupby(table.participant).mean().std(),
+        "Weight of the last reward": weights[0],
+        "Weight of the reward two trials back": weights[1],
+        "Fitted Q-learning rate": _learning_rate(table),
+        "Share who stay after a win": stayed[won].mean(),
+        "Share who shift after a loss": 1 - stayed[~won].mean(),
+    }
+
+
+def _choices(table: pd.DataFrame) -> Answers:
+    table = table.sort_values(["participant", "trial"])
+    return {
+        "Spread of stay rates between people": _stays(table).groupby(table.participant).mean().std(),
         "Weight of the reward two trials back": _weights_of_rewards(table)[1],
         "Fitted Q-learning rate": _learning_rate(table),
         "Arm 1's share in the last ten trials": table.choice[table.trial >= 90].mean(),
@@ -179,11 +172,52 @@ def _cdnow(table: pd.DataFrame) -> Answers:
     }
 
 
+def _course(table: pd.DataFrame) -> Answers:
+    table = table.sort_values(["student", "week"]).assign(log_hours=np.log(table.hours.clip(lower=0.1)))
+    students = table.groupby("student")
+    table["hours_before"] = students.hours.shift()
+    within = regress(table, "mark", ["hours", "hours_before", "tutor", "stress"], "student")
+    long = students.size() >= 8
+    return {
+        "Effect of an hour of study, within people": within.hours,
+        "The same on the next week's mark": within.hours_before,
+        "Effect of a tutor, within people": within.tutor,
+        "Spread of mean marks between people": students.mark.mean()[long].std(),
+        "Spread of mean log hours between people": students.log_hours.mean()[long].std(),
+        "Spread of the use of tutors between people": students.tutor.mean()[long].std(),
+        "Share who drop out": students.left.max().mean(),
+        "Mean mark in the week of dropping out": table.mark[table.left == 1].mean(),
+    }
+
+
+def _rides(table: pd.DataFrame) -> Answers:
+    table = table.sort_values(["rider", "day"], kind="stable")
+    riders, early = table.groupby("rider"), table.day < 45
+    gaps, rides, member = riders.day.diff().dropna(), riders.size(), riders.member.first()
+    before, after = (rows.groupby(table.rider).sum() for rows in (early, ~early))
+    return {
+        "Rides a person": rides.mean(),
+        "99th percentile of a person's rides": rides.quantile(0.99),
+        "Ratio of rides, members to others": rides[member].mean() / rides[~member].mean(),
+        "Share of rides on the day of the one before": (gaps == 0).mean(),
+        "Median gap between rides, days": gaps.median(),
+        "Share of rides on the vehicle of the one before": (table.vehicle == riders.vehicle.shift())[
+            gaps.index
+        ].mean(),
+        "99th percentile of a person's fares": riders.fare.sum().quantile(0.99),
+        "Correlation of rides in the two halves": before.corr(after),
+    }
+
+
 PANELS = {
     "nlswork": Panel("nlswork/nlswork.csv", _nlswork),
-    "trial": Panel(None, _trial),
+    "trial": Panel(make_trial, _trial),
     "psid": Panel("psid/PSID7682.csv", _psid),
     "muscatine": Panel("muscatine/muscatine.csv", _muscatine),
     "choices": Panel("choices/choices.csv", _choices),
     "cdnow": Panel("cdnow/purchases.csv.gz", _cdnow),
+    "learners": Panel(make_learners, _learners),
+    # No default was chosen on these two.
+    "course": Panel(make_course, _course),
+    "rides": Panel(make_rides, _rides),
 }

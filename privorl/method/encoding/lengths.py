@@ -7,6 +7,7 @@ import numpy as np
 from scipy.optimize import isotonic_regression
 
 from privorl.data.episodes import Episodes
+from privorl.data.layout import Layout
 from privorl.data.limits import MAX_EPISODE_STEPS
 from privorl.method.encoding.ranges import Range, estimate_ranges
 from privorl.method.pool import Pool
@@ -18,11 +19,13 @@ BINS = 8
 EXACT = 5000
 # With too few units to see any length, episodes are about this long.
 BLIND = Range(1, 10, 1, 10)
+# A table's lengths may have a tail, out to this many times their range. It is measured with this share.
+TAIL, TAIL_SHARE = 4, 0.3
 
 
-def estimate_lengths(pool: Pool, people: bool, max_steps: int | None) -> dict[str, Any]:
+def estimate_lengths(pool: Pool, people: bool, layout: Layout) -> dict[str, Any]:
     """Fields of an Encoding."""
-    longest = min(max_steps or MAX_EPISODE_STEPS, MAX_EPISODE_STEPS)
+    longest = min(layout.max_steps or MAX_EPISODE_STEPS, MAX_EPISODE_STEPS)
 
     def sizes(chunk: Episodes, owners: np.ndarray) -> list[np.ndarray]:
         """For each row: its episode's return and length, and its person's episodes."""
@@ -35,7 +38,6 @@ def estimate_lengths(pool: Pool, people: bool, max_steps: int | None) -> dict[st
     search, whole = pool.part(0.7), [False, True, True][: 2 + people]
     earned, *reaches = estimate_ranges(search, sizes, whole, needed=whole, search_share=0.57)
     pool.give_back(search)
-    pool.give_back(search)
     edges = [_edges(reach or BLIND, longest if n == 0 else np.inf) for n, reach in enumerate(reaches)]
     exact = int(min(edges[0][-1], EXACT))
 
@@ -47,10 +49,15 @@ def estimate_lengths(pool: Pool, people: bool, max_steps: int | None) -> dict[st
         if people:
             yield Histogram(len(edges[1]) - 1, np.searchsorted(edges[1][1:-1], episodes[0]), rows)
 
+    reach = int(edges[0][-2])
+    tail = _tail(pool, reach, longest) if layout.table and reach > 1 and edges[0][-1] < longest else None
     varies = earned is not None and earned.inner_high > earned.inner_low
     noisy = pool.sum(Histograms(2 + people, tabulate), pool.left * (0.55 if varies else 1))
     coarse, fine = (counts.reshape(-1, 2) for counts in noisy.sums[:2])
     chances = _distribution(edges[0], coarse, fine[:-1], noisy.deviation)
+    # A peak beyond the range is a time limit, which no episode passes.
+    if tail is not None and not (fine[reach:-1] > threshold(noisy.deviation, fine.size)).any():
+        chances = _joined(chances, reach, tail)
     steps = np.arange(1, len(chances) + 1)
     episodes = 1.0
     if people:
@@ -102,6 +109,36 @@ def _distribution(edges: np.ndarray, coarse: np.ndarray, exact: np.ndarray, nois
         for part, mass in zip(bins, _kept(rest, noise, always=likelier) * spread, strict=True):
             part[part == 0] = mass / max(1, (part == 0).sum())
     return chances[: np.flatnonzero(chances.any(1))[-1] + 1] / chances.sum()
+
+
+def _tail(pool: Pool, reach: int, longest: int) -> np.ndarray | None:
+    """The chance of each length beyond `reach`, if such episodes stand out from the noise.
+
+    Too few are that long for a histogram, yet they may hold a tenth of the rows. So their number goes on
+    falling as it does from half that length, by a power law.
+    """
+    edges = np.array([reach // 2, reach])
+
+    def tabulate(chunk: Episodes, _: np.ndarray) -> list[Histogram]:
+        return [Histogram(3, np.searchsorted(edges, chunk.lengths), chunk.offsets[:-1])]
+
+    noisy = pool.sum(Histograms(1, tabulate), TAIL_SHARE * pool.left)
+    short, middling, beyond = noisy.sums[0].clip(0)
+    if beyond < threshold(noisy.deviation):
+        return None
+    exponent = np.clip(np.log1p(middling / beyond) / np.log(edges[1] / edges[0]), 1, 50)
+    passing = (np.arange(reach, min(TAIL * reach, longest) + 1) / reach) ** -exponent
+    # It stops where no episode is expected any more.
+    chances = -np.diff(passing[: max(2, np.count_nonzero(beyond * passing >= 1))])
+    return chances / chances.sum() * beyond / (short + middling + beyond)
+
+
+def _joined(chances: np.ndarray, reach: int, tail: np.ndarray) -> np.ndarray:
+    """With the tail in place of the lengths beyond `reach`. They end as the longer half does."""
+    body = np.pad(chances[:reach], ((0, max(0, reach - len(chances))), (0, 0)))
+    if not (ways := chances[reach // 2 :].sum(0)).any() or not body.any():
+        return chances
+    return np.vstack([body / body.sum() * (1 - tail.sum()), np.outer(tail, ways / ways.sum())])
 
 
 def _returns(pool: Pool, reach: Range) -> tuple[tuple[float, ...], tuple[float, ...]]:

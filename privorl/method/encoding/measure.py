@@ -13,7 +13,7 @@ from privorl.method.encoding.scales import blind, estimate_scales, needs_range
 from privorl.method.mechanism import Mechanism, Problem, signal_of
 from privorl.method.pool import Pool
 from privorl.method.warm_start import fits_world
-from privorl.model.encoding import Encoding, Scale
+from privorl.model.encoding import MOST_REMEMBERED_CLASSES, Encoding, Scale
 from privorl.privacy.curator import Curator
 from privorl.privacy.selection import fixed_steps
 
@@ -24,6 +24,8 @@ REWARD_MARGIN = 0.15
 LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7
 # The noisy count may be too high by this many times the scale of its noise.
 COUNT_DOUBT = 3
+# A table's model remembers the step before the last, and the two or three and the ten before that.
+DECAYS = (0.0, 0.6, 0.9)
 
 
 def _share_for_ranges(problem: Problem) -> float:
@@ -79,7 +81,7 @@ def estimate_encoding(curator: Curator) -> Encoding:
         layout, scales = estimate_scales(Pool(curator, "ranges"), curator.layout)
         sizes = {}
         if (unit := curator.plan.unit) != "transition":
-            sizes = estimate_lengths(Pool(curator, "lengths"), unit == "person", layout.max_steps)
+            sizes = estimate_lengths(Pool(curator, "lengths"), unit == "person", layout)
         ties = layout.table is not None and layout.table.repeated_times == "keep"
         encoding = Encoding(layout=layout, scales=scales, ties=ties, **sizes)
         laws = find_laws(Pool(curator, "laws"), encoding) if curator.plan.has("laws") else ()
@@ -102,7 +104,9 @@ def complete_encoding(curator: Curator, level: Level) -> Encoding:
         scales = tuple(scale if scale.span else blind(encoding.layout, column) for column, scale in columns)
         if encoding.layout.table is None:
             scales = (*scales[:-1], _near_its_span(scales[-1]))
-        return encoding.model_copy(update={"scales": scales, "own_times": level == "transition"})
+        memory = decays(encoding) if encoding.layout.table and level == "trajectory" else None
+        update = {"scales": scales, "own_times": level == "transition", "memory": memory}
+        return encoding.model_copy(update=update)
 
     return curator.checkpoints.record("encoding", Encoding, complete)
 
@@ -113,6 +117,13 @@ def _near_its_span(reward: Scale) -> Scale:
         return reward
     low, high = reward.span
     return _cut(reward, low - REWARD_MARGIN * (high - low), high + REWARD_MARGIN * (high - low))
+
+
+def decays(encoding: Encoding) -> tuple[float, ...]:
+    """Those whose sums fade within half an episode. Each adds inputs for every value of the actions."""
+    if sum(len(column.values) or 1 for column in encoding.layout.actions) > MOST_REMEMBERED_CLASSES:
+        return ()
+    return tuple(decay for decay in DECAYS if 1 / (1 - decay) < encoding.mean_length / 2)
 
 
 def describe_lacking_ranges(layout: Layout, found: Collection[int]) -> str:

@@ -123,6 +123,7 @@ class _Estimate:
     moves: bool
     is_reward: bool
     is_time: bool
+    of_table: bool
     # What no value passes: the declared bounds, and zero if no value was seen beyond it.
     floor: float
     ceiling: float
@@ -151,6 +152,7 @@ class _Estimate:
             moves=index < len(layout.observations) and not column.static,
             is_reward=index == len(layout.columns) - 1,
             is_time=is_time,
+            of_table=schema is not None,
             floor=max(floor, 0.0) if reach.low >= 0 else floor,
             ceiling=min(ceiling, 0.0) if reach.high <= 0 and reach.low < 0 else ceiling,
             whole=is_time and reach.low == reach.high and reach.low % 1 == 0,
@@ -198,9 +200,10 @@ class _Estimate:
         if others.sum() > clear and len(edges) > BINS + 1:
             order = np.argsort(np.abs(middles))
             median = abs(middles[order][np.argmax(others[order].cumsum() >= others.sum() / 2)])
-            if median < largest / (12 if self.is_reward else 6):
-                # A reward matters in its own units, so less of it is squeezed.
-                self.knee = float(max(median / 2, largest / (64 if self.is_reward else 4096)))
+            # A task's reward matters in its own units, so less of it is squeezed.
+            of_task = self.is_reward and not self.of_table
+            if median < largest / (12 if of_task else 6):
+                self.knee = float(max(median / 2, largest / (64 if of_task else 4096)))
         # Where zero is the rule, the scale has to come from the other values.
         zeros = counts[-1] if edges[0] <= 0 <= edges[-1] and not counts[-1] > others.sum() > clear else 0
         weights, values = np.append(others, zeros), self._warp(np.append(middles, 0))
@@ -267,6 +270,10 @@ class _Estimate:
         # A rare value still counts where nothing but a few such values occur, as with a sparse reward.
         if not sure[-2:].any() and np.count_nonzero(sure) <= FEW_INTEGERS:
             recurs, others = sure[:-2] > 0, 0
+        if self.column.clock == "gap":
+            # Every episode's first row has no gap, however small a share of the rows that is.
+            first = (candidates == 0) & ~recurs
+            recurs, others = recurs | first, max(others - sure[:-2][first].sum(), 0)
         self.atoms = tuple(candidates[recurs].tolist())
         # Values that the atoms do not reach were seen by the search for the range.
         reached = self.atoms and self.atoms[0] <= self.reach.inner_low + self.width / 100

@@ -32,6 +32,10 @@ class Columns:
         self.sizes, self.count = self.codec.sizes, len(self.codec.drawn)
         self.numeric = [True] * len(self.codec.numbers) + [False] * sum(map(outputs, self.sizes))
         self.width = len(self.numeric)
+        # The column that each input is of.
+        self.owners = self.codec.numbers + [
+            v.index for v in self.codec.variables for _ in range(outputs(v.size))
+        ]
         self._drawn = [self.codec.numbers[n] for n in self.codec.drawn]
 
     def inputs(self, raw: np.ndarray) -> np.ndarray:

@@ -10,7 +10,6 @@ from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.method.moments import Means, Rows, every_step, power, spectrum
 from privorl.method.pool import Pool
-from privorl.method.world.columns import Columns
 from privorl.method.world.exits import find_exits
 from privorl.method.world.linear import Categorical, Normal, outputs
 from privorl.method.world.local import TablePlan
@@ -94,17 +93,17 @@ def fit_parts(
         return result
 
     first_steps = _first_steps(encoding) if episodic else steps_rows
-    starts = spend("starts", lambda means: _fit_states(means, world.state), first_steps)
+    starts = spend("starts", lambda means: _fit_states(means, world), first_steps)
     assert starts is not None
     world.starts = starts
-    anywhere = world.anywhere = spend("occupancy", lambda means: _fit_states(means, world.state)) or starts
+    anywhere = world.anywhere = spend("occupancy", lambda means: _fit_states(means, world)) or starts
 
     steps = scattered(world, anywhere, rng)
     state, action = len(world.state.numeric), len(world.policy.columns.numeric)
 
-    def fit(name: str, drawn: str, likely: int, states: Sequence[int] = ()) -> None:
+    def fit(name: str, drawn: str, states: Sequence[int] = ()) -> None:
         part: Part = getattr(world, name)
-        given = part.basis, part.inputs(steps), likely
+        given = part.basis, part.inputs(steps), world.likely(part, may_end)
         copies = [range(first, first + len(world.state.codec.numbers)) for first in states]
         for_numbers, for_classes = (
             TablePlan(share * bool(states), copies, table_rows, rows_read)
@@ -137,15 +136,15 @@ def fit_parts(
         part.numbers = spend(f"{name} numbers", numbers)
         setattr(steps, drawn, part.draw(steps, rng))
 
-    fit("policy", "action", likely=state)
-    fit("dynamics", "after", likely=state + action)
+    fit("policy", "action")
+    fit("dynamics", "after")
     if moving:
         steps = visited(world, anywhere, rng, FOR_OUTCOMES)
     endings = _examples(world, world.ending, "terminated", 1)
     world.exits = spend("exits", lambda means: find_exits(means, world, endings), _last_steps(encoding)) or ()
-    fit("ending", "terminated", likely=0, states=[0])
+    fit("ending", "terminated", states=[0])
     steps.terminated = world.terminations(steps, rng)
-    fit("reward", "reward", likely=int(may_end), states=[1 + state + action, 1])
+    fit("reward", "reward", states=[1 + state + action, 1])
     world.spreads = _spread(world.dynamics, steps), _spread(world.reward, steps)
     return world
 
@@ -172,7 +171,7 @@ def _examples(
     """`kind` is 0 for the part's numbers and 1 for its classes."""
 
     def examples(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        steps = Steps.of(chunk, rows) if world.episodic else world.blank(chunk.observations[rows])
+        steps = world.situations(chunk, rows)
         steps.action, steps.after = chunk.actions[rows], chunk.next_observations[rows]
         steps.terminated = chunk.at_ends(chunk.terminated)[rows, None].astype(np.float64)
         steps.reward = chunk.rewards[rows, None]
@@ -182,7 +181,7 @@ def _examples(
             targets[unknown] = np.nan
         elif part is not world.policy and unknown.any():
             # Many files lack the state that ended an episode, which is the one that says why.
-            last = world.blank(steps.state[unknown])
+            last = steps.take(np.flatnonzero(unknown))
             last.action = steps.action[unknown]
             steps.after[unknown] = world.expected(last)
         inputs = part.inputs(steps)
@@ -194,11 +193,14 @@ def _examples(
     return examples
 
 
-def _fit_states(means: Means, columns: Columns) -> States:
+def _fit_states(means: Means, world: World) -> States:
     """Second moments in three rounds. Starts often fill a tiny part of the range, and each round zooms in."""
+    columns = world.start
 
     def whitened(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        x = np.hstack([np.ones((len(rows), 1)), *columns.targets(chunk.observations[rows])])
+        steps = world.situations(chunk, rows)
+        raw = np.hstack([steps.state, steps.traits], dtype=steps.state.dtype)
+        x = np.hstack([np.ones((len(rows), 1)), *columns.targets(raw)])
         return (np.nan_to_num(x) @ white,) * 2
 
     white = np.eye(1 + columns.count + sum(map(outputs, columns.sizes)))

@@ -13,7 +13,7 @@ from scipy.signal import lfilter
 
 from privorl.data.episodes import Episodes
 from privorl.method.world.model import World
-from privorl.method.world.parts import Steps, Value
+from privorl.method.world.parts import Value
 from privorl.method.world.rollouts import rollouts
 from privorl.model.tables import Table, excess, voters
 
@@ -48,7 +48,7 @@ def imitate(world: World, tables: Sequence[Table], rounds: int, rng: np.random.G
                 rewards += table.read(np.log((real + floor) / (ours + floor)), rows) / len(tables)
             rewards += 5 * rarer * data.at_ends(data.terminated) - rewards.mean()
             step = _evaluate(blank, world, data, rewards, rng)
-            values = world.proposals(Steps.of(data, rng.choice(data.steps, 1000)), step, rng)[1]
+            values = world.proposals(world.situations(data, rng.choice(data.steps, 1000)), step, rng)[1]
             trust = TRUST * min(1, distance / (4 * CLOSE)) / 2**failures
             step = blank.plus(step, trust / (np.sqrt(values.var(1).mean()) + 1e-9))
         else:

@@ -1,14 +1,19 @@
 """A small model of starts, actions, dynamics, endings and rewards, whose rollouts start the diffusion."""
 
+from collections.abc import Callable, Sequence
+
 import numpy as np
 import torch
 from scipy.special import softmax
 
 from privorl.config import Config
+from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
 from privorl.method.world.columns import Columns
 from privorl.method.world.linear import Basis, choose
 from privorl.method.world.parts import Exit, Part, States, Steps, Value
+from privorl.method.world.past import Past
+from privorl.method.world.traits import Traits
 from privorl.model.encoding import Encoding, Scale
 from privorl.model.generator import Featurizer
 
@@ -44,8 +49,15 @@ class World:
         layout, scales, split = encoding.layout, encoding.scales, len(encoding.layout.observations)
         state = self.state = Columns(layout.observations, scales[:split], laws=encoding.laws)
         action = Columns(layout.actions, scales[split:-1])
-        # Rewards are simplest in their own units.
-        reward = Columns([layout.reward], [scales[-1].model_copy(update={"knee": None})])
+        traits = self.traits = Traits(self.featurizer)
+        self.past = Past(traits)
+        # What `starts` and `anywhere` draw.
+        self.start = Columns(
+            [*layout.observations, *traits.columns], [*scales[:split], *traits.scales], laws=encoding.laws
+        )
+        # A machine's rewards are simplest in their own units. A table's amounts keep their skew.
+        linear = {} if traits.used else {"knee": None}
+        reward = Columns([layout.reward], [scales[-1].model_copy(update=linear)])
         change = Columns(layout.observations, scales[:split], changing=True, laws=encoding.laws)
         ending = Columns([Column(name="terminated", kind="category", values=(0, 1))], [Scale()])
         self._action_spans = np.reshape([s.span or (-np.inf, np.inf) for s in scales[split:-1]], (-1, 2)).T
@@ -68,14 +80,39 @@ class World:
         def whole(steps: Steps) -> np.ndarray:
             return np.hstack([steps.terminated, choice(steps), state.inputs(steps.after)])
 
-        def basis(interacting: list[bool], others: list[bool]) -> Basis:
-            return Basis(np.array(interacting + others, bool), len(interacting))
+        def part(
+            columns: Columns,
+            inputs: Callable[[Steps], np.ndarray],
+            interacting: list[bool],
+            others: list[bool],
+        ) -> Part:
+            basis = Basis(np.array(interacting + others + self.past.numeric, bool), len(interacting))
+            return Part(columns, lambda steps: np.hstack([inputs(steps), self.past(steps)]), basis)
 
         known, history = state.numeric + action.numeric, (action.numeric + reward.numeric) * episodic
-        self.policy = Part(action, situation, basis(state.numeric, history + clock))
-        self.dynamics = Part(change, choice, basis(known, []))
-        self.ending = Part(ending, outcome, basis(state.numeric, clock))
-        self.reward = Part(reward, whole, basis([False, *known, *state.numeric], []))
+        self.policy = part(action, situation, state.numeric, history + clock)
+        self.dynamics = part(change, choice, known, [])
+        self.ending = part(ending, outcome, state.numeric, clock)
+        self.reward = part(reward, whole, [False, *known, *state.numeric], [])
+
+    def likely(self, part: Part, may_end: bool) -> list[Sequence[int]]:
+        """Groups of the inputs that a part is fitted on, before others are chosen by their noisy evidence."""
+        state, action, past = self.state.width, self.policy.columns.width, self.past.places
+        table = self.traits.used
+        if part is self.policy and not table:
+            return [range(state)]
+        if part is self.policy:
+            return past("usual action", "last action", "habit", "last product", "fading products")
+        if part is self.reward:
+            actions = range(1 + state, 1 + state + action * table)
+            return [range(may_end), *past("usual reward", "last reward", "now"), actions]
+        if part is self.ending:
+            return []
+        if not table:
+            return [range(state + action)]
+        columns = self.encoding.layout.observations
+        changing = [place for place, column in enumerate(self.state.owners) if not columns[column].static]
+        return [changing, *past("length", "now")]
 
     @property
     def is_controlled(self) -> bool:
@@ -93,13 +130,19 @@ class World:
     def blank(self, states: np.ndarray) -> Steps:
         count = len(states)
         actions = np.zeros((count, len(self.encoding.layout.actions)))
-        return Steps(states, np.zeros(count, np.int64), actions, np.zeros((count, 1)))
+        means = np.zeros((count, self.featurizer.running_width * self.traits.used), np.float32)
+        traits = np.ones((count, len(self.traits.columns)))
+        return Steps(states, np.zeros(count, np.int64), actions, np.zeros((count, 1)), means, traits)
+
+    def situations(self, data: Episodes, rows: np.ndarray) -> Steps:
+        return Steps.of(data, rows, self.traits) if self.episodic else self.blank(data.observations[rows])
 
     def act(self, steps: Steps, rng: np.random.Generator) -> np.ndarray:
         static = np.array([column.static for column in self.encoding.layout.actions], bool)
         actions = self.policy.draw(steps, rng)
         if self.saturates:
             actions = actions.clip(*self._action_spans)
+        actions[:, self.traits.fixed] = steps.traits[:, : len(self.traits.fixed)]
         return np.where(static & (steps.time[:, None] > 0), steps.last_action, actions)
 
     def proposals(

@@ -1,7 +1,7 @@
 """The pieces of a world model."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from privorl.data.episodes import Episodes
 from privorl.data.windows import episode_of
 from privorl.method.world.columns import Columns
 from privorl.method.world.linear import Basis, Categorical, Normal, choose, indicators, outputs
+from privorl.method.world.traits import Traits
 
 VALUE_FEATURES = 256
 # On the indicators' covariance, so that a rare class and its noise explain little.
@@ -24,30 +25,35 @@ class Steps:
     time: np.ndarray
     last_action: np.ndarray
     last_reward: np.ndarray
+    # For a table, the means in the episode's memory, and its traits.
+    means: np.ndarray
+    traits: np.ndarray
     action: np.ndarray = field(init=False)
     after: np.ndarray = field(init=False)
     terminated: np.ndarray = field(init=False)
     reward: np.ndarray = field(init=False)
 
     @classmethod
-    def of(cls, data: Episodes, rows: np.ndarray) -> "Steps":
+    def of(cls, data: Episodes, rows: np.ndarray, traits: Traits) -> "Steps":
         """The situations at these rows, each with its past."""
-        time = rows - data.offsets[episode_of(data, rows)]
+        episodes = episode_of(data, rows)
+        time = rows - data.offsets[episodes]
+        means = data.annotated(traits.memory.means_before)[rows] if traits.used else np.zeros((len(rows), 0))
         # A first step looks back at itself, never into the episode before.
         before = rows - (time > 0)
-        return cls(data.observations[rows], time, data.actions[before], data.rewards[before, None])
+        past = data.actions[before], data.rewards[before, None], means.astype(np.float32)
+        return cls(data.observations[rows], time, *past, data.annotated(traits.of)[episodes])
 
     @classmethod
     def joined(cls, parts: Sequence["Steps"]) -> "Steps":
-        return cls(
-            *map(
-                np.concatenate,
-                zip(*((p.state, p.time, p.last_action, p.last_reward) for p in parts), strict=True),
-            )
-        )
+        return cls(*map(np.concatenate, zip(*(part._known for part in parts), strict=True)))
 
     def take(self, rows: np.ndarray) -> "Steps":
-        return Steps(self.state[rows], self.time[rows], self.last_action[rows], self.last_reward[rows])
+        return Steps(*(array[rows] for array in self._known))
+
+    @property
+    def _known(self) -> list[np.ndarray]:
+        return [getattr(self, own.name) for own in fields(self) if own.init]
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ Steps that the unfinished model itself takes have such ties, so terms are chosen
 
 import numpy as np
 
+from privorl.data.episodes import Episodes
 from privorl.method.world.columns import Columns
 from privorl.method.world.model import World
 from privorl.method.world.parts import States, Steps
@@ -21,6 +22,8 @@ FURTHEST = 1.1
 
 def scattered(world: World, states: States, rng: np.random.Generator, count: int = ROWS) -> Steps:
     """Normal states, with any time and any past."""
+    if world.traits.used:
+        return _invented(world, states, rng, count)
     steps = world.blank(np.vstack([states.draw(count // 2, rng, spread) for spread in (1, 1.5)]))
     steps.time += rng.integers(len(world.encoding.lengths), size=len(steps.time))
     steps.last_action, steps.last_reward = (
@@ -44,12 +47,26 @@ def visited(world: World, states: States, rng: np.random.Generator, share: float
     lengths = np.minimum(1 + rng.choice(len(chances), EPISODES, p=chances / chances.sum()), LONGEST)
     source = WorldSource(world, complete, lengths, rng)
     data = roll_out(Lanes(world.featurizer, EPISODES), source).result().episodes
-    seen = Steps.of(data, np.arange(data.steps))
+    seen = world.situations(data, np.arange(data.steps))
     others = scattered(world, states, rng, round(share * ROWS))
     steps = Steps.joined([seen.take(rng.integers(len(seen.time), size=ROWS - len(others.time))), others])
     steps.action = world.act(steps, rng)
     steps.after = world.dynamics.draw(steps, rng)
     return steps
+
+
+def _invented(world: World, states: States, rng: np.random.Generator, count: int) -> Steps:
+    """Steps of episodes that half the time repeat their first row, so that their memories differ."""
+    chances = np.sum(world.encoding.lengths, 1)
+    episodes = max(EPISODES, round(count / world.encoding.mean_length))
+    lengths = 1 + rng.choice(len(chances), episodes, p=chances / chances.sum())
+    total, firsts = lengths.sum(), np.repeat(lengths.cumsum() - lengths, lengths)
+    rows = np.where(rng.random(total) < 0.5, firsts, np.arange(total))
+    state = states.draw(total, rng)[rows, : len(world.encoding.layout.observations)]
+    action, reward = (_anything(part.columns, total, rng)[rows] for part in (world.policy, world.reward))
+    never = np.zeros(episodes, bool)
+    data = Episodes(world.encoding.layout, state, action, reward[:, 0], state, lengths, never, never)
+    return world.situations(data, rng.integers(total, size=count))
 
 
 def _usual_reward(world: World) -> float:

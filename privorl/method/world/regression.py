@@ -41,9 +41,9 @@ class Regression(ABC):
     means: Means
     examples: Examples
     basis: Basis
-    # Synthetic inputs, and how many of their first columns are likely to matter.
+    # Synthetic inputs, and groups of the places of those that are likely to matter, the likeliest first.
     reference: np.ndarray
-    likely: int
+    likely: Sequence[Sequence[int]]
     outputs: int
     table_plan: TablePlan
 
@@ -78,6 +78,15 @@ class Regression(ABC):
 
     @abstractmethod
     def residuals(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray: ...
+
+    def _add_likely(self, limit: int) -> bool:
+        """Adds the groups that stay below so many terms, and says whether there were any."""
+        places: list[int] = []
+        for group in self.likely:
+            places += group if len(places) + len(group) < limit else []
+        if places:
+            self.terms.add(self.basis.linear(len(self.basis.numeric))[1:][places])
+        return bool(places)
 
     def _look(self, chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         inputs, targets = self.examples(chunk, rows)
@@ -140,11 +149,7 @@ class NumberRegression(Regression):
         self.sizes = np.ones(self.outputs)
         self.leverage = LEVERAGE * max(1.0, self.means.pool.signal / AMPLE_SIGNAL)
         whiten, step, choose = (self.whiten, 0.8), (self.step, 1.0), (self.choose, 1.3)
-        if 0 < self.likely < self.most:
-            self.terms.add(self.basis.linear(self.likely)[1:])
-            moves = [whiten, step]
-        else:
-            moves = [(self.step, 0.3)]
+        moves = [whiten, step] if self._add_likely(self.most) else [(self.step, 0.3)]
         moves += [choose, whiten, whiten, step, step]
         # The terms and the table take turns, so that each can give up what the other explains better.
         table, later = self._table_moves(12), [choose, whiten, step, step]
@@ -289,8 +294,7 @@ class ClassRegression(Regression):
         sharpen = [(self.sharpen, 0.3)] * (self.outputs <= 3)
         self.most = max(8, self.most // 2)
         moves = [choose]
-        if 0 < self.likely < 2 * self.most:
-            self.terms.add(self.basis.linear(self.likely)[1:])
+        if self._add_likely(2 * self.most):
             moves = [step]
         for _ in range(CLASS_ROUNDS):
             moves += [step, *sharpen, step, *sharpen, choose]

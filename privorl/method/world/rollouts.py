@@ -32,13 +32,24 @@ class WorldSource(Source):
         self, world: World, complete: Complete, lengths: np.ndarray, rng: np.random.Generator
     ) -> None:
         self.world, self.complete, self.lengths, self.rng = world, complete, torch.from_numpy(lengths), rng
+        self.traits: Tensor | None = None
 
     def starts(self, count: int) -> Tensor:
-        return torch.from_numpy(self.world.starts.draw(count, self.rng))
+        drawn = torch.from_numpy(self.world.starts.draw(count, self.rng))
+        states, traits = drawn.tensor_split([len(self.world.encoding.layout.observations)], 1)
+        # The first starts are those of all the lanes. One that a critic replaces keeps its traits.
+        if self.traits is None:
+            self.traits = traits
+            if self.world.traits.has_length:
+                # The trait only ranks the episodes, so the lengths keep their histogram and its tail.
+                self.lengths[traits[:, -1].argsort()] = self.lengths.sort().values
+                traits[:, -1] = self.lengths
+        return states
 
     def propose(self, lanes: Lanes, batch: Tensor) -> Fragment:
+        assert self.traits is not None
         history = lanes.history(batch)
-        known = (lanes.state(batch), history.time, history.action, history.reward)
+        known = (lanes.state(batch), *history, self.traits[batch])
         steps = self.complete(Steps(*(x.numpy() for x in known)), self.rng)
         ends = torch.where(history.time + 1 >= self.lengths[batch], TRUNCATES, CONTINUES)
         ends[torch.from_numpy(steps.terminated[:, 0] > 0)] = TERMINATES

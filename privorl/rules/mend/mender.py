@@ -61,7 +61,8 @@ class _Stage:
 class Mender:
     """A state is checked as soon as it is drawn, since the rest of its row is then drawn from it.
 
-    With `separate`, what happens to a row never depends on other rows.
+    With `separate`, what happens to a row never depends on other rows. With `rewards_first`, a rule that
+    ties the reward to an action is mended by the reward, since changed actions would blur people's habits.
     """
 
     def __init__(
@@ -74,12 +75,18 @@ class Mender:
         *,
         episodic: bool,
         separate: bool,
+        rewards_first: bool = False,
     ) -> None:
         self.clock, self.uniform, self.episodic, self.separate = clock, uniform, episodic, separate
         form = self.form = RowFormat(layout)
         self.candidates = Candidates(form, spreads, clock, uniform)
         self.declared = declared_rules(layout)
         rules = [*self.declared, *found]
+
+        tied = {p for rule in rules if form.reward in (read := form.read_by(rule.tree)) for p in read}
+        self._kept_actions = [
+            p for p in range(form.action.start, form.action.stop) if p in tied and rewards_first
+        ]
 
         # A first state comes with its time. A later one also has the static values of the row before.
         known = np.zeros(form.width, bool)
@@ -132,6 +139,7 @@ class Mender:
         form = self.form
         costs = np.ones((len(first), form.width))
         costs[:, form.state], costs[:, form.time] = BUILT_UPON, FIXED
+        costs[:, self._kept_actions] = BUILT_UPON**0.5
         # A static action is drawn in the first row.
         fixed = np.tile(form.static, (len(first), 1))
         fixed[first, form.action] = False
@@ -192,6 +200,7 @@ class Mender:
         if broken.any() and not self.separate:
             free = (draft.costs < LAST_RESORT) & (wanted & counted)[:, None]
             free[:, form.state] &= stage.new_state
+            free[:, self._kept_actions] = False
             exchanged = exchange(draft, stage.rules, broken, free, form, self.uniform)
         again = patient & broken[:, self._worth_redrawing(stage, broken[wanted & counted])].any(1)
         repaired = broken.any(1) & ~again
