@@ -98,21 +98,27 @@ class World:
     def likely(self, part: Part, may_end: bool) -> list[Sequence[int]]:
         """Groups of the inputs that a part is fitted on, before others are chosen by their noisy evidence."""
         state, action, past = self.state.width, self.policy.columns.width, self.past.places
-        table = self.traits.used
-        if part is self.policy and not table:
-            return [range(state)]
+        if not self.traits.used:
+            firsts = (self.policy, state), (self.dynamics, state + action), (self.reward, may_end)
+            return [range(count) for own, count in firsts if own is part]
+        columns = [self.encoding.layout.observations[owner] for owner in self.state.owners]
+        changing = [place for place, column in enumerate(columns) if not column.static]
         if part is self.policy:
-            return past("usual action", "last action", "habit", "last product", "fading products")
+            numbers = [place for place in changing if self.state.numeric[place] and not columns[place].clock]
+            return [
+                *past("usual action", "last action", "habit"),
+                numbers,
+                *past("last product", "fading products"),
+            ]
+        if part is self.dynamics:
+            return [changing, range(state, state + action), *past("length", "now")]
         if part is self.reward:
-            actions = range(1 + state, 1 + state + action * table)
-            return [range(may_end), *past("usual reward", "last reward", "now"), actions]
-        if part is self.ending:
-            return []
-        if not table:
-            return [range(state + action)]
-        columns = self.encoding.layout.observations
-        changing = [place for place, column in enumerate(self.state.owners) if not columns[column].static]
-        return [changing, *past("length", "now")]
+            return [
+                range(may_end),
+                *past("usual reward", "last reward", "now"),
+                range(1 + state, 1 + state + action),
+            ]
+        return []
 
     @property
     def is_controlled(self) -> bool:
