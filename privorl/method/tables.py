@@ -18,7 +18,7 @@ from scipy.optimize import isotonic_regression
 from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column
-from privorl.method.mechanism import LEAST_SHARE, Context, Mechanism, Problem, Workload
+from privorl.method.mechanism import Context, Mechanism, Problem, Workload
 from privorl.method.moments import Means, every_step
 from privorl.method.pilot import pilot_count
 from privorl.method.pool import Pool
@@ -38,6 +38,9 @@ PILOT_ROWS = 40_000
 class TableSettings:
     # At this signal, the tables get the share `critic_share` of the budget. At any other, they get less.
     signal: float = 1000.0
+    least_share: float = 0.04
+    # An episode votes at many knots, so it shows as much as this many transitions.
+    transitions_an_episode: float = 8.0
     # Knots along a column: in a table of its own, and in the coarse tables by which pairs are selected.
     single_knots: int = 16
     coarse_knots: int = 14
@@ -53,6 +56,8 @@ class TableSettings:
     for_selecting: float = 0.15
     # Samples are left alone where real data is at least this common beside them.
     tolerance: float = 0.45
+    # Rejecting single transitions is cheap and distorts no path, so it is stricter.
+    transition_tolerance: float = 0.8
     # A knot that no sample visits counts as if it had this many votes.
     unseen: float = 0.5
     # Rounds of matching, and the mean distance from the tables that a round may add by chance.
@@ -67,8 +72,13 @@ def _share(problem: Problem) -> float:
     # The critic judges states alone.
     wanted = wanted and problem.layout.observations
     # With little signal, no table of a pair would show anything.
-    ratio = problem.signal / TABLES.tuned(config).signal
-    return max(config.critic_share * min(ratio, 1 / ratio), LEAST_SHARE) if wanted else 0
+    settings = TABLES.tuned(config)
+    ratio = _usable(problem.signal, problem.budget.unit, settings) / settings.signal
+    return max(config.critic_share * min(ratio, 1 / ratio), settings.least_share) if wanted else 0
+
+
+def _usable(signal: float, unit: str, settings: TableSettings) -> float:
+    return signal / settings.transitions_an_episode if unit == "transition" else signal
 
 
 def _seconds(work: Workload) -> float:
@@ -139,7 +149,8 @@ class _Tabulation:
         if len(pairs) > 1:
             coarse = self._measure(pairs, settings.coarse_knots, settings.for_selecting)
             pairs = [worst_first(coarse)[0].columns]
-        knots = settings.fineness * min(self.config.critic, 2) * self.pool.signal**0.5
+        signal = _usable(self.pool.signal, self.pool.curator.budget.unit, settings)
+        knots = settings.fineness * self.config.critic * signal**0.5
         fine = self._measure(pairs, round(min(max(knots, 4), settings.most_knots)), self.pool.left)
         return (*singles, *fine)
 
@@ -196,7 +207,8 @@ def _chances(table: Table, rows: np.ndarray, lengths: np.ndarray, settings: Tabl
         votes.sum(0) - np.sqrt(votes.power(2).sum(0)), settings.unseen * total / max(votes.nnz, 1)
     )
     ratio = _denoised(table) * total / ours
-    return (np.array(table.chances or 1.0) * ratio / settings.tolerance).clip(0, 1)
+    tolerance = settings.tolerance if lengths.max() > 1 else settings.transition_tolerance
+    return (np.array(table.chances or 1.0) * ratio / tolerance).clip(0, 1)
 
 
 def _denoised(table: Table) -> np.ndarray:

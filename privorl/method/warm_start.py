@@ -150,4 +150,4 @@ def matched_rollouts(
         return plain, plain.select(np.arange(0))
     checked = rollouts(world, count, rng, critic)
     usual = checked if tabulation.is_no_worse(tables, checked, plain, config) else plain
-    return usual, excursions(world, rows // 4, rng, critic)
+    return usual, excursions(world, rows // 3, rng, critic)

@@ -20,7 +20,8 @@ from privorl.sampling.loop import Fragment, Source, roll_out
 from privorl.sampling.rewinding import Rewinding
 from privorl.sampling.sampler import MOST_CELLS, parts
 
-EXCURSION_STEPS, SCATTER = 6, 1.5
+# An excursion's length, and how many times as widely as usual states its starts are scattered.
+EXCURSION_STEPS, SCATTERS = 6, (1.5, 3.0)
 # Fills in the action, the next state, the termination and the reward.
 Complete = Callable[[Steps, np.random.Generator], Steps]
 
@@ -58,11 +59,16 @@ class WorldSource(Source):
         return lambda *_: proposed
 
 
-def excursions(world: World, rows: int, rng: np.random.Generator, critic: Critic | None) -> Episodes:
-    """Short episodes from widely scattered states. The critic lets those through that can be real."""
-    scattered, length = copy(world), min(EXCURSION_STEPS, len(world.featurizer.encoding.lengths))
-    scattered.starts = replace(world.anywhere, covariance=SCATTER**2 * world.anywhere.covariance)
-    return rollouts(scattered, max(1, rows // length), rng, critic, length)
+def excursions(world: World, rows: int, rng: np.random.Generator, critic: Critic) -> Episodes:
+    """Short episodes from widely scattered states. The critic keeps those that can be real."""
+    scattered, length, drawn = copy(world), min(EXCURSION_STEPS, len(world.featurizer.encoding.lengths)), []
+    for scatter in SCATTERS:
+        scattered.starts = replace(world.anywhere, covariance=scatter**2 * world.anywhere.covariance)
+        drawn.append(rollouts(scattered, max(1, rows // length // len(SCATTERS)), rng, critic, length))
+    data = concatenate(drawn)
+    # The loop keeps a start in the end, whatever the critic says.
+    chances = critic.ratio(torch.from_numpy(data.observations[data.offsets[:-1]])).numpy()
+    return data.select(np.flatnonzero(rng.random(len(data)) < chances))
 
 
 def rollouts(
