@@ -93,7 +93,8 @@ def sized(problem: Problem) -> Config:
     if WORLD.name in shares:
         # Under heavy noise, fine-tuning hardly moves a model that began as the world model.
         effort = float(np.clip((signal / settings.clear_signal) ** 0.5, 0.1, 1))
-        shortened = effort * (1 if problem.layout.table else settings.taught_steps)
+        taught = settings.taught_steps if config.level == "trajectory" else settings.taught_transition_steps
+        shortened = effort * (1 if problem.layout.table else taught)
     sizes = {
         "width": 8 * round(config.width * growth / 8),
         "depth": config.depth + large,

@@ -55,7 +55,7 @@ class TableSettings:
     for_singles: float = 0.15
     for_selecting: float = 0.15
     # Samples are left alone where real data is at least this common beside them.
-    tolerance: float = 0.45
+    tolerance: float = 0.6
     # Rejecting single transitions is cheap and distorts no path, so it is stricter.
     transition_tolerance: float = 0.8
     # A knot that no sample visits counts as if it had this many votes.

@@ -41,6 +41,8 @@ class TrainingSettings:
     safe_signal: float = 300.0
     # The share of the steps that a narrow model needs after the world model has taught it.
     taught_steps: float = 0.3
+    # At transition level it still has to learn where the states lie.
+    taught_transition_steps: float = 0.6
 
 
 MODEL: Mechanism[TrainingSettings] = Mechanism(
