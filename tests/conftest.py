@@ -1,7 +1,5 @@
 import os
-import secrets
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 
@@ -19,17 +17,9 @@ def own_folders(tmp_path_factory, monkeypatch):
 @pytest.fixture
 def seeded_noise(monkeypatch):
     """For tests of what a run learns: its noise, batches and seed are fixed, so it cannot fail by chance."""
-    import numpy as np
+    import toy
 
-    rng = np.random.default_rng(0)
-
-    def noisy_count(count, step):
-        return count + round(rng.laplace(0, 1 / step.epsilon))
-
-    monkeypatch.setattr("privorl.privacy.noise.os", SimpleNamespace(urandom=rng.bytes))
-    # OpenDP takes no seed.
-    monkeypatch.setattr("privorl.privacy.selection._noisy_count", noisy_count)
-    monkeypatch.setattr(secrets, "randbelow", lambda limit: int(rng.integers(limit)))
+    toy.seed_noise(monkeypatch)
 
 
 @pytest.fixture

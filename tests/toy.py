@@ -1,7 +1,9 @@
 """Small generated data, and trainers on it that need no calibration."""
 
 import multiprocessing
+import secrets
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -82,6 +84,19 @@ def neighbours(unit, extra, place=5, count=12):
     people = np.arange(count) // 2
     joined = np.concatenate([people[:place], np.full(len(extra), place // 2), people[place:] + 1])
     return replace(base, people=people), replace(larger, people=joined)
+
+
+def seed_noise(patch):
+    """What the `seeded_noise` fixture does, for a fixture that outlives one test."""
+    rng = np.random.default_rng(0)
+
+    def noisy_count(count, step):
+        return count + round(rng.laplace(0, 1 / step.epsilon))
+
+    patch.setattr("privorl.privacy.noise.os", SimpleNamespace(urandom=rng.bytes))
+    # OpenDP takes no seed.
+    patch.setattr("privorl.privacy.selection._noisy_count", noisy_count)
+    patch.setattr(secrets, "randbelow", lambda limit: int(rng.integers(limit)))
 
 
 def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):

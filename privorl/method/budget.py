@@ -71,7 +71,7 @@ def _shares(problem: Problem) -> dict[str, float]:
     others = [name for name in shares if name != RANGES.name]
     least = MODEL.share(problem)
     room = 1 - 2 * least - shares[RANGES.name]
-    factor = min(1, room / sum(shares[name] for name in others))
+    factor = room / max(room, sum(shares[name] for name in others))
     shares |= {name: factor * shares[name] for name in others}
     shares[WORLD.name] = min(WORLD.wanted(problem), 1 - least - sum(shares.values()))
     shares[MODEL.name] = 1 - sum(shares.values())

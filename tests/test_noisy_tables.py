@@ -1,0 +1,216 @@
+"""Noisy tables: their sums and grids against oracles, and what they teach about a wall and a peak."""
+
+import math
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+import pytest
+import toy
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from scipy import sparse
+from scipy.interpolate import RegularGridInterpolator
+
+from privorl.config import make_config
+from privorl.data.episodes import Episodes
+from privorl.data.layout import Layout, numbers
+from privorl.method import tables as tabulation
+from privorl.method.encoding.measure import complete_encoding
+from privorl.method.mechanism import Context
+from privorl.method.warm_start import fit_world, matched_rollouts
+from privorl.method.world.rollouts import rollouts
+from privorl.model.critic import TableCritic
+from privorl.model.generator import Generator
+from privorl.model.random import Seeded
+from privorl.model.tables import Grid, Table, voters
+from privorl.privacy.sums import Cells
+from privorl.privacy.units import Units
+from privorl.sampling.output import sample
+from privorl.sampling.pilot import draw_pilot
+
+pytestmark = pytest.mark.usefixtures("seeded_noise")
+seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
+PLANE = Layout(observations=numbers("at", 2, -1, 1), actions=numbers("push", 2, -1, 1))
+GOAL = np.array([0.6, -0.5])
+
+
+def total(vectors, owners, clip):
+    query = Cells(lambda *_: (np.arange(len(owners)), sparse.csr_array(vectors)), clip)
+    return query.clipped_sums(None, owners)[0]
+
+
+@seeded
+@given(st.integers(0, 10**6), st.floats(0.01, 100))
+def test_cells_are_the_sum_of_each_units_clipped_vector(seed, clip):
+    rng, data = np.random.default_rng(seed), toy.walks(9, seed)
+    # In any order, and some twice.
+    rows = rng.integers(data.steps, size=rng.integers(40))
+    vectors = rng.normal(size=(len(rows), 7)) * (rng.random((len(rows), 7)) < 0.4)
+    of = np.repeat(np.arange(9), data.lengths)[rows]
+    each = [vectors[of == unit].sum(0) for unit in range(9)]
+    expected = sum(vector / max(1, np.linalg.norm(vector) / clip) for vector in each)
+    (found,) = Cells(lambda *_: (rows, sparse.csr_array(vectors)), clip).exact(Units(data, "trajectory"))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+
+
+@settings(seeded, max_examples=300)
+@given(
+    st.lists(st.tuples(st.floats(), st.floats(), st.floats()), min_size=1, max_size=4),
+    st.booleans(),
+    st.floats() | st.sampled_from([1e-200, 1e-20, 1.0]),
+)
+@example([(math.nan, math.inf, -math.inf)], False, 1.0)
+@example([(1e308, 1e308, 1e19)] * 2, True, 1.0)
+@example([(1e-170, 1e-170, 0.0)], False, 0.0)
+@example([(1e308, 1.0, 1.0)], False, 1e-200)
+def test_a_unit_moves_cells_by_at_most_the_sensitivity_whatever_it_holds(rows, cancelling, clip):
+    own = np.vstack([rows, -np.array(rows)] if cancelling else rows)
+    sensitivity = Cells(None, clip).sensitivity
+    alone = total(own, np.zeros(len(own), int), clip)
+    assert sensitivity > 0 and sum(Fraction(x) ** 2 for x in alone) <= Fraction(sensitivity) ** 2
+
+    others = np.full((2, 3), sensitivity / 10)
+    together = total(np.vstack([others[:1], own, others[1:]]), np.r_[0, [1] * len(own), 2], clip)
+    np.testing.assert_allclose(together - alone, others.sum(0), rtol=1e-6)
+
+
+@seeded
+@given(st.integers(0, 10**6), st.lists(st.integers(2, 6), min_size=1, max_size=3))
+def test_a_grid_interpolates_as_scipy_does_and_holds_its_last_values(seed, sizes):
+    rng = np.random.default_rng(seed)
+    knots, columns = [np.sort(rng.normal(size=n)) for n in sizes], rng.permutation(4)[: len(sizes)]
+    grid = Grid(columns=columns.tolist(), knots=[axis.tolist() for axis in knots])
+    values, rows = rng.normal(size=(*sizes, 2)), rng.normal(size=(50, 4))
+    rows[0], rows[1], rows[2, columns] = np.inf, -np.inf, [axis[1] for axis in knots]
+    inside = rows[:, columns].clip([axis[0] for axis in knots], [axis[-1] for axis in knots])
+    expected = RegularGridInterpolator(knots, values)(inside)
+    rows[3, columns[0]], expected[3] = np.nan, 0
+    np.testing.assert_allclose(grid.read(values.reshape(-1, 2), rows), expected, atol=1e-9)
+    np.testing.assert_allclose(grid.spread(rows) @ values.reshape(-1, 2), expected, atol=1e-9)
+
+
+def test_an_episodes_votes_are_the_roots_of_its_shares_of_time():
+    rows = np.array([[0.0], [0], [0], [2], [0.5], [np.nan]])
+    votes = Grid(columns=[0], knots=[[0, 1, 2]]).votes(rows, np.array([4, 1, 1])).toarray()
+    np.testing.assert_allclose(votes**2, [[0.75, 0, 0.25], [0.5, 0.5, 0], [0, 0, 0]])
+
+
+def in_wall(at, depth=0.0):
+    return (np.abs(at[..., 0]) < 0.25 - depth) & (at[..., 1] < 0.4 - depth)
+
+
+def peak(at):
+    return np.exp(-np.square(at - GOAL).sum(-1) / (2 * 0.12**2))
+
+
+def on_the_plane(path, push):
+    """`path` is (episode, time, column)."""
+    before, after, no = path[:, :-1].reshape(-1, 2), path[:, 1:].reshape(-1, 2), np.zeros(len(path), bool)
+    lengths = np.full(len(path), push.shape[1])
+    return Episodes(PLANE, before, push.reshape(-1, 2), peak(after), after, lengths, no, ~no)
+
+
+def walks_around_a_wall(count=3000, length=12):
+    rng = np.random.default_rng(0)
+    starts, push = rng.uniform(-1, 1, (2 * count, 2)), rng.uniform(-1, 1, (count, length, 2))
+    path = [starts[~in_wall(starts)][:count]]
+    for step in range(length):
+        moved = (path[-1] + 0.15 * push[:, step]).clip(-1, 1)
+        path.append(np.where(in_wall(moved)[:, None], path[-1], moved))
+    return on_the_plane(np.stack(path, 1), push)
+
+
+def backwards(tables, *_):
+    """Chances that keep samples from where the real data is most common."""
+    closed = (tuple(float(share < np.median(table.shares)) for share in table.shares) for table in tables)
+    return tuple(
+        table.model_copy(update={"chances": own}) if table.columns == (0,) else table
+        for table, own in zip(tables, closed, strict=True)
+    )
+
+
+@pytest.mark.parametrize("level", ["trajectory", "transition"])
+def test_tables_find_a_peak_of_reward_and_keep_rollouts_out_of_a_wall(level, monkeypatch):
+    data, rng = walks_around_a_wall(), np.random.default_rng(0)
+    curator = toy.curator(data, level, 1.0, count=len(data) if level == "trajectory" else data.steps)
+    config = make_config(level, {"tuning": {"world-model": {"rows": 15_000, "imitation": 0}}})
+    run, encoding = Context(curator, config, Seeded(0)), complete_encoding(curator, level)
+    world = fit_world(run, encoding)()
+    plain = rollouts(world, 1000 if level == "trajectory" else 12_000, rng)
+
+    mean, steps = world.reward.numbers.mean, world.blank(data.observations)
+    steps.action, steps.after, steps.terminated = (
+        data.actions,
+        data.next_observations,
+        0 * data.actions[:, :1],
+    )
+
+    def unexplained():
+        return (world.reward.draw(steps, rng)[:, 0] - data.rewards).std() / data.rewards.std()
+
+    assert unexplained() < 0.3
+    assert world.reward.draw(steps, rng)[data.rewards > 0.9].mean() > 0.8
+    with_table, world.reward.numbers = (
+        world.reward.numbers,
+        replace(world.reward.numbers, mean=replace(mean, table=None)),
+    )
+    assert unexplained() > 0.6
+    world.reward.numbers = with_table
+
+    tables = tabulation.measure_tables(run, encoding, lambda: plain)
+    assert tables[-1].columns == (0, 1)
+    usual, rare = matched_rollouts(world, tables, config, len(plain))
+    assert in_wall(plain.observations, 0.05).mean() > 0.1
+    assert in_wall(usual.observations, 0.05).mean() < 0.01 and in_wall(rare.observations, 0.05).mean() < 0.02
+    # The passage around the wall stays open.
+    passing = [
+        ((abs(x[:, 0]) < 0.25) & (x[:, 1] > 0.4)).mean() for x in (usual.observations, data.observations)
+    ]
+    assert passing[0] > 0.7 * passing[1]
+
+    # Chances that do harm are left out.
+    monkeypatch.setattr(tabulation, "refitted", backwards)
+    kept = matched_rollouts(world, tables, config, len(plain))[0]
+    assert in_wall(kept.observations).mean() == pytest.approx(in_wall(plain.observations).mean(), abs=0.04)
+
+
+def test_an_empty_region_is_closed_and_a_thin_one_that_noise_hides_is_not():
+    rng, axis = np.random.default_rng(0), np.linspace(-1, 1, 48)
+
+    def strips(*counts):
+        """Rows in the left, middle and right thirds of the plane."""
+        at = rng.uniform(-1, 1, (sum(counts), 2))
+        at[:, 0] = at[:, 0] / 3 + np.repeat([-2 / 3, 0, 2 / 3], counts)
+        return on_the_plane(np.stack([at, at], 1), 0 * at[:, None])
+
+    grid, real = Grid(columns=(0, 1), knots=[axis.tolist()] * 2), strips(90_000, 10_000, 0)
+    exact = grid.votes(*voters(real, False)).sum(0) / real.steps
+    thin, empty = np.repeat(abs(axis) < 0.25, 48), np.repeat(axis > 0.42, 48)
+    # A sixth of the thin knots come out below zero.
+    noise = exact[thin].mean()
+    table = Table(**dict(grid), shares=exact + rng.normal(0, noise, grid.size), noise=noise)
+    (fitted,) = tabulation.refitted([table], strips(90_000, 10_000, 10_000), make_config("transition"))
+    chances = np.array(fitted.chances)
+    assert chances[thin].mean() > 0.85 and (chances[thin] < 0.2).mean() < 0.03
+    assert chances[empty].mean() < 0.35
+
+
+@pytest.mark.parametrize("level", ["transition", "trajectory"])
+def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch):
+    model = Generator(toy.network(Generator, level, effort=10, steps=10).featurizer)
+    pilot, grid = (
+        draw_pilot(model, 400, Seeded(0)),
+        Grid(columns=[0], knots=[np.linspace(-3, 3, 13).tolist()]),
+    )
+    # The real data is as the model's, but has no negative x.
+    real = replace(pilot.episodes, observations=np.abs(pilot.episodes.observations))
+    votes = grid.votes(*voters(real, level == "trajectory")).sum(0)
+    tables = (Table(**dict(grid), shares=votes / votes.sum(), noise=0),)
+
+    critic = TableCritic.if_any(tabulation.match_tables(toy.context(model), pilot, tables))
+    before, after = (sample(pilot.model, each, 400, Seeded(1)).episodes for each in (None, critic))
+    assert (before.observations[:, 0] < -0.5).mean() > 0.2 > 0.02 > (after.observations[:, 0] < -0.5).mean()
+
+    monkeypatch.setattr(tabulation, "refitted", backwards)
+    assert tabulation.match_tables(toy.context(model), pilot, tables) == tables
