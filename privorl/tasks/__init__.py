@@ -47,6 +47,8 @@ TASKS = {
     "mountain-car": Task("control", 600, 8, ("mountain-car",)),
     "acrobot": Task("control", 1000, 9, ("acrobot",)),
     "hopper": Task("control", 1500, 10, ("hopper",)),
+    "walker": Task("control", 2000, 11, ("walker",)),
+    "reacher": Task("control", 2000, 12, ("reacher",)),
     "halfcheetah": Task("halfcheetah", 200, 6, public=("halfcheetah-public",)),
     "halfcheetah-public": Task("halfcheetah", 50, 7),
 }

@@ -1,7 +1,8 @@
-"""Small logs of noisy controllers in Gymnasium: a sparse reward, noisy dynamics, and contacts."""
+"""Small logs of noisy controllers in Gymnasium: sparse rewards, noisy dynamics, contacts and goals."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import gymnasium as gym
 import numpy as np
@@ -32,20 +33,35 @@ def _pump_the_acrobot(_: gym.Env, __: np.random.Generator) -> Controller:
     return lambda state: 2 * int(state[5] > 0)
 
 
-def _search_for_a_hop(env: gym.Env, rng: np.random.Generator) -> Controller:
-    """A linear policy, by the cross-entropy method."""
-    sizes = np.array([0.2, 0.1, 0.2, 0.2, 0.5, 1, 1, 1, 2, 2, 4])
+def _reach_for_the_target(_: gym.Env, __: np.random.Generator) -> Controller:
+    """Pulls the fingertip toward the target through the transposed Jacobian, and damps the joints."""
+
+    def torques(state: np.ndarray) -> np.ndarray:
+        angles = np.cumsum(np.arctan2(state[2:4], state[:2]))
+        links = np.column_stack([-np.sin(angles), np.cos(angles)])
+        return -0.8 * np.array([links.sum(0), links[1]]) @ state[8:10] - 0.01 * state[6:8]
+
+    return torques
+
+
+def _search_for_a_gait(sizes: list[float], env: gym.Env, rng: np.random.Generator) -> Controller:
+    """A linear policy, by the cross-entropy method. `sizes` are the usual ones of the state's numbers."""
+    upright, shape = 1.25 * np.eye(len(sizes))[0], (*(env.action_space.shape or ()), len(sizes))
 
     def linear(gains: np.ndarray) -> Controller:
-        return lambda state: np.tanh(gains @ ((state - np.eye(11)[0] * 1.25) / sizes))
+        return lambda state: np.tanh(gains @ ((state - upright) / sizes))
 
-    mean, spread = np.zeros((3, 11)), np.full((3, 11), 0.4)
+    mean, spread = np.zeros(shape), np.full(shape, 0.4)
     for _ in range(GENERATIONS):
-        tried = rng.normal(mean, spread, (POPULATION, 3, 11))
+        tried = rng.normal(mean, spread, (POPULATION, *shape))
         returns = [_play(env, linear(gains), 0.2, rng)[2].sum() for gains in tried]
         elite = tried[np.argsort(returns)[-ELITE:]]
         mean, spread = elite.mean(0), elite.std(0) + 0.05
     return linear(mean)
+
+
+_HOPPER_SIZES = [0.2, 0.1, 0.2, 0.2, 0.5, 1, 1, 1, 2, 2, 4]
+_WALKER_SIZES = [0.2, 0.5, *[0.5] * 6, 1, 1, 4, *[8] * 6]
 
 
 @dataclass(frozen=True)
@@ -62,7 +78,9 @@ LOGS = {
     "acrobot": Log(
         EnvSpec("privorl/acrobot-v0", f"{__name__}:NoisyAcrobot"), 250, _pump_the_acrobot, (0.1, 0.6)
     ),
-    "hopper": Log("Hopper-v4", 250, _search_for_a_hop, (0.1, 0.4)),
+    "hopper": Log("Hopper-v4", 250, partial(_search_for_a_gait, _HOPPER_SIZES), (0.1, 0.4)),
+    "walker": Log("Walker2d-v4", 150, partial(_search_for_a_gait, _WALKER_SIZES), (0.1, 0.4)),
+    "reacher": Log("Reacher-v4", 50, _reach_for_the_target, (0.03, 0.15)),
 }
 
 

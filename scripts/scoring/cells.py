@@ -81,6 +81,8 @@ FULL = (
     "mountain-car_trajectory_10",
     "acrobot_trajectory_10",
     "hopper_trajectory_10",
+    "walker_trajectory_10",
+    "reacher_trajectory_10",
     "maze-medium_trajectory_10",
     "maze-medium_trajectory_10_no-public",
     "maze-medium_trajectory_1",

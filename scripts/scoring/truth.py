@@ -41,6 +41,7 @@ SIMULATORS = {
     "mountain-car": ("MountainCarContinuous-v0", _place_car),
     "acrobot": ("Acrobot-v1", _place_acrobot),
     "hopper": ("Hopper-v4", _place_body),
+    "walker": ("Walker2d-v4", _place_body),
 }
 
 
