@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import BaseModel, Field, FiniteFloat, NonNegativeInt, model_validator
 from scipy import sparse
 
-from privorl.data.episodes import Episodes
+from privorl.data.episodes import UNLISTED, Episodes
 from privorl.data.layout import Layout
 
 # A model may come from anywhere, and a table's cost doubles with each column.
@@ -103,6 +103,9 @@ def excess(ours: np.ndarray, theirs: np.ndarray, doubt: np.ndarray | float) -> f
 def voters(data: Episodes, episodic: bool) -> tuple[np.ndarray, np.ndarray]:
     """The rows and lengths that `Grid.votes` takes. At transition level, each row votes for itself."""
     rows = np.hstack([data.observations, data.actions, data.rewards[:, None]])
+    # A category that was withheld has no knot, and must not count as the first one.
+    categories = np.array([column.kind == "category" for column in data.layout.columns])
+    rows[categories & (rows == UNLISTED)] = np.nan
     return rows, data.lengths if episodic else np.ones(data.steps, np.int64)
 
 
