@@ -4,10 +4,11 @@ import json
 
 import pytest
 import toy
+import toy_cohort
 
 import privorl
 from privorl.config import make_config
-from privorl.method.budget import allocate, sized
+from privorl.method.budget import SWITCHES, allocate, sized
 from privorl.method.mechanism import Problem
 from privorl.privacy.plan import Budget
 
@@ -49,6 +50,16 @@ def test_every_mechanism_that_is_optional_can_be_switched_off(level, tmp_path):
     assert not stored_tables(run) and privorl.verify(run).ok and 9.9 < run.label.epsilon <= 10
 
 
+def test_a_run_finishes_with_every_switch_at_zero(tmp_path):
+    config = toy.TINY | {
+        "warm_start": 1,
+        "tuning": {n: dict.fromkeys(keys, 0) for n, keys in SWITCHES.items()},
+    }
+    schema = toy_cohort.SCHEMA | {"analyses": {"plain": {"outcome": "total", "terms": ["married"]}}}
+    run = privorl.synthesize(toy_cohort.table(600), schema=schema, **QUICK, config=config, out=tmp_path)
+    assert privorl.verify(run).ok
+
+
 @pytest.mark.parametrize(
     ("tuning", "message"),
     [
@@ -61,6 +72,12 @@ def test_every_mechanism_that_is_optional_can_be_switched_off(level, tmp_path):
         ({"tables": {"share": "half"}}, "tuning.tables.share"),
         ({"tables": {"share": float("nan")}}, "tuning.tables.share"),
         ({"tables": 0}, "tuning.tables"),
+        ({"tables": {"for_singles": 0}}, "for_singles must be above 0"),
+        ({"tables": {"single_knots": 1}}, "single_knots must be above 1"),
+        ({"analyses": {"rounds": 0}}, "rounds must be above 0"),
+        ({"world-model": {"policy": 0}}, "policy must be above 0"),
+        ({"world-model": {"numbers_table": 1}}, "numbers_table must be below 1"),
+        ({"rules": {"last_share": 0.7}}, "last_share must be below 1"),
     ],
 )
 def test_bad_tuning_is_refused_before_any_charge(tuning, message, tmp_path):

@@ -29,6 +29,22 @@ STATISTICS: tuple[Mechanism, ...] = (RANGES, SHARES, LENGTHS, RULES, CALIBRATION
 MECHANISMS: tuple[Mechanism, ...] = (*STATISTICS, WORLD, MODEL, ANALYSES)
 # A model with so few steps is a trial, whose samples gain nothing from redraws or a fine sampler.
 TRIAL_STEPS = 100
+# Zero switches these tuned numbers off. At zero any other might stop a run that has been charged.
+SWITCHES = {
+    TABLES.name: ("least_share", "margin", "rounds", "slack"),
+    WORLD.name: (
+        "least_share",
+        "occupancy",
+        "exits",
+        "numbers_table",
+        "classes_table",
+        "imitation",
+        "precise",
+    ),
+    RULES.name: ("overlap", "weight_slack", "every_subject", "most_cells", "early_votes", "margin"),
+    CALIBRATION.name: ("long_episode",),
+    ANALYSES.name: ("margin", "rare"),
+}
 
 
 def freeze_plan(curator: Curator, config: Config, public_steps: int, random: Random) -> Context:
@@ -117,7 +133,7 @@ def sized(problem: Problem) -> Config:
 
 
 def check_tuning(config: Config) -> None:
-    """Refuses a `tuning` that names no tuned number, or that would leave out what every run needs."""
+    """Refuses a `tuning` that names no tuned number, or with which a charged run could not finish."""
     known = {mechanism.name: mechanism for mechanism in MECHANISMS}
     for name, given in config.tuning.items():
         if name not in known:
@@ -132,3 +148,25 @@ def check_tuning(config: Config) -> None:
             whole = isinstance(getattr(settings, key, 0.0), int)
             if value < 0 or (whole and not isinstance(value, int)):
                 raise InputError(f"tuning.{name}.{key} must be a{' whole' * whole} number from 0.")
+            too_few = 1 if key.endswith("_knots") else 0
+            if value <= too_few and key not in ("share", *SWITCHES.get(name, ())):
+                raise InputError(f"tuning.{name}.{key} must be above {too_few}.")
+    for name, fraction in _tuned_fractions(config).items():
+        if fraction >= 1:
+            raise InputError(f"tuning.{name} must be below 1.")
+
+
+def _tuned_fractions(config: Config) -> dict[str, float]:
+    tables, rules = TABLES.tuned(config), RULES.tuned(config)
+    votes = rules.early_votes * rules.early_share + rules.last_share
+    alone: list[tuple[Mechanism, tuple[str, ...]]] = [
+        (WORLD, ("numbers_table", "classes_table")),
+        (ANALYSES, ("spread_share", "norms_share", "gram_share")),
+        (CALIBRATION, ("clip_quantile",)),
+        (MODEL, ("cohort_clip_quantile",)),
+    ]
+    return {
+        "tables.for_singles + for_selecting": tables.for_singles + tables.for_selecting,
+        "rules.early_votes * early_share + last_share": votes,
+        **{f"{m.name}.{key}": getattr(m.tuned(config), key) for m, keys in alone for key in keys},
+    }
