@@ -116,6 +116,27 @@ class LocalFit:
         change = sums / (visits + doubt + 1 / self.rows_read)
         self.table = replace(table, values=table.values + coarsening @ change)
 
+    def align(self, share: float, states: Sequence[range]) -> None:
+        """A Gauss-Newton step in how the axes blend the state before and after. Terms tell that poorly."""
+        if (table := self.table) is None:
+            return
+        after, before = (list(places) for places in states)
+        later = np.zeros_like(table.axes)
+        later[after] = table.axes[after] + table.axes[before]
+        later[before] = -later[after]
+        ahead, behind = (replace(table, axes=table.axes + side * later / 2) for side in (1, -1))
+
+        def vectors(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            inputs, residuals = self.residuals(chunk, rows)
+            slopes = ahead(inputs) - behind(inputs)
+            products = np.column_stack([(slopes * other).sum(1) for other in (slopes, residuals)])
+            return np.ones((len(rows), 1)), products
+
+        found = self.means(vectors, share, 2, USUAL_NORM)
+        (curvature, gradient), blend = found.value[0], table.axes[after].max()
+        step = np.clip(gradient / (max(curvature, 0) + threshold(found.noise) + 1e-12), -blend, 1 - blend)
+        self.table = replace(table, axes=table.axes + step * later)
+
     def _gains(self, candidates: Sequence[np.ndarray], share: float) -> np.ndarray:
         """Roughly the squared error that each table would remove, or 0 where that may be noise."""
         found = self._sums([_blank(axes, COARSE_KNOTS, self.outputs) for axes in candidates], share)

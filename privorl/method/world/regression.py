@@ -107,6 +107,9 @@ class Regression(ABC):
             return []
         each = cost * self.table_plan.share / (1 - self.table_plan.share) / (2 + len(FINENESS))
         refining = [(partial(self.local.refine, fineness=fineness), each) for fineness in FINENESS]
+        if len(self.table_plan.states) > 1:
+            aligning = partial(self.local.align, states=self.table_plan.states), each / 5
+            refining = [*refining[:2], aligning, refining[2], aligning, refining[3], aligning, refining[4]]
         return [(self._select_table, 2 * each), *refining] if each else []
 
     def _select_table(self, share: float) -> None:
