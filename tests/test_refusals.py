@@ -52,7 +52,7 @@ def test_public_data_of_the_same_people_is_refused(refused):
     "rules",
     [
         ["ward in ['ICU', 'General']"],
-        ["x * x < -1"],
+        ["x * x < 0.001"],
         ["abs(x * r - 500) < 0.01 and a == 1"],
         ["x > previous(x) + 3"],
         ["x > 48", "r > 0", "a == 1 or r > 0.5"],
@@ -89,7 +89,7 @@ def test_a_column_that_few_have_or_that_is_too_narrow_to_find_is_named(refused):
     schema = SCHEMA | {"observations": {"x": {}, "lab": {"missing": True}}}
     refused('range of "lab"\\.', data, schema=schema)
     refused('range of "x"', table(150).assign(x=lambda d: d.x * (d.id < 20)), schema=SCHEMA, eps=5)
-    refused('"x"', table(35).assign(x=20240131.37), schema=SCHEMA)
+    refused('"x"', table(25).assign(x=20240131.37), schema=SCHEMA)
 
 
 @pytest.mark.parametrize(

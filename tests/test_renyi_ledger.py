@@ -75,7 +75,8 @@ def test_at_least_six_runs_fit_and_the_total_is_that_of_dp_accounting(ledger):
 def test_the_charge_holds_whichever_count_is_drawn(ledger, count, epsilon):
     plan, (order, charged) = plan_for(ledger, count, "transition", unit="transition", epsilon=epsilon)
     exact = oracle([plan], order)._rdp[0]
-    assert exact <= total_divergence(plan.mechanisms, order) <= min(charged, 1.02 * exact)
+    # The count is bounded as any pure step is, which is a little more than Laplace noise costs.
+    assert exact <= total_divergence(plan.mechanisms, order) <= min(charged, exact + 0.005)
 
 
 def test_a_plan_above_the_charge_is_refused_even_within_epsilon():

@@ -65,7 +65,7 @@ class Site:
         self.folder, self.level, self.run = folder, level, folder / "run"
         toy.write_npz(folder / "data.npz", toy.walks(400))
         toy.write_npz(folder / "public.npz", toy.walks(30, 1))
-        toy.write_config(folder / "tiny.toml", curiosity=0)
+        toy.write_config(folder / "tiny.toml", curiosity=0, pretraining=0.5)
         # A second charge would not fit.
         privorl.budget(folder / "ledger", limit_eps=15)
 
@@ -114,7 +114,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         ("privorl.run.ledger.charge", 1, signal.SIGKILL, killed),
         ("privorl.privacy.curator.Curator.sum", 3, signal.SIGKILL, killed),  # the statistics
         ("privorl.model.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
-        ("privorl.model.optimiser.Optimiser.step", 9, signal.SIGINT, interrupted),
+        ("privorl.model.optimiser.Optimiser.step", 2, signal.SIGINT, interrupted),
         ("privorl.method.tables._Tabulation._measure", 3, signal.SIGKILL, killed),  # before the fine table
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, signal.SIGINT, interrupted),

@@ -154,8 +154,9 @@ def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(
 
 
 @pytest.mark.parametrize(("level", "unit"), toy.KINDS)
-def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(level, unit):
-    """The sums that only tables get, with units that are as usual and units that hold extremes."""
+def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(level, unit, monkeypatch):
+    """The sums that only tables get, and those that read their traits and memory, with extreme units too."""
+    monkeypatch.setattr(fit, "every_step", lambda encoding, count, _: every_step(encoding, count, 10**9))
     table, schema = toy_cohort.table(1500), dict(toy_cohort.SCHEMA)
     if unit == "transition":
         # Time and static values would raise the unit.
@@ -168,7 +169,7 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
         schema["analyses"]["changes"] = {"outcome": "a", "terms": ["previous(total)", "year"], "within": True}
     data = load(table, validate(schema))
     data = replace(data, people=np.arange(len(data)) // 2 if unit == "person" else None)
-    seen, checked = set(), {"rules", "calibration", "analyses", "tables"}
+    asked, checked = Counter(), {"rules", "calibration", "analyses", "tables", "world-model"}
 
     def neighbours(value):
         some = data.select(np.arange(12))
@@ -187,8 +188,10 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
 
     class Checked(Curator):
         def sum(self, name, query, *rest, **named):
-            seen.add(name)
-            for value in EXTREMES if name in checked else ():
+            asked[name] += 1
+            # The world model asks a few kinds of question many times over.
+            is_due = name in checked and (name != "world-model" or asked[name] % 7 == 1)
+            for value in EXTREMES if is_due else ():
                 sums = (query.exact(Units(part, unit)) for part in neighbours(value))
                 whole, others, own = (np.concatenate([*map(np.ravel, each)]) for each in sums)
                 assert np.linalg.norm(whole - others) <= query.sensitivity * (1 + 1e-6)
@@ -196,9 +199,9 @@ def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(
             return super().sum(name, query, *rest, **named)
 
     curator = Checked(data, Budget(unit=unit, epsilon=10, delta=1e-6), Checkpoints(None, Cluster()))
-    config = Config(level=level, steps=30, **toy.TINY | {"warm_start": 0})
+    config = Config(level=level, steps=30, **toy.TINY | {"warm_start": 0.5})
     pipeline.train(curator, config, None, Seeded(0))
-    assert checked <= seen
+    assert checked <= asked.keys()
 
 
 @pytest.mark.parametrize("unit", ["transition", "trajectory", "person"])

@@ -114,7 +114,7 @@ def test_the_example_tables_draft_needs_no_edit_and_copies_no_cell():
     assert list(schema.actions) == ["dose"]
     assert "counts as public" in text
     assert "north" not in text
-    assert not any(c.isdigit() for c in re.sub("format = 1|max_exceptions = 4", "", text))
+    assert not any(c.isdigit() for c in re.sub("format = 1|max_exceptions = 4|decimals = 2 gives", "", text))
     assert len(read_table(CLINIC, schema)) == 3200
 
 

@@ -102,7 +102,7 @@ def test_few_units_give_the_budget_to_the_world_model_and_many_to_dp_sgd():
         {a.name: a.share for a in allocate(Problem(count, LAYOUT, BUDGET, make_config("trajectory")))}
         for count in (500, 20_000)
     )
-    assert few["world-model"] > 0.5 and few["model"] < 0.1 and many["model"] > 0.7
+    assert few["world-model"] + few["tables"] > 0.6 and few["model"] < 0.1 and many["model"] > 0.7
 
 
 def test_sizes_follow_the_data_unless_the_owner_chose_them():

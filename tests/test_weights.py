@@ -39,9 +39,8 @@ def random_model(random):
     settings |= {"denoiser": str(random.choice(list(DENOISERS))), "history": flip(), "staged": flip()}
     settings["horizon"] = 4 if level == "trajectory" and flip() else 1
     featurizer = Featurizer(encoding, make_config(level, settings))
-    return Trained(
-        Generator(featurizer), Discriminator(featurizer) if layout.observations and flip() else None
-    )
+    critic = Discriminator(featurizer) if layout.observations and flip() else None
+    return Trained(Generator(featurizer), discriminator=critic)
 
 
 @pytest.mark.parametrize("seed", range(60))

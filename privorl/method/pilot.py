@@ -17,7 +17,7 @@ FEWEST, MOST = 32, 16_000
 
 def pilot_rows(config: Config, wanted: int) -> int:
     """Fewer for a model that had few steps, since it is only a trial."""
-    return min(wanted, 100 * config.steps + 1000)
+    return min(wanted, 100 * max(config.steps, config.steps_for(config.warm_start)) + 1000)
 
 
 def pilot_count(model: Generator, rows: int) -> int:

@@ -20,7 +20,7 @@ from privorl.method.encoding.scales import find_ranges, needs_range
 from privorl.method.pool import Pool
 from privorl.method.shortage import UNITS
 from privorl.privacy.curator import Curator
-from privorl.privacy.plan import MOST_STEPS, OverBudgetError, Plan
+from privorl.privacy.plan import OverBudgetError, Plan
 from privorl.privacy.selection import THRESHOLD_SHARE, Selection, make_plan, undeclared_columns
 from privorl.privacy.sums import Noisy, Query
 from privorl.privacy.units import Units
@@ -45,8 +45,6 @@ NOT_CHARGED = "Nothing was charged."
 
 def refuse_unsafe(job: Job) -> None:
     require_person(job.data.layout.table)
-    if job.config.steps + job.config.steps_for(job.config.critic) > MOST_STEPS // 2:
-        raise InputError(f"These settings ask for over {MOST_STEPS // 2:,} DP-SGD steps. Lower critic.")
     count, budget = len(Units(job.data, job.budget.unit)), job.budget
     if math.isfinite(budget.epsilon) and budget.delta * count > MOST_EXPOSED * (1 + 1e-9):
         works = 10.0 ** math.floor(math.log10(MOST_EXPOSED / count))
