@@ -33,7 +33,7 @@ from privorl.errors import InputError, PrivorlError
 from privorl.evaluation.agents.training import find_agent
 
 RELEASES, QUICK_RELEASES = 5, 3
-REAL_SEEDS = 3
+REAL_SEEDS = 5
 
 
 class Plan:

@@ -169,8 +169,8 @@ def test_tables_find_a_peak_of_reward_and_keep_rollouts_out_of_a_wall(level, mon
 
     tables = tabulation.measure_tables(run, encoding, lambda: plain)
     assert tables[-1].columns == (0, 1)
-    usual, rare = matched_rollouts(world, tables, config, len(plain))
-    assert in_wall(plain.observations, 0.05).mean() > 0.1
+    usual, rare, walls = matched_rollouts(world, tables, config, len(plain))
+    assert walls and in_wall(plain.observations, 0.05).mean() > 0.1
     assert in_wall(usual.observations, 0.05).mean() < 0.01 and in_wall(rare.observations, 0.05).mean() < 0.02
     # The passage around the wall stays open.
     passing = [
@@ -199,7 +199,7 @@ def test_an_empty_region_is_closed_and_a_thin_one_that_noise_hides_is_not():
     # A sixth of the thin knots come out below zero.
     noise = exact[thin].mean()
     table = Table(**dict(grid), shares=exact + rng.normal(0, noise, grid.size), noise=noise)
-    (fitted,) = tabulation.refitted([table], strips(90_000, 10_000, 10_000), make_config("transition"))
+    (fitted,) = tabulation.refitted([table], strips(90_000, 10_000, 10_000), make_config("transition"), True)
     chances = np.array(fitted.chances)
     assert chances[thin].mean() > 0.85 and (chances[thin] < 0.2).mean() < 0.03
     assert chances[empty].mean() < 0.35
@@ -217,7 +217,7 @@ def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch
     votes = grid.votes(*voters(real, level == "trajectory")).sum(0)
     tables = (Table(**dict(grid), shares=votes / votes.sum(), noise=0),)
 
-    critic = TableCritic.if_any(tabulation.match_tables(toy.context(model), pilot, tables))
+    critic = TableCritic.if_any(tabulation.match_tables(toy.context(model), pilot, tables, None))
     before, after = (sample(pilot.model, each, 400, Seeded(1)).episodes for each in (None, critic))
     assert (before.observations[:, 0] < -0.5).mean() > 0.2 > 0.02 > (after.observations[:, 0] < -0.5).mean()
 

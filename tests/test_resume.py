@@ -65,7 +65,9 @@ class Site:
         self.folder, self.level, self.run = folder, level, folder / "run"
         toy.write_npz(folder / "data.npz", toy.walks(400))
         toy.write_npz(folder / "public.npz", toy.walks(30, 1))
-        toy.write_config(folder / "tiny.toml", curiosity=0, pretraining=0.5)
+        toy.write_config(
+            folder / "tiny.toml", curiosity=0, pretraining=0.5, **{"tuning.tables.pair_signal": 1}
+        )
         # A second charge would not fit.
         privorl.budget(folder / "ledger", limit_eps=15)
 
@@ -115,7 +117,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         ("privorl.privacy.curator.Curator.sum", 3, signal.SIGKILL, killed),  # the statistics
         ("privorl.model.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
         ("privorl.model.optimiser.Optimiser.step", 2, signal.SIGINT, interrupted),
-        ("privorl.method.tables._Tabulation._measure", 3, signal.SIGKILL, killed),  # before the fine table
+        ("privorl.method.tables._Tabulation._measure", 2, signal.SIGKILL, killed),  # before the fine table
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, signal.SIGINT, interrupted),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, "disk", 1),
@@ -157,7 +159,7 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
 
     asked = site.asked
     assert 0.75 * STEPS <= asked["model"] <= privorl.verify(site.run).label.plan.gaussian("model").steps
-    assert {"tabulated", "tables-2"} <= {name.split(".")[0] for name in finished}
+    assert {"tabulated", "tables-1"} <= {name.split(".")[0] for name in finished}
     spent = json.loads(site.kept()["spent.json"])["shares"].values()
     sums = sum(name not in ("categories", "model") for name, _ in spent)
     assert [asked[name] for name in ("count", "sum", "chunk")] == [1, sums, 3]

@@ -31,7 +31,7 @@ def train(curator: Curator, config: Config, public: Episodes | None, random: Ran
     model = finetune(run, model, teacher)
 
     pilot = match_marginals(run, model)
-    tables = match_tables(run, pilot, tables)
+    tables = match_tables(run, pilot, tables, rollouts)
     model = keep_rules(run, pilot.model)
     estimates = measure_analyses(run, model)
     model, calibration = calibrate(run, model, estimates)

@@ -11,7 +11,7 @@ from privorl.data.episodes import Episodes
 from privorl.data.rows import TERMINATES
 from privorl.method.curiosity import Curiosity, concatenate_batches
 from privorl.method.mechanism import Context
-from privorl.method.warm_start import Rollouts
+from privorl.method.world.rollouts import Rollouts
 from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Batch, Generator
 from privorl.model.optimiser import Optimiser

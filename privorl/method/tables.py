@@ -22,6 +22,7 @@ from privorl.method.mechanism import Context, Mechanism, Problem, Workload
 from privorl.method.moments import Means, every_step
 from privorl.method.pilot import pilot_count
 from privorl.method.pool import Pool
+from privorl.method.world.rollouts import Rollouts
 from privorl.model.critic import TableCritic
 from privorl.model.encoding import Encoding, Scale
 from privorl.model.tables import MOST_TABLES, Grid, Table, distances, voters
@@ -32,6 +33,8 @@ from privorl.sampling.pilot import Pilot
 from privorl.sampling.sampler import Sampler, chunk_size
 
 PILOT_ROWS = 40_000
+# A knot counts as closed where sampling would keep fewer of its states than this.
+CLOSED = 0.1
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,8 @@ class TableSettings:
     most_knots: int = 72
     # Knots reach this share of a column's span beyond each of its ends.
     margin: float = 0.08
+    # With less signal than this, a table of a pair would show only noise, so the single columns get it all.
+    pair_signal: float = 200.0
     # Pairs are formed from this many columns, those whose own tables the samples miss most.
     paired: int = 4
     # Of the mechanism's budget, for the single columns and for selecting. The selected pair gets the rest.
@@ -60,6 +65,8 @@ class TableSettings:
     transition_tolerance: float = 0.8
     # A knot that no sample visits counts as if it had this many votes.
     unseen: float = 0.5
+    # Samples must pass through closed knots this many times as often as real episodes could have, unseen.
+    evident: float = 12.0
     # Rounds of matching, and the mean distance from the tables that a round may add by chance.
     rounds: int = 2
     slack: float = 0.005
@@ -126,6 +133,10 @@ class _Tabulation:
         self.pool: Pool = run.pool(TABLES)
         self.episodic = run.config.level == "trajectory"
 
+    @property
+    def _signal(self) -> float:
+        return _usable(self.pool.signal, self.pool.curator.budget.unit, self.settings)
+
     def select_and_measure(self, samples: Episodes) -> tuple[Table, ...]:
         settings, layout, ours = self.settings, self.encoding.layout, voters(samples, self.episodic)
 
@@ -137,20 +148,20 @@ class _Tabulation:
         usable = [place for place, column in enumerate(columns) if _is_tabulated(*column, settings)]
         # Each further table adds to the noise of all.
         usable = usable[: MOST_TABLES - 2] + usable[MOST_TABLES - 2 :][-1:]
-        has_pairs = sum(place < len(layout.observations) for place in usable) > 1
+        of_state = sum(place < len(layout.observations) for place in usable)
+        has_pairs = of_state > 1 and self._signal >= settings.pair_signal
         share = settings.for_singles if has_pairs else 1
         singles = self._measure([(place,) for place in usable], settings.single_knots, share)
         if not has_pairs:
             return tuple(singles)
 
-        of_state = [table for table in singles if table.columns[0] < len(layout.observations)]
-        missed = sorted(table.columns[0] for table in worst_first(of_state)[: max(2, settings.paired)])
+        worst = worst_first(singles[:of_state])[: max(2, settings.paired)]
+        missed = sorted(table.columns[0] for table in worst)
         pairs: list[tuple[int, ...]] = list(itertools.combinations(missed, 2))
         if len(pairs) > 1:
             coarse = self._measure(pairs, settings.coarse_knots, settings.for_selecting)
             pairs = [worst_first(coarse)[0].columns]
-        signal = _usable(self.pool.signal, self.pool.curator.budget.unit, settings)
-        knots = settings.fineness * self.config.critic * signal**0.5
+        knots = settings.fineness * self.config.critic * self._signal**0.5
         fine = self._measure(pairs, round(min(max(knots, 4), settings.most_knots)), self.pool.left)
         return (*singles, *fine)
 
@@ -228,12 +239,26 @@ def _denoised(table: Table) -> np.ndarray:
     return result.clip(0)
 
 
-def refitted(tables: Sequence[Table], samples: Episodes, config: Config) -> tuple[Table, ...]:
+def shows_walls(tables: Sequence[Table], samples: Episodes, config: Config) -> bool:
+    """Whether these samples plainly go where the table of a pair has no real episode.
+
+    Short of that, those places may be only rare, and an agent learns from them how to recover.
+    """
+    ours, settings = voters(samples, config.level == "trajectory"), TABLES.tuned(config)
+    return any(
+        table.compare(*ours)[0] @ (_chances(table, *ours, settings) < CLOSED)
+        > settings.evident * table.noise * table.size**0.5
+        for table in tables
+        if len(table.columns) > 1
+    )
+
+
+def refitted(tables: Sequence[Table], samples: Episodes, config: Config, walls: bool) -> tuple[Table, ...]:
     """The tables, with chances that should bring the model that drew these samples nearer to them."""
     ours, states = voters(samples, config.level == "trajectory"), len(samples.layout.observations)
 
     def refit(table: Table) -> Table:
-        if max(table.columns) >= states:
+        if max(table.columns) >= states or (len(table.columns) > 1 and not walls):
             return table
         chances = _chances(table, *ours, TABLES.tuned(config))
         return table.model_copy(update={"chances": _rounded(chances) if chances.min() < 1 else ()})
@@ -241,18 +266,35 @@ def refitted(tables: Sequence[Table], samples: Episodes, config: Config) -> tupl
     return tuple(map(refit, tables))
 
 
+def fenced(table: Table, known: np.ndarray) -> Table:
+    """A table of one of the state's columns rules out what lies beyond both its knots and these states.
+
+    No table can see a few runaway episodes, yet their huge values would set an agent's scales.
+    """
+    if len(table.columns) > 1 or table.columns[0] >= known.shape[1]:
+        return table
+    values = np.append(known[:, table.columns[0]], table.knots[0])
+    return table.model_copy(update={"fence": (float(np.nanmin(values)), float(np.nanmax(values)))})
+
+
 def is_no_worse(tables: Sequence[Table], after: Episodes, before: Episodes, config: Config) -> bool:
     """Rejection cannot mend every fault, and one that it makes worse is left alone."""
-    now, then = (np.mean(distances(tables, x, config.level == "trajectory")) for x in (after, before))
+    # By the root mean square, so that mending one large fault outweighs several small shifts.
+    found = (distances(tables, samples, config.level == "trajectory") for samples in (after, before))
+    now, then = (np.mean(np.square(each)) ** 0.5 for each in found)
     return bool(now <= then + TABLES.tuned(config).slack)
 
 
-def match_tables(run: Context, pilot: Pilot, tables: tuple[Table, ...]) -> tuple[Table, ...]:
-    """With the chances for the diffusion model, whose samples the pilot holds."""
+def match_tables(
+    run: Context, pilot: Pilot, tables: tuple[Table, ...], taught: Rollouts | None
+) -> tuple[Table, ...]:
+    """With the chances and fences for the diffusion model, whose samples the pilot holds."""
     model, config = pilot.model, run.config
     count = min(pilot_count(model, PILOT_ROWS), chunk_size(model))
     if not tables or config.effort == 1:
         return tables
+    if taught is not None and model.featurizer.autoregressive:
+        tables = tuple(fenced(table, taught.episodes.observations) for table in tables)
 
     def draw(critic: TableCritic) -> Episodes:
         sampler = Sampler(model, critic, run.random, None)
@@ -263,7 +305,7 @@ def match_tables(run: Context, pilot: Pilot, tables: tuple[Table, ...]) -> tuple
     def fit() -> Tensors:
         best, samples = tables, pilot.episodes.select(np.arange(min(count, len(pilot.episodes))))
         for _ in range(TABLES.tuned(config).rounds):
-            trial = refitted(best, samples, config)
+            trial = refitted(best, samples, config, taught is None or taught.has_walls)
             critic = TableCritic.if_any(trial)
             if critic is None or not is_no_worse(tables, drawn := draw(critic), samples, config):
                 break

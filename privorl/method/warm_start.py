@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +16,7 @@ from privorl.method.pilot import as_episodes, as_tensors, pilot_count
 from privorl.method.world.fit import WorldSettings, fit_parts
 from privorl.method.world.imitation import imitate
 from privorl.method.world.model import World
-from privorl.method.world.rollouts import excursions, rollouts
+from privorl.method.world.rollouts import Rollouts, excursions, rollouts
 from privorl.model.critic import TableCritic
 from privorl.model.encoding import Encoding
 from privorl.model.generator import Generator
@@ -32,15 +31,6 @@ ROWS_A_STEP, MOST_CELLS = 64, 4_000_000
 STEPS_A_ROUND, MOST_SEQUENTIAL_STEPS = 100, 4000
 # Fits the world model when it is first called. A resumed run may have stored all that it needs of it.
 LazyWorld = Callable[[], World]
-
-
-class Rollouts(NamedTuple):
-    episodes: Episodes
-    # For curiosity to choose from.
-    excursions: Episodes
-    # Whether the world model left little to chance in these.
-    knows_dynamics: bool
-    knows_rewards: bool
 
 
 def fits_world(layout: Layout, config: Config) -> bool:
@@ -123,18 +113,20 @@ def world_rollouts(
     both, count = as_episodes(stored, encoding.layout), int(stored["usual"])
     return Rollouts(
         *map(both.select, np.split(np.arange(len(both)), [count])),
+        bool(stored["walls"]),
         *(stored["spreads"] < WORLD.tuned(run.config).precise).tolist(),
     )
 
 
-def _joined(usual: Episodes, rare: Episodes) -> Tensors:
-    return as_tensors(concatenate([usual, rare])) | {"usual": torch.tensor(len(usual))}
+def _joined(usual: Episodes, rare: Episodes, walls: bool) -> Tensors:
+    facts = {"usual": torch.tensor(len(usual)), "walls": torch.tensor(walls)}
+    return as_tensors(concatenate([usual, rare])) | facts
 
 
 def matched_rollouts(
     world: World, tables: Sequence[Table], config: Config, count: int | None = None
-) -> tuple[Episodes, Episodes]:
-    """The policy is steered toward the tables, and then a critic keeps its rollouts where they allow."""
+) -> tuple[Episodes, Episodes, bool]:
+    """The first three of `Rollouts`. The policy is steered toward the tables, and a critic holds it there."""
     settings, rng, length = _settings(config), np.random.default_rng(2), world.featurizer.encoding.mean_length
     rounds = min(settings.imitation, MOST_SEQUENTIAL_STEPS // len(world.encoding.lengths))
     if tables and rounds > 1 and world.is_controlled:
@@ -144,10 +136,16 @@ def matched_rollouts(
         ROWS_A_STEP * config.steps_for(config.warm_start), MOST_CELLS // len(world.encoding.layout.columns)
     )
     count = count or max(16, round(rows / length))
-    plain = rollouts(world, count, rng)
-    critic = TableCritic.if_any(tabulation.refitted(tables, plain, config))
+    if world.episodic:
+        # An exit may lie far past a span, and ends episodes by itself.
+        free = {(world.state.codec.numbers[own.number],) for own in world.exits}
+        nowhere = np.zeros((0, len(world.encoding.layout.observations)))
+        tables = [table if table.columns in free else tabulation.fenced(table, nowhere) for table in tables]
+    plain = rollouts(world, count, rng, TableCritic.if_any(tables))
+    walls = tabulation.shows_walls(tables, plain, config)
+    critic = TableCritic.if_any(tabulation.refitted(tables, plain, config, walls))
     if critic is None:
-        return plain, plain.select(np.arange(0))
-    checked = rollouts(world, count, rng, critic)
+        return plain, plain.select(np.arange(0)), walls
+    checked = rollouts(world, count, rng, critic) if critic.objections else plain
     usual = checked if tabulation.is_no_worse(tables, checked, plain, config) else plain
-    return usual, excursions(world, rows // 3, rng, critic)
+    return usual, excursions(world, rows // 3, rng, critic), walls

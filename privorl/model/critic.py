@@ -24,14 +24,17 @@ class TableCritic:
 
     def __init__(self, tables: Sequence[Table]) -> None:
         self.objections = [(table, 1 - np.array(table.chances)) for table in tables if table.chances]
+        self.fences = [(table.columns[0], *table.fence) for table in tables if table.fence]
 
     @classmethod
     def if_any(cls, tables: Sequence[Table]) -> "TableCritic | None":
-        return cls(tables) if any(table.chances for table in tables) else None
+        return cls(tables) if any(table.chances or table.fence for table in tables) else None
 
     def ratio(self, states: Tensor) -> Tensor:
         rows = states.cpu().numpy()
-        worst = np.max([table.read(objection, rows) for table, objection in self.objections], 0)
+        objections = [table.read(objection, rows) for table, objection in self.objections]
+        objections += [(rows[:, place] < low) | (rows[:, place] > high) for place, low, high in self.fences]
+        worst = np.max(objections, 0).astype(np.float64)
         return torch.from_numpy(1 - worst).to(states.device)
 
     def allows(self, states: Tensor, random: Random) -> Tensor:

@@ -73,6 +73,8 @@ class Table(Grid, frozen=True):
     noise: float = Field(ge=0, allow_inf_nan=False)
     # The chance that sampling keeps a state at each knot. Empty where it keeps them all.
     chances: tuple[Chance, ...] = ()
+    # Sampling keeps no state whose first column of this table lies outside these limits.
+    fence: tuple[FiniteFloat, FiniteFloat] | None = None
 
     @model_validator(mode="after")
     def _values_fit(self) -> Self:
@@ -81,7 +83,7 @@ class Table(Grid, frozen=True):
         return self
 
     def check(self, layout: Layout) -> None:
-        if max(self.columns) >= len(layout.observations if self.chances else layout.columns):
+        if max(self.columns) >= len(layout.observations if self.chances or self.fence else layout.columns):
             raise ValueError("a table does not fit the columns")
 
     def compare(self, rows: np.ndarray, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -20,10 +20,14 @@ def match_returns(
 ) -> Episodes:
     """As many episodes as `data` has, from it and from further draws. None is repeated."""
     edges, shares = encoding.returns
-    target, pool = np.cumsum(shares), data
+
+    def below(some: Episodes) -> np.ndarray:
+        return np.bincount(np.searchsorted(edges, some.returns), minlength=len(shares)).cumsum() / len(some)
+
+    pull, pool = encoding.returns_pull, data
+    target = pull * np.cumsum(shares) + (1 - pull) * below(data)
     for _ in range(redraws):
-        found = np.bincount(np.searchsorted(edges, data.returns), minlength=len(shares))
-        if np.abs(found.cumsum() / len(data) - target).max() <= CLOSE + len(data) ** -0.5:
+        if np.abs(below(data) - target).max() <= CLOSE + len(data) ** -0.5:
             break
         pool = concatenate([pool, redraw()])
         wanted = np.diff(np.round(target * len(data)).astype(int), prepend=0)

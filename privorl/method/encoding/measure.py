@@ -20,6 +20,8 @@ from privorl.privacy.selection import fixed_steps
 SHOWN_COLUMNS = 6
 # A machine's rewards stay within this share of their span beyond it.
 REWARD_MARGIN = 0.15
+# Picking episodes by their returns hides the mishaps from which an agent learns, so it only goes part way.
+RETURNS_PULL = 0.5
 # The signal that finding one unbounded column takes, and the most of the budget that all of them may have.
 LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7
 # The noisy count may be too high by this many times the scale of its noise.
@@ -106,7 +108,7 @@ def complete_encoding(curator: Curator, level: Level) -> Encoding:
             scales = (*scales[:-1], _near_its_span(scales[-1]))
         memory = decays(encoding) if encoding.layout.table and level == "trajectory" else None
         update = {"scales": scales, "own_times": level == "transition", "memory": memory}
-        return encoding.model_copy(update=update)
+        return encoding.model_copy(update=update | {"returns_pull": RETURNS_PULL})
 
     return curator.checkpoints.record("encoding", Encoding, complete)
 

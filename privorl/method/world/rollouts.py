@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -24,6 +25,17 @@ from privorl.sampling.sampler import MOST_CELLS, parts
 EXCURSION_STEPS, SCATTERS = 6, (1.5, 3.0)
 # Fills in the action, the next state, the termination and the reward.
 Complete = Callable[[Steps, np.random.Generator], Steps]
+
+
+class Rollouts(NamedTuple):
+    episodes: Episodes
+    # For curiosity to choose from.
+    excursions: Episodes
+    # Whether the tables showed places that the world model has to be kept out of.
+    has_walls: bool
+    # Whether the world model left little to chance in these.
+    knows_dynamics: bool
+    knows_rewards: bool
 
 
 class WorldSource(Source):
