@@ -204,6 +204,25 @@ def test_an_empty_region_is_closed_and_a_thin_one_that_noise_hides_is_not():
     assert chances[thin].mean() > 0.85 and (chances[thin] < 0.2).mean() < 0.03
     assert chances[empty].mean() < 0.35
 
+    # A few strays could be as common among real episodes, unseen. A fifth of the samples could not.
+    config = make_config("transition")
+    precise = Table(**dict(grid), shares=exact + rng.normal(0, noise / 2, grid.size), noise=noise / 2)
+    assert not tabulation.shows_walls([precise], strips(90_000, 10_000, 1000), config)
+    assert tabulation.shows_walls([precise], strips(70_000, 10_000, 20_000), config)
+
+
+def test_a_fence_keeps_episodes_within_a_tables_knots_and_the_known_states():
+    model = Generator(toy.network(Generator, "trajectory", effort=30).featurizer)
+    table = Table(columns=[0], knots=[[-1, 0, 1]], shares=[0.3, 0.4, 0.3], noise=0)
+    fenced = tabulation.fenced(table, np.array([[1.5, 9, 0], [np.nan, -9, 0]]))
+    assert fenced.fence == (-1, 1.5)
+    free, held = (
+        sample(model, critic, 200, Seeded(1)).episodes.observations[:, 0]
+        for critic in (None, TableCritic.if_any([fenced]))
+    )
+    assert ((free < -1) | (free > 1.5)).mean() > 0.1 and ((held < -1) | (held > 1.5)).mean() < 0.005
+    assert (held > 1).any()
+
 
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
 def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch):
@@ -222,4 +241,4 @@ def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch
     assert (before.observations[:, 0] < -0.5).mean() > 0.2 > 0.02 > (after.observations[:, 0] < -0.5).mean()
 
     monkeypatch.setattr(tabulation, "refitted", backwards)
-    assert tabulation.match_tables(toy.context(model), pilot, tables) == tables
+    assert tabulation.match_tables(toy.context(model), pilot, tables, None) == tables
