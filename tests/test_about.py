@@ -28,6 +28,7 @@ def schema(contact, description):
     }
 
 
+@pytest.mark.slow
 def test_a_typo_is_corrected_by_resuming_and_sample_keeps_the_words(tmp_path, monkeypatch):
     rows, source = np.arange(200), tmp_path / "t.csv"
     pd.DataFrame({"id": rows // 2, "pulse": rows / 200, "drug": rows % 2}).to_csv(source, index=False)

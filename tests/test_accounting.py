@@ -57,6 +57,7 @@ def oracle(mechanisms, delta, epsilon):
     return sum(m.epsilon for m in fixed) + google.get_epsilon(delta - sum(m.delta for m in fixed))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("epsilon", "unit", "count", "layout"),
     [
@@ -99,6 +100,7 @@ def padded(noise, pad_noise, pad_rate, pad_steps):
     return [Gaussian(name="ranges", noise_multiplier=noise), pad]
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None, database=None)
 @given(
     noise=st.sampled_from([0.02, 1, 30]),
@@ -120,6 +122,7 @@ def test_a_padded_plan_is_not_frozen(noise):
         freeze(Budget(unit="person", epsilon=1, delta=1e-6), padded(noise, 1e3, 1e-9, 10**19))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("noise", "rate", "steps", "delta"),
     [(30, 0.02, 1200, 1e-6), (1.6, 0.05, 1200, 1e-8), (0.25, 0.5, 400, 1e-6), (0.5, 1, 1200, 1e-6)],
@@ -161,6 +164,7 @@ def test_the_renyi_divergence_of_a_sampled_step_is_opacuss(order):
     assert renyi.of_gaussian(1e3, 1e-9, order) == pytest.approx(order * 1e-24 / 2, rel=1e-3, abs=0)
 
 
+@pytest.mark.slow
 def test_opacus_is_imported_late_and_leaves_the_callers_logging_alone():
     script = """if True:
         import logging, sys
@@ -226,6 +230,7 @@ def test_the_bound_on_sampled_steps_is_the_exact_one_at_any_delta(noise, rate, d
     assert two_steps(two) <= delta < two_steps(two * 0.999)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epsilon", [0.01, 10, 1e9])
 @pytest.mark.parametrize("delta", [1e-300, 1e-13, 0.5])
 def test_any_budget_gets_a_plan_within_it(epsilon, delta):

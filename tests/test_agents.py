@@ -18,6 +18,7 @@ from privorl.formats.spaces import flatten, leaves, unflatten
 from privorl.runtime.environments import space_json
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("agent", "discrete"), [*((a.name, False) for a in CONTINUOUS), *((a.name, True) for a in DISCRETE)]
 )
@@ -29,6 +30,7 @@ def test_every_agent_learns_to_walk_to_the_goal(agent, discrete, monkeypatch):
     assert train_and_score(data, agent, 0, env_spec=spec(discrete), updates=updates) > -11
 
 
+@pytest.mark.slow
 def test_a_seed_gives_any_data_the_same_starts_and_no_start_is_played_twice(monkeypatch):
     starts, reset = [], Line.reset
     monkeypatch.setattr(Line, "reset", lambda env, seed, **_: starts.append(seed) or reset(env, seed=seed))

@@ -9,7 +9,7 @@ from toy_visits import QUICK, SCHEMA, arrays, charges, released, stop_at, table
 
 import privorl
 
-pytestmark = pytest.mark.usefixtures("seeded_noise")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded_noise")]
 WRITING, TRAINING = "privorl.run.sample.write_release", "privorl.privacy.dpsgd.DpSgd.step"
 
 

@@ -96,6 +96,7 @@ PILOTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", PILOTS)
 def test_intervals_cover_whatever_the_pilot(kind):
     population, rng = panel(4000), np.random.default_rng(0)
@@ -113,6 +114,7 @@ def test_intervals_cover_whatever_the_pilot(kind):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0, 1, 3])
 @pytest.mark.parametrize("people", [0, 1, 5])
 def test_a_handful_of_people_get_no_narrow_interval(people, noise):
@@ -219,6 +221,7 @@ def stated(release):
     return content["analyses"]
 
 
+@pytest.mark.slow
 def test_a_release_states_its_analyses_and_its_rows_match_them(tmp_path, monkeypatch):
     table, ask, answers = panel(2500), Curator.sum, {}
     table.to_csv(source := tmp_path / "panel.csv", index=False)
@@ -278,6 +281,7 @@ def test_a_release_states_its_analyses_and_its_rows_match_them(tmp_path, monkeyp
         assert problem in "".join(privorl.verify(copy).problems)
 
 
+@pytest.mark.slow
 def test_it_works_on_single_steps_without_privacy_or_calibration(tmp_path):
     table, options = panel(), QUICK | {"config": QUICK["config"] | {"calibration": False}}
     schema = SCHEMA | {"analyses": {"wage": WAGE}}

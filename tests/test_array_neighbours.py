@@ -268,6 +268,7 @@ def draw_options(rng, ends):
     return Options(sometimes(*ends), *declared, level=level)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", FORMATS)
 def test_one_more_episode_leaves_the_others_as_they_were(tmp_path, format):
     writer, pairs = FORMATS[format]
@@ -285,6 +286,7 @@ def test_one_more_episode_leaves_the_others_as_they_were(tmp_path, format):
     assert compared > pairs / 3
 
 
+@pytest.mark.slow
 def test_one_more_row_leaves_the_other_transitions_as_they_were():
     """In a file with next observations, under every rule and wherever the row goes."""
     compared = 0

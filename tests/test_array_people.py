@@ -93,6 +93,7 @@ WRITERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", IDS)
 @pytest.mark.parametrize("format", WRITERS)
 def test_no_run_until_the_owner_names_the_person_or_says_that_there_is_none(tmp_path, format, kind):

@@ -22,6 +22,8 @@ from privorl.cli.commands import app
 from privorl.data.fingerprint import fingerprint
 from privorl.errors import InputError
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"eps": 10, "config": toy.TINY, "steps": 2, "size": 8}
 
 

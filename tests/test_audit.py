@@ -124,6 +124,7 @@ def test_the_canaries_catch_a_fault_in_the_products_own_clipping(monkeypatch):
     assert found.catches(found.real)
 
 
+@pytest.mark.slow
 def test_the_canaries_in_every_kind_of_sum_catch_both_controls_and_not_the_real_curator():
     found = sum_canaries.audit_sums(np.random.default_rng(0))
     assert found.keys() == {
@@ -147,6 +148,7 @@ def test_the_canaries_catch_tables_that_leave_a_persons_votes_unclipped(monkeypa
     assert found.catches(found.real)
 
 
+@pytest.mark.slow
 def test_an_audit_fails_when_the_products_shares_each_take_the_whole_pool(monkeypatch):
     whole = sum_canaries.POOL.noise_multiplier
     monkeypatch.setattr(curator, "noisy_sums", lambda units, query, _: sums.noisy_sums(units, query, whole))
@@ -155,6 +157,7 @@ def test_an_audit_fails_when_the_products_shares_each_take_the_whole_pool(monkey
     assert result.to_dict()["sums"]["Histograms"]["controls"]["no clipping"]["caught"]
 
 
+@pytest.mark.slow
 def test_an_audit_per_person_passes_with_its_controls_and_writes_nothing(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     data = episodes(132, people=np.arange(132) * 10 // 11)
@@ -174,6 +177,7 @@ def test_an_audit_per_person_passes_with_its_controls_and_writes_nothing(tmp_pat
     assert weak.summary().count("NOT caught") == 3 and "cannot show more than" in weak.summary()
 
 
+@pytest.mark.slow
 def test_an_audit_fails_when_the_product_adds_no_noise(monkeypatch):
     monkeypatch.setattr(SecureStream, "add_noise", lambda *_: None)
     result = privorl.audit(episodes(20), level="trajectory", eps=1, steps=2, seed=0)

@@ -243,6 +243,7 @@ def test_privsyn_keeps_a_dependence_within_its_budget(monkeypatch):
     assert oracle_epsilon(deviations, 1e-8) == pytest.approx(10, abs=0.02)
 
 
+@pytest.mark.slow
 def test_the_private_transformer_gives_joined_episodes_with_the_datas_dynamics():
     settings = transformer.Settings(
         bins=12, context=2, width=16, public_steps=150, steps=5, batch=64, rate=0.02

@@ -12,6 +12,8 @@ from privorl.formats.table import bulk, delimited, spellings
 from privorl.formats.table.figures import scan_numbers
 from privorl.formats.table.grid import Grid
 
+pytestmark = pytest.mark.slow
+
 SCHEMA = read_schema({"observations": {"x": {}}, "actions": {"a": {}}})
 CELLS = st.sampled_from(
     ["1", "2.5", "", " ", " 3", "4 ", '"5"', '""', ' "6"', "x", "a", "z", "é", "\xa0"] * 6

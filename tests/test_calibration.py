@@ -147,6 +147,7 @@ class Stop(Exception):
     pass
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["trajectory", "transition"])
 def test_a_stopped_run_asks_nothing_twice_and_its_release_keeps_rules_and_calibration(
     level, tmp_path, monkeypatch, seeded_noise

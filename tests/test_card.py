@@ -159,6 +159,7 @@ def test_the_cards_example_trains_an_agent_on_every_step(tmp_path, monkeypatch, 
     np.testing.assert_array_equal(names["s2"], np.vstack([part.next_observations for part in expected]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["trajectory", "transition", "table", "table_transition"])
 def test_each_way_of_loading_that_the_card_gives_has_every_step(tmp_path, monkeypatch, name):
     unpack(2, tmp_path)
@@ -198,6 +199,7 @@ def test_the_loaders_that_the_card_warns_of_are_still_wrong(tmp_path):
     assert not np.allclose(theirs.observations, right.observations[:-1])
 
 
+@pytest.mark.slow
 def test_the_card_says_whose_time_a_transition_has_in_old_and_new_models(tmp_path):
     unpack(2, tmp_path)
     old = privorl.sample(tmp_path / "finished/table_transition", size=3, out=tmp_path / "more")

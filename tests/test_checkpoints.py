@@ -7,6 +7,8 @@ import toy
 
 import privorl
 
+pytestmark = pytest.mark.slow
+
 
 def refused(options, name, content):
     """Resumes with other content in one checkpoint, and then puts its own back."""

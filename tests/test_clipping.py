@@ -77,6 +77,7 @@ def moved_by(module, losses, clip):
     return float(optimiser.gradient.double().norm())
 
 
+@pytest.mark.slow
 @settings(max_examples=400, derandomize=True, deadline=None, database=None)
 @given(
     rows=st.sampled_from([1, 2, 8, 16, 200]),
@@ -106,6 +107,7 @@ def test_a_unit_stays_within_the_norm_when_its_rows_overflow_underflow_or_cancel
         torch.set_flush_denormal(False)
 
 
+@pytest.mark.slow
 @settings(max_examples=300, derandomize=True, deadline=None, database=None)
 @given(
     rows=st.sampled_from([1, 4, 40]),
@@ -169,6 +171,7 @@ def test_a_unit_that_overflows_leaves_the_others_sum_alone(rows, value):
     torch.testing.assert_close(with_it, optimiser.gradient)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("unit", "episodes"), [("trajectory", 1), ("person", 1000)])
 def test_a_million_steps_are_clipped_as_one_unit(unit, episodes):
     extra = toy.walks(episodes, 1, 1_000_000 // episodes)

@@ -43,6 +43,7 @@ def test_output_is_utf_8_whatever_the_code_page(command, line):
     assert status == 0 and "ε" in out
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
 def test_every_command_takes_names_that_are_not_utf_8(command, level):
@@ -92,6 +93,7 @@ def test_a_path_that_leads_nowhere_gets_one_message(command, line, path):
     assert status == 2 and errors.startswith("Error: ") and errors.count("\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("delta", ["1e-320", "0", "nan", "1"])
 def test_a_delta_out_of_range_gets_one_message(command, delta):
     status, _, errors = command(f"{SYNTHESIZE} --delta {delta}")

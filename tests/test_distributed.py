@@ -23,7 +23,10 @@ from privorl.runtime import link
 from privorl.runtime.checkpoints import load_tensors
 from privorl.runtime.cluster import process_group
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's name for loopback, and /proc")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's name for loopback, and /proc"),
+]
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 CHANCE = 1e-7
 

@@ -164,6 +164,7 @@ def test_only_the_same_real_data_and_settings_are_recalled_and_the_real_data_nev
     assert (cache_folder() / "evaluation/results").stat().st_mode & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_workers_start_from_a_script_with_no_main_guard(tmp_path):
     (tmp_path / "script.py").write_text(
         "import os\n"
@@ -200,6 +201,7 @@ def bandit(seed, mixed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mixed", [False, True])
 def test_fqe_finds_the_best_arm_of_a_bandit_log(mixed):
     real, synthetic = bandit(0, mixed), bandit(1, mixed)
@@ -217,6 +219,7 @@ def test_a_log_with_no_reward_is_a_stated_skip():
     assert "no reward" in by_fqe(data, data, **QUICK)[0].skipped
 
 
+@pytest.mark.slow
 def test_a_log_with_no_actions_gets_its_comparisons_and_a_reason_for_the_missing_agents(tmp_path):
     table, schema = panel(150), {"person": "id", "time": "year", "observations": {"wage": {}}}
     options = {"level": "trajectory", "eps": float("inf"), "steps": 3, "size": 30, "config": TINY}
@@ -308,6 +311,7 @@ def table_run(tmp_path_factory):
         return privorl.synthesize(folder / "log.csv", out=folder / "run", **options)
 
 
+@pytest.mark.slow
 def test_a_run_is_evaluated_with_no_other_argument_and_only_owner_changes(table_run):
     before = {path: path.stat().st_mtime_ns for path in table_run.release.rglob("*")}
     result = privorl.evaluate(table_run.path, seeds=2, updates=5)
@@ -322,6 +326,7 @@ def test_a_run_is_evaluated_with_no_other_argument_and_only_owner_changes(table_
     assert before == {path: path.stat().st_mtime_ns for path in table_run.release.rglob("*")}
 
 
+@pytest.mark.slow
 def test_no_agents_gives_the_rest_of_the_report(table_run, monkeypatch):
     monkeypatch.setattr("privorl.evaluation.agents.utility.run_all", None)
     done = CliRunner().invoke(app, ["evaluate", str(table_run.path), "--no-agents", "--json"])
@@ -332,6 +337,7 @@ def test_no_agents_gives_the_rest_of_the_report(table_run, monkeypatch):
     assert "Effects of actions" in Path(stored["report"]).read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_names_stay_text_in_findings_and_lines_to_paste():
     name = "<script>\u202e"
     real, synthetic = panel(200), panel(200, 1).assign(experience=lambda t: t.experience[::-1].values)
@@ -342,6 +348,7 @@ def test_names_stay_text_in_findings_and_lines_to_paste():
     assert "\u202e" not in result.summary() and "<script" not in render(result, "run", *pair, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -357,6 +364,7 @@ def test_bad_options_are_refused(table_run, options, message):
         privorl.evaluate(table_run, **options)
 
 
+@pytest.mark.slow
 def test_a_report_never_goes_inside_a_release(table_run, tmp_path):
     shutil.copytree(table_run.release, tmp_path / "shared")
     with pytest.raises(InputError, match="release on its own"):
@@ -366,6 +374,7 @@ def test_a_report_never_goes_inside_a_release(table_run, tmp_path):
         privorl.evaluate(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_a_release_that_does_not_verify_is_not_evaluated(table_run, tmp_path):
     run = shutil.copytree(table_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("report.html"))
     edit_label(run / "release", lambda label: label["settings"].update(steps=1))
@@ -374,6 +383,7 @@ def test_a_release_that_does_not_verify_is_not_evaluated(table_run, tmp_path):
     assert not (run / "owner/report.html").exists()
 
 
+@pytest.mark.slow
 def test_the_environment_comes_from_the_real_data_and_never_from_the_release(tmp_path, monkeypatch):
     monkeypatch.setattr("privorl.evaluation.evaluate.render", lambda *_: "")
     plain = walks(30)

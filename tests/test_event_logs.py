@@ -57,6 +57,7 @@ def synthesize(table, schema, level, out, **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["trajectory", "transition"])
 def test_a_log_of_events_is_released_in_whole_cents(level, tmp_path):
     run = synthesize(orders(), EVENTS, level, tmp_path / "run", warm_start=1, calibration=True)
@@ -105,6 +106,7 @@ def test_real_values_with_more_decimals_are_counted_and_kept():
     assert data.rewards.tolist() == table.paid.tolist() and data.layout.reward.low == 0.01
 
 
+@pytest.mark.slow
 def test_a_hidden_column_is_released_and_kept_from_agents(tmp_path, monkeypatch):
     run = synthesize(trials(), BANDIT, "trajectory", tmp_path / "run")
     table, data = pd.read_csv(run.release / "synthetic.csv"), privorl.load(run.release)

@@ -90,6 +90,7 @@ def all_rows(blank):
 ROWS, SELECT = all_rows(blank=True)
 
 
+@pytest.mark.slow
 @SEEDED
 @given(conditions(2))
 def test_conditions_agree_with_sql_on_values_and_blanks(drawn):
@@ -222,6 +223,7 @@ WORDS = (
 )
 
 
+@pytest.mark.slow
 @settings(SEEDED, max_examples=500)
 @given(st.lists(st.sampled_from(WORDS.split()), max_size=7).map(" ".join) | st.text(max_size=12))
 def test_any_text_is_a_condition_or_a_clear_error(text):
@@ -246,6 +248,7 @@ def test_a_filter_works_on_arrays_and_does_not_take_the_unknown():
         parse_rule("gear == 3", layout, "--where")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("blank", [False, True])
 def test_rules_that_some_row_meets_are_never_called_impossible(blank):
     rows, _ = all_rows(blank)

@@ -8,7 +8,7 @@ from toy_visits import QUICK, SCHEMA, arrays, released, table
 
 import privorl
 
-pytestmark = pytest.mark.usefixtures("seeded_noise")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded_noise")]
 TRAINED = QUICK | {"steps": 60, "size": 600, "config": toy.TINY | {"critic": 0, "sampler_steps": 4}}
 
 

@@ -170,6 +170,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("whole_episodes", [True, False])
 @pytest.mark.parametrize("name", PLANTED)
 def test_what_misleads_an_agent_is_caught_though_the_averages_pass(name, whole_episodes):
@@ -182,6 +183,7 @@ def test_what_misleads_an_agent_is_caught_though_the_averages_pass(name, whole_e
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False))["verdict"][0].startswith(words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("real", "second", "kind"),
     [(400, 400, {}), (60, 600, {}), (600, 40, {"trap": 0.3}), (100, 1000, {"tail": 0.2, "trap": 0.05})],
@@ -191,6 +193,7 @@ def test_a_second_sample_does_not_seem_to_mislead(real, second, kind):
     assert [measures[name].close for name in PLANTED] == [True] * len(PLANTED)
 
 
+@pytest.mark.slow
 def test_data_that_never_ends_or_should_not_is_caught():
     endless = cliff(1, edges=(-99, 99))
     assert measured(endless, cliff(0))["false_terminations"].synthetic == pytest.approx(

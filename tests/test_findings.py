@@ -78,6 +78,7 @@ def test_intervals_cover_the_truth_where_a_persons_rows_are_alike():
     assert np.mean(covered, 0) == pytest.approx([0.95] * 3, abs=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -101,6 +102,7 @@ def test_an_independent_sample_raises_no_alarm(people):
     assert not result.findings and not result.broken_rules and result.verdict()[0].startswith("None of")
 
 
+@pytest.mark.slow
 def test_halves_of_a_real_panel_raise_no_alarm(samples):
     table = pd.read_csv(samples / "nlswork/nlswork.csv")
     odd = table.idcode % 2 == 1
@@ -163,6 +165,7 @@ def test_tiny_data_is_not_called_faultless():
     assert judge(panel(3), panel(3, 1)).verdict()[0].startswith("There are too few people")
 
 
+@pytest.mark.slow
 def test_the_classifier_names_the_column_that_gives_the_data_away():
     real, fresh = (privorl.load(table, SCHEMA) for table in (panel(), panel(seed=1)))
     rounded = privorl.load(panel(seed=1).assign(skill=lambda table: table.skill.round()), SCHEMA)

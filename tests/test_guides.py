@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 from privorl import InputError
 from privorl.cli.commands import app
 
-pytestmark = pytest.mark.usefixtures("seeded_noise")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded_noise")]
 ROOT = Path(__file__).parents[1]
 SHORTER = {"synthesize": ["--steps", "10", "--size", "300"], "evaluate": ["--seeds", "1", "--updates", "20"]}
 

@@ -348,6 +348,7 @@ def test_a_readme_is_kept_and_other_files_are_not_joined(hub, run):
     assert hub.files["README.md"] == b"---\nlicense: mit\n---\n" and "synthetic-v0/README.md" in hub.files
 
 
+@pytest.mark.slow
 def test_a_later_version_joins_the_first_and_never_replaces_it(hub, run, tmp_path):
     publish(run, f"hf://{REPOSITORY}", yes=True)
     index = json.loads(hub.files.pop("namespace_metadata.json")) | {"description": "theirs"}

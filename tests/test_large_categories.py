@@ -30,6 +30,7 @@ def test_every_value_survives_two_digits_and_any_digits_give_a_value(count, miss
     assert decoded.nan_to_num().max() == count - 1 and decoded.isnan().any() == missing
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("seeded_noise")
 def test_common_codes_and_their_repeats_are_learned(tmp_path):
     rng, common = np.random.default_rng(0), np.array([17, 333, 605, 871, 999])

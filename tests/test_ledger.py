@@ -182,6 +182,7 @@ except InputError:
 """
 
 
+@pytest.mark.slow
 def test_of_two_processes_that_start_at_once_only_one_fits(ledger):
     budget(ledger, limit_eps=10)
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

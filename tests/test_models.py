@@ -126,6 +126,7 @@ def test_an_episode_that_is_stuck_starts_afresh(monkeypatch):
     assert sample(model, discriminator, 100, Seeded(0)).forced >= 5
 
 
+@pytest.mark.slow
 @each_critic
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
 def test_a_critic_that_rejects_everything_costs_bounded_work_and_is_reported(level, critic_that_wants):

@@ -137,6 +137,7 @@ def backwards(tables, *_):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["trajectory", "transition"])
 def test_tables_find_a_peak_of_reward_and_keep_rollouts_out_of_a_wall(level, monkeypatch):
     data, rng = walks_around_a_wall(), np.random.default_rng(0)

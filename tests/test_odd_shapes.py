@@ -12,7 +12,11 @@ from privorl.data.layout import Column, Layout, numbers
 from privorl.method import warm_start
 from privorl.method.world import regression
 
-pytestmark = [pytest.mark.usefixtures("seeded_noise"), pytest.mark.filterwarnings("error::RuntimeWarning")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("seeded_noise"),
+    pytest.mark.filterwarnings("error::RuntimeWarning"),
+]
 EVERY_STAGE = toy.TINY | {"warm_start": 1, "effort": 2}
 KINDS = {
     "number": ({"low": -9, "high": 9}, lambda rng, size: rng.normal(size=size)),

@@ -76,6 +76,7 @@ def test_parts_are_refused_where_joining_would_change_or_show_one():
         privorl.load([privorl.load(part, person="who") for part in people])
 
 
+@pytest.mark.slow
 def test_a_column_that_is_not_read_may_hold_anything(tmp_path, seeded_noise):
     data = table().assign(tags=[["u", "v"], b"\xff", 1, np.zeros(2)] * 300)
     assert privorl.verify(privorl.synthesize(data, schema=SCHEMA, **QUICK, out=tmp_path)).ok

@@ -73,6 +73,7 @@ def test_sampling_remembers_given_and_drawn_steps_as_training_does(monkeypatch):
             assert np.abs(means[times == time] - shown).max(1).min() < 0.01
 
 
+@pytest.mark.slow
 def test_the_world_model_of_few_learners_has_their_habits_and_their_memory():
     table, config = make_learners(800, 30), make_config("trajectory")
     data = privorl.load(table, ROOT / "configs/schemas/learners.toml")

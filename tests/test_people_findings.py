@@ -100,6 +100,7 @@ def test_the_statistics_of_choices_equal_those_of_pandas_and_scikit_learn():
     assert {question: found[question] for question in expected} == pytest.approx(expected, rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -120,6 +121,7 @@ def test_the_verdict_names_wealth_that_does_not_last_though_a_few_people_dwarf_t
     assert 'correlation of a person\'s sum of "paid" before and after' in " ".join(result.verdict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "words"),
     [
@@ -133,12 +135,14 @@ def test_the_verdict_names_a_fault_in_choices(fault, words):
     assert any(re.match(words, line) for line in verdict), verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("people", [(40, 40), (2000, 2000), (2000, 60), (60, 2000)])
 @pytest.mark.parametrize(("make", "schema"), [(shop, SHOP), (game, GAME)])
 def test_an_independent_sample_raises_no_alarm(make, schema, people):
     assert not judge(make(people[0]), make(people[1], 1), schema).findings
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "file", "person"),
     [("choices", "choices.csv", "participant"), ("cdnow", "purchases.csv.gz", "users_id")],
@@ -176,6 +180,7 @@ def test_a_median_that_falls_on_either_side_of_a_tie_is_no_finding():
     assert (median.real.value, median.synthetic.value, median.differs) == (1, 30, False)
 
 
+@pytest.mark.slow
 def test_the_page_plots_a_long_tail_on_logarithmic_axes(monkeypatch):
     monkeypatch.setattr("privorl.evaluation.report.plots.columns.TSNE_POINTS", 0)
     pair = [privorl.load(shop(2000, seed), SHOP) for seed in (0, 1)]

@@ -89,6 +89,7 @@ def test_a_step_that_everyone_takes_is_no_overlap():
     assert not refused(*sets)
 
 
+@pytest.mark.slow
 def test_the_built_in_mazes_do_not_overlap():
     medium, *others = (collect(f"maze-{name}", 30) for name in ("medium", "open", "umaze", "large"))
     assert not any(refused(medium, other) for other in others)

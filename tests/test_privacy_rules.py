@@ -223,6 +223,7 @@ def test_rule_1_a_row_that_reaches_a_whole_episode_makes_that_the_unit(keys, uni
     assert job.budget.unit == unit
 
 
+@pytest.mark.slow
 def test_rule_1_one_row_of_a_static_column_releases_no_category(tmp_path):
     # As 500 transitions, its copies would pass the threshold.
     table = pd.DataFrame({"stay": np.maximum(np.arange(900) - 499, 0), "ward": "east", "dose": 1})
@@ -235,6 +236,7 @@ def test_rule_1_one_row_of_a_static_column_releases_no_category(tmp_path):
     assert run.label.reading["episodes"] == "the rows that share their ids"
 
 
+@pytest.mark.slow
 def test_rule_2_only_public_things_and_accounted_mechanisms_shape_a_release(twins):
     first, second = (twin.run for twin in twins)
     assert {"ranges", "laws", "world-model", "model", "shares", "tables"} <= {
@@ -257,6 +259,7 @@ def test_rule_2_only_public_things_and_accounted_mechanisms_shape_a_release(twin
     assert cards[0] == cards[1]
 
 
+@pytest.mark.slow
 def test_rule_3_the_noisy_count_sets_one_plan_and_that_plan_is_what_runs(twins):
     label = twins[0].run.label
     assert label.mechanisms[0].name == "count"
@@ -343,6 +346,7 @@ def test_rule_6_no_seed_reaches_the_noise_the_batches_or_a_units_draws():
     assert not any(map(np.array_equal, draws(), draws()))
 
 
+@pytest.mark.slow
 def test_rule_7_nothing_raw_reaches_a_checkpoint_or_the_log(twins):
     first, second = twins
     kept = [contents(twin.run.owner) for twin in twins]
@@ -373,6 +377,7 @@ def test_rule_8_public_data_that_overlaps_is_refused_before_anything_is_spent(tm
     assert not (tmp_path / "run").exists() and not privorl.budget(None).charges
 
 
+@pytest.mark.slow
 def test_rule_9_sampling_works_after_the_sensitive_file_is_deleted(twins, tmp_path):
     twins[0].source.unlink()
     alone = shutil.copytree(twins[0].run.release, tmp_path / "copy")
@@ -436,6 +441,7 @@ def test_rule_12_only_a_release_that_verifies_is_built_on(tmp_path):
         assert not (tmp_path / "new").exists() and not (tmp_path / "run/owner").exists()
 
 
+@pytest.mark.slow
 def test_rule_12_code_that_a_release_names_is_never_run(tmp_path, monkeypatch):
     from gymnasium.envs.registration import EnvSpec
 

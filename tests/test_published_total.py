@@ -198,6 +198,7 @@ def test_an_earlier_run_finds_its_named_ledger_through_its_owners_folder(run):
     assert figures(run) == figures(run / "release") == (4, 2, True)
 
 
+@pytest.mark.slow
 def test_a_file_that_is_saved_again_corrected_or_read_otherwise_is_the_same_data(stored):
     def synthesize(out, **changes):
         settings = stored["no_person"]["config"] | {"calibration": False}

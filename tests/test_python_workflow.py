@@ -99,6 +99,7 @@ def test_a_wrong_episode_is_named(change, message):
         privorl.load([first, second | change])
 
 
+@pytest.mark.slow
 def test_several_files_are_one_data_set_that_evaluate_finds_again(tmp_path):
     parts = [privorl.load(rollouts(pendulum(), 40, first)) for first in (0, 40)]
     paths = [str(tmp_path / f"{n}.npz") for n in "ab"]
@@ -131,6 +132,7 @@ def test_a_person_whose_rows_lie_in_two_tables_is_one_unit(tmp_path):
         privorl.load(paths, schema)
 
 
+@pytest.mark.slow
 def test_an_environment_gives_its_spaces_and_arguments(runs):
     data, (run, _) = runs
     assert (data.layout.actions[0].low, data.layout.actions[0].high) == (-2, 2)
@@ -145,6 +147,7 @@ def test_an_environment_gives_its_spaces_and_arguments(runs):
         privorl.load(pushes, env=pendulum)
 
 
+@pytest.mark.slow
 def test_an_object_and_a_factory_give_the_same_scores_and_the_policy_is_the_one_scored(runs):
     data, (run, _) = runs
     agents = [d3rlpy.algos.TD3PlusBCConfig(batch_size=16), "iql"]
@@ -170,6 +173,7 @@ def test_an_object_and_a_factory_give_the_same_scores_and_the_policy_is_the_one_
     assert saved[0] == saved[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -184,6 +188,7 @@ def test_a_wrong_agent_or_environment_gets_a_message(runs, options, message):
         privorl.evaluate(runs[1][0], real=runs[0], **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("config", ["ReBRACConfig", "PRDCConfig", "PLASConfig", "DecisionTransformerConfig"])
 def test_configs_that_need_more_than_a_batch_are_trained_too(runs, config):
     small = {"context_size": 2, "num_layers": 1} if "Transformer" in config else {}
@@ -227,6 +232,7 @@ def test_a_saved_policy_acts_alike_without_privorl(actions, tmp_path):
         policy(raw[0])
 
 
+@pytest.mark.slow
 def test_several_runs_go_side_by_side_and_names_stay_text(runs):
     data, both = runs
     result = privorl.evaluate(both, real=data, no_agents=True)
@@ -265,11 +271,13 @@ multiprocessing.set_start_method("spawn")
 """
 
 
+@pytest.mark.slow
 def test_a_call_leaves_the_callers_logging_threads_and_start_method_alone():
     result = subprocess.run([sys.executable, "-c", UNTOUCHED], capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (0, ""), result.stderr
 
 
+@pytest.mark.slow
 def test_a_forecast_charges_nothing_and_has_the_dry_runs_attack_rate(runs, tmp_path):
     data, (run, _) = runs
     options = {"units": 450, "env": pendulum, "updates": 3, "out": tmp_path / "plot.png"}
@@ -289,6 +297,7 @@ def test_a_forecast_shows_a_budget_that_would_be_refused(tmp_path):
     assert "would be refused" in found.summary() and "ε = 0.05" in found.points[0].refused
 
 
+@pytest.mark.slow
 def test_a_forecast_shows_a_range_that_noise_hid_as_a_refusal_with_nothing_to_resume(tmp_path, monkeypatch):
     monkeypatch.setattr("privorl.method.encoding.measure.describe_lacking_ranges", lambda *_: '"x"')
     options = {"level": "trajectory", "no_agents": True, "out": tmp_path / "plot.png"}
@@ -303,6 +312,7 @@ def test_a_stand_in_is_resized_by_whole_people():
     np.testing.assert_array_equal(grown.rewards[data.steps : 2 * data.steps], data.rewards)
 
 
+@pytest.mark.slow
 def test_the_example_goes_from_rollouts_to_a_policy(tmp_path):
     script = Path(__file__).parents[1] / "examples" / "rollouts_to_policy.py"
     subprocess.run([sys.executable, script, "--quick"], cwd=tmp_path, check=True)

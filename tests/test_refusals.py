@@ -34,6 +34,7 @@ def test_a_table_runs_only_once_its_schema_settles_the_person(refused, level):
     assert admitted(table(), schema=schema | {"person": False}, level=level)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("level", "delta"), [("trajectory", 0.5), ("trajectory", 4e-4), ("transition", 1e-4)]
 )
@@ -99,6 +100,7 @@ def test_bad_bounds_are_explained(refused, bounds):
     refused("--bounds", arrays(), bounds=bounds)
 
 
+@pytest.mark.slow
 def test_actions_that_are_too_rare_are_refused_naming_what_to_declare(refused):
     refused("too rare.*--env", arrays(discrete=True), eps=1)
     drugs = table().assign(a=lambda data: "drug " + (data.id // 3).astype(str))
@@ -115,6 +117,7 @@ def test_one_episodes_file_may_not_be_stored_otherwise_than_the_rest(refused, tm
     refused(message, [many, one])
 
 
+@pytest.mark.slow
 def test_runs_on_one_data_frame_are_totalled_whatever_their_schemas(tmp_path, seeded_noise):
     privorl.synthesize(table(), schema=SCHEMA, **QUICK, out=tmp_path / "first")
     schema = SCHEMA | {"observations": {"x": {"max": 60}}}
@@ -137,6 +140,7 @@ def test_public_data_may_be_a_list_of_episodes_or_of_data_sets():
     assert admitted(episodes(30), public=[arrays(5), arrays(7)])
 
 
+@pytest.mark.slow
 def test_git_leaves_out_the_owners_folder_and_the_summary_tells_of_changed_cells(tmp_path, seeded_noise):
     clean = privorl.synthesize(table(), schema=SCHEMA, **QUICK, out=tmp_path / "clean")
     schema = SCHEMA | {"observations": {"x": {"max": 60}}}

@@ -60,6 +60,7 @@ def test_a_format_1_release_verifies_loads_and_gives_more_samples(tmp_path):
     assert len(more) == 30 and more.layout == stored.layout
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "name"), FINISHED)
 def test_a_finished_run_verifies_loads_samples_and_publishes(stored, format, name):
     stored(format)
@@ -92,6 +93,7 @@ def steps(arrays):
     return np.nan_to_num(np.column_stack([arrays[name] for name in names]), nan=-1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FEATURES)
 def test_a_format_2_model_gives_the_samples_that_it_gave(stored, name):
     """Another CPU rounds otherwise, which can tip a choice and so change a few episodes altogether."""
@@ -113,6 +115,7 @@ def test_a_data_set_in_minaris_store_still_loads_and_verifies(stored, monkeypatc
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("format", "name", "agent"), [(1, "transition", None), (2, "trajectory", "bc")])
 def test_a_run_is_evaluated_against_its_recorded_source(stored, format, name, agent):
     stored(format)
@@ -125,6 +128,7 @@ def test_a_run_is_evaluated_against_its_recorded_source(stored, format, name, ag
     assert after["format"] == before["format"] and keys(before) <= keys(after)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "notes"), [("no_person", 0), ("table_transition", 1)])
 def test_a_table_with_no_person_or_with_no_times_of_its_own_is_evaluated(stored, monkeypatch, name, notes):
     stored(2)
@@ -133,6 +137,7 @@ def test_a_table_with_no_person_or_with_no_times_of_its_own_is_evaluated(stored,
     assert result.comparisons and ["so it is not compared" in note for note in result.notes] == [True] * notes
 
 
+@pytest.mark.slow
 def test_a_policy_file_gives_its_actions_and_a_new_one_is_used_in_the_same_way(stored):
     stored(2)
     recorded = np.load("policy.npz")
@@ -157,6 +162,7 @@ def test_a_format_1_ledger_keeps_its_limits_and_its_spending(stored):
         privorl.synthesize(**runs["trajectory"], ledger="ledger.sqlite", out="refused")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accounting", "spent", "limits"), [("sum", 4, [4, 5]), ("renyi", 3.28072, [5])])
 def test_a_format_2_ledger_keeps_its_limits_and_its_spending(stored, accounting, spent, limits):
     runs, ledger = stored(2), f"{accounting}.sqlite"
@@ -200,6 +206,7 @@ def test_released_parameters_keep_their_places_and_defaults(format, name):
     assert required <= {n for n, _, default in released if default is None}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", INTERFACES)
 def test_released_names_and_the_members_of_results_remain(stored, format):
     runs = stored(1)

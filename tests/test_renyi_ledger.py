@@ -56,6 +56,7 @@ def oracle(plans, order):
     return accountant
 
 
+@pytest.mark.slow
 def test_at_least_six_runs_fit_and_the_total_is_that_of_dp_accounting(ledger):
     plans = []
     while budget(ledger).more_runs != 0:
@@ -71,6 +72,7 @@ def test_at_least_six_runs_fit_and_the_total_is_that_of_dp_accounting(ledger):
     assert spend(ledger, "1") == total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "epsilon"), [(1, 1), (2000, 1), (10**7, 1), (10**7, 2.5), (10**5, 2.5)])
 def test_the_charge_holds_whichever_count_is_drawn(ledger, count, epsilon):
     plan, (order, charged) = plan_for(ledger, count, "transition", unit="transition", epsilon=epsilon)
@@ -117,6 +119,7 @@ def test_a_ledger_that_adds_up_also_says_how_many_more_fit(tmp_path):
     assert "last one that fit: 6" in CliRunner().invoke(app, ["budget", str(path)]).output
 
 
+@pytest.mark.slow
 def test_the_next_period_builds_on_the_last_release(ledger, tmp_path):
     options = {"level": "trajectory", "eps": 1, "steps": 3, "size": 60, "config": toy.TINY, "ledger": ledger}
     first = privorl.synthesize(toy.walks(400), out=tmp_path / "first", **options)

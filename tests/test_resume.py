@@ -18,6 +18,8 @@ import privorl
 from privorl.cli import main
 from privorl.runtime import checkpoints
 
+pytestmark = pytest.mark.slow
+
 STEPS, SIZE = 50, 90
 # Calls that ask the sensitive data something.
 QUESTIONS = {

@@ -64,6 +64,7 @@ def wary(generator):
     return discriminator
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", RULES)
 def test_a_declared_rule_holds_in_every_row_of_an_untrained_model(rule):
     assert not np.all(RULES[rule](drawn(model())))
@@ -73,6 +74,7 @@ def test_a_declared_rule_holds_in_every_row_of_an_untrained_model(rule):
     assert (change(table, "year") > 0).all() and not change(table, "born").any()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("judged", [False, True])
 @pytest.mark.parametrize(("level", "horizon"), [("transition", 1), ("trajectory", 1), ("trajectory", 3)])
 def test_rules_and_a_grid_hold_together(level, horizon, judged):
@@ -89,6 +91,7 @@ def test_rules_and_a_grid_hold_together(level, horizon, judged):
     assert (draw.next_observations[going, 5] >= draw.observations[going, 5]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 300])
 @pytest.mark.parametrize(
     ("level", "rules"),

@@ -39,6 +39,7 @@ def scale_of(values, column=None, lengths=None):
     return estimate_scales(pool(data, "ranges"), data.layout)[1][0]
 
 
+@pytest.mark.slow
 def test_noise_passes_the_threshold_at_the_stated_rate():
     largest = np.random.default_rng(0).normal(0, 3, (2_000_000, 4)).max(1)
     assert np.mean(largest > threshold(3, 4)) == pytest.approx(FALSE_ALARM, rel=0.25)
@@ -59,6 +60,7 @@ def test_a_state_that_every_episode_only_passes_through_is_in_range():
     assert -10 < scale.span[0] <= -8 and scale.deviation > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [1, -1])
 def test_noise_does_not_stretch_a_range_and_the_range_is_no_wall(sign):
     days = sign * np.random.default_rng(0).uniform(19_000, 20_000, 3000)
@@ -98,6 +100,7 @@ def test_private_lengths_find_a_time_limit_and_the_terminations_before_it():
     assert chances.sum(1) @ np.arange(1, len(chances) + 1) == pytest.approx(lengths.mean(), rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bounds", [{}, {"min": -1, "max": 1}])
 def test_even_actions_of_a_small_wide_table_keep_their_spread(bounds, tmp_path):
     rng, states, actions = np.random.default_rng(0), [f"s{n}" for n in range(17)], list("abcdef")
@@ -114,6 +117,7 @@ def test_even_actions_of_a_small_wide_table_keep_their_spread(bounds, tmp_path):
     assert np.abs(found.mean(0)).max() < 0.2 and np.abs(found.std(0) - 0.58).max() < 0.13
 
 
+@pytest.mark.slow
 @settings(max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=[FIXTURE])
 @given(st.integers(-(10**12), 10**12).map(float) | st.decimals(-1000, 1000, places=3).map(float))
 def test_a_constant_stays_exactly_that(value):
@@ -146,6 +150,7 @@ def test_a_column_that_is_mostly_zero_reaches_its_other_values_unless_they_are_r
         assert (scale.span in (None, (0, 0)) and others < 80) or (scale.low == 0 and 120 < scale.high < 1000)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("eps", [7, 10])
 def test_rows_four_hours_apart_stay_so(eps, tmp_path):
     rng = np.random.default_rng(0)

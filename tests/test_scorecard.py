@@ -44,6 +44,7 @@ def alarms(lines):
     return {(line.cell, line.measure, line.verdict) for line in lines if line.is_real}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("releases", "noise"),
     [(3, {}), (3, {"synthesis": 15, "agents": 0.5}), (3, {"synthesis": 0}), (5, {"failing": 1 / 3})],
@@ -105,6 +106,7 @@ def maze():
     return collect("maze-medium", 60)
 
 
+@pytest.mark.slow
 def test_each_planted_fault_moves_its_own_measure(maze):
     def measured(**faults):
         data = replace(maze, **faults)
@@ -223,6 +225,7 @@ def test_a_release_made_again_takes_no_result_from_the_published_one(tmp_path):
     assert second.load(release) == {"synthesis": {"cpu_seconds": 3}}
 
 
+@pytest.mark.slow
 @needs_git
 def test_a_failed_synthesis_is_named_and_never_scored(tmp_path, capsys):
     arguments = [".,no_such_setting=1", "--cells", "trial_trajectory_10", "--releases", "1"]
@@ -231,6 +234,7 @@ def test_a_failed_synthesis_is_named_and_never_scored(tmp_path, capsys):
     assert "The synthesis failed" in printed.err and "## Missing" in printed.out and "|" not in printed.out
 
 
+@pytest.mark.slow
 @needs_git
 def test_the_command_synthesizes_measures_scores_and_resumes(tmp_path):
     tiny, cell = ".,steps=2,warm_start=0,critic=0,effort=1,sampler_steps=2", "mountain-car_trajectory_10"

@@ -13,6 +13,8 @@ import privorl
 from privorl.sampling.drawing import Draw
 from privorl.sampling.output import released
 
+pytestmark = pytest.mark.slow
+
 LENGTHS = "how long episodes are"
 
 

@@ -105,6 +105,7 @@ def check_loss(module, objective, optimiser, unit):
     check_neighbours(unit, total, 1, 1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("level", "unit", "options"),
     [
@@ -153,6 +154,7 @@ def test_one_unit_moves_every_sum_of_the_pipeline_by_at_most_its_sensitivity(
     assert with_cells >= ({"tables"} if options else {"tables", "world-model"})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("level", "unit"), toy.KINDS)
 def test_one_unit_moves_every_sum_over_a_tables_rows_by_at_most_its_sensitivity(level, unit, monkeypatch):
     """The sums that only tables get, and those that read their traits and memory, with extreme units too."""

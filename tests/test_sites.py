@@ -149,18 +149,21 @@ def story(tmp_path_factory):
     return folder, found
 
 
+@pytest.mark.slow
 def test_different_settings_or_schemas_are_refused_by_name_before_any_charge(story):
     for found in story[1]["first"]:
         assert "differ in depth, eps" in found["settings"] and "schema.reward.low" in found["schema"]
         assert found["charged"] == 0
 
 
+@pytest.mark.slow
 def test_a_wrong_key_or_an_altered_message_stops_the_sites_before_any_charge(story):
     first = story[1]["first"]
     assert all("differ in PRIVORL_SITE_KEY" in found["key"] and not found["charged"] for found in first)
     assert 'from site 1 at "terms" was changed' in first[0]["altered"] and "Lost" in first[1]["altered"]
 
 
+@pytest.mark.slow
 def test_nothing_readable_crosses_the_network(story):
     """It fails by chance once in ten million."""
     for found in story[1]["second"]:
@@ -278,6 +281,7 @@ def test_an_absurd_count_from_another_site_is_refused():
         selected_with({"own-count": lambda _: {"value": 10**400}})
 
 
+@pytest.mark.slow
 def test_a_site_that_dies_stops_the_run_and_all_resume_at_no_new_charge(story):
     folder, found = story
     assert "--resume" in found["first"][0]["death"]
@@ -289,6 +293,7 @@ def test_a_site_that_dies_stops_the_run_and_all_resume_at_no_new_charge(story):
         assert 21 < len(sent) <= STEPS
 
 
+@pytest.mark.slow
 def test_every_site_ends_with_the_same_release_which_states_the_trust_model(story):
     results = [privorl.verify(story[0] / name) for name in ("run-0", "run-1", "lost")]
     assert all(results) and len({result.label_sha256 for result in results}) == 1
@@ -300,6 +305,7 @@ def test_every_site_ends_with_the_same_release_which_states_the_trust_model(stor
     assert privorl.verify(again).label.sites == 2
 
 
+@pytest.mark.slow
 def test_a_label_that_hides_its_sites_does_not_verify(story):
     path = story[0] / "lost" / "privacy.json"
     text = path.read_text()
@@ -309,11 +315,13 @@ def test_a_label_that_hides_its_sites_does_not_verify(story):
     assert "claims:" in problems and "number of sites" in problems
 
 
+@pytest.mark.slow
 def test_a_site_refuses_a_plan_that_costs_more_than_its_own_budget(story):
     found = story[1]["second"][1]
     assert "refuses the plan" in found["greedy"] and found["sent"][-1][0] == "own-plan"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_all_that_a_site_sends_has_the_planned_noise_or_is_public(story, rank):
     """It fails by chance less than once in a million."""
@@ -388,6 +396,7 @@ def test_sites_need_torchrun():
         privorl.synthesize(toy.walks(5), level="trajectory", eps=1, sites=True)
 
 
+@pytest.mark.slow
 def test_the_guide_takes_three_sites_to_one_verified_release(tmp_path):
     table, port, processes = pd.read_csv(ROOT / "data/clinic.csv"), free_port(), []
     script = blocks("guide-sites.md", "sh")[0].replace("--out run", "--out run --steps 5 --size 50")

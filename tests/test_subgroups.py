@@ -70,6 +70,7 @@ def run(tmp_path_factory):
     return release(tmp_path_factory.mktemp("run"), schema={"derived": {"old": "age >= 60"}})
 
 
+@pytest.mark.slow
 def test_a_subgroup_is_a_release_that_says_so(run, tmp_path):
     rule = "`old` and\n site == 'north'"
     new = privorl.sample(run, size=20, where=rule, out=tmp_path / "old")
@@ -90,6 +91,7 @@ def test_a_subgroup_is_a_release_that_says_so(run, tmp_path):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("level", "episodes"), [("trajectory", 20), ("transition", 80)])
 def test_a_subgroup_is_evaluated_against_the_real_one(level, episodes, tmp_path, monkeypatch):
     def stop(real, *_, **__):

@@ -17,7 +17,7 @@ from privorl.config import make_config
 from privorl.evaluation.agents.training import train
 from privorl.run.ledger import default_ledger
 
-pytestmark = pytest.mark.usefixtures("seeded_noise")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded_noise")]
 CONFIGS = Path(__file__).parents[1] / "configs"
 QUICK = {"level": "trajectory", "eps": 10, "steps": 5, "config": toy.TINY, "size": 20}
 

@@ -87,6 +87,7 @@ def as_read(data, tags):
     return rows, layout, dict(data.reading), data.warnings, data.ambiguity
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMATS)
 def test_a_unit_is_read_the_same_whoever_joins_it(tmp_path, form):
     rng, compared = random.Random(0), 0

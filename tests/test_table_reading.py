@@ -282,6 +282,7 @@ def test_stray_quotes_do_not_swallow_the_rows_between_them(read):
     assert len(read('p,a,note\n1,1,"tall,\nand thin"\n2,2,\n', schema)) == 2
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(st.integers(0, 3), st.integers(0, 3), st.integers(1, 4), st.integers(1, 3), st.booleans(), st.data())
 def test_a_newcomers_stray_quote_never_takes_another_row(

@@ -223,6 +223,7 @@ MENDED = ["", "NA", "2.5", "1.234", "007", "123456"]
 REFUSED = ["1,234", "0,5", "abc", "x" * 300, "13/01/2024", "01/02/2024", "true", "inf", '"tall', '6"']
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_one_more_person_does_not_change_the_draft(tmp_path, seed):
     rng, path = np.random.default_rng(seed), tmp_path / "t.csv"
@@ -316,6 +317,7 @@ def test_any_column_name_stays_a_name_in_the_draft(name):
     assert data.observations.tolist() == [[1.5], [2.5], [3.5]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("from_draft", [False, True])
 def test_tuna(samples, from_draft):
     path = samples / "tuna" / "Tuna.csv"
@@ -327,6 +329,7 @@ def test_tuna(samples, from_draft):
     assert (np.diff(data.actions[:, 0]) == 0)[later].mean() == pytest.approx(0.740, abs=5e-4)
 
 
+@pytest.mark.slow
 def test_nlsworks_draft_finds_its_people(samples):
     lines = draft_schema(samples / "nlswork" / "nlswork.csv").splitlines()
     assert {'person = "idcode"', 'time = "year"'} <= {line.partition("  #")[0] for line in lines}

@@ -76,6 +76,7 @@ def test_a_frame_has_typed_columns_and_keeps_people_together():
     assert (frame.smoker.dtype, frame.visits.dtype) == (bool, np.int64)
 
 
+@pytest.mark.slow
 @settings(derandomize=True, deadline=None, max_examples=60)
 @given(st.integers(0, 999), st.sampled_from([0, 1e-9, 1, 1e4, 1e12, 1e30]), st.booleans(), st.booleans())
 def test_whatever_is_drawn_gives_a_valid_table(tmp_path_factory, seed, scale, dates, integers):

@@ -6,6 +6,7 @@ from privorl import InputError, tasks
 from privorl.tasks.maze import HOLD, MazeEnv
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["open", "umaze", "medium", "large"])
 def test_collected_steps_are_those_of_gymnasium_robotics(name):
     data, oracle = tasks.collect(f"maze-{name}", 2), MazeEnv(name)

@@ -28,6 +28,7 @@ def stored_tables(run):
     return json.loads((run.release / "model.json").read_text(encoding="utf-8"))["tables"]
 
 
+@pytest.mark.slow
 def test_a_tuned_number_reaches_its_mechanism_and_the_label(tmp_path):
     tuning = {"tables": {"single_knots": 5}}
     run = privorl.synthesize(toy.walks(600), **QUICK, config=toy.TINY | {"tuning": tuning}, out=tmp_path)
@@ -41,6 +42,7 @@ def test_a_share_is_multiplied_and_the_rest_goes_to_the_models():
     assert sum(halved.values()) == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("level", ["transition", "trajectory"])
 def test_every_mechanism_that_is_optional_can_be_switched_off(level, tmp_path):
     optional = ("shares", "rules", "calibration", "laws", "tables", "world-model")

@@ -9,7 +9,7 @@ from released_files import unpack
 
 import privorl
 
-pytestmark = pytest.mark.usefixtures("seeded_noise")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded_noise")]
 
 
 @pytest.fixture

@@ -152,6 +152,7 @@ assert "torch" not in sys.modules
 """
 
 
+@pytest.mark.slow
 def test_verifying_and_publishing_load_no_torch(original, tmp_path):
     unpack(2, tmp_path)
     table = privorl.sample(tmp_path / "finished/table", size=3, out=tmp_path / "table").path

@@ -111,6 +111,7 @@ def test_an_edited_text_fails(release, name, pattern, replacement, problem):
     assert problem in only_problem(release)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "problem"),
     [
@@ -217,6 +218,7 @@ def test_steps_that_went_from_the_discriminator_to_the_model_are_covered(tmp_pat
         check(model=2, critic=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("purposes", [{"model": "Trains."}, {}])
 def test_a_label_cannot_leave_out_a_mechanism_that_verify_has_never_heard_of(tmp_path, purposes):
     plan = read_label(make_release(tmp_path / "short")).plan
@@ -285,6 +287,7 @@ def test_edited_episodes_fail(release, change, problem):
     assert problem in only_problem(release)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("change", "problem"), ARRAY_EDITS)
 def test_edited_transitions_fail(tmp_path, change, problem):
     release = make_release(tmp_path, "transition")

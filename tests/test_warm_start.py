@@ -64,6 +64,7 @@ def test_a_law_is_found_and_a_thick_ring_is_none():
     assert not estimate_encoding(toy.curator(wheels(wobble=0.1), "trajectory", 2, count=600)).laws
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unit", ["trajectory", "transition"])
 def test_the_world_model_learns_dynamics_and_rewards_within_its_budget(unit):
     data, episodic, rng = wheels(), unit == "trajectory", np.random.default_rng(0)
@@ -76,6 +77,7 @@ def test_the_world_model_learns_dynamics_and_rewards_within_its_budget(unit):
     assert 0.8 < sum(taken) <= 1
 
 
+@pytest.mark.slow
 def test_a_release_keeps_the_warm_starts_dynamics_and_laws_through_dp_sgd(tmp_path):
     run = privorl.synthesize(
         wheels(), level="trajectory", eps=10, steps=250, config={"rows": 512}, out=tmp_path
@@ -143,6 +145,7 @@ def carts(limit, count=1500, length=30):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("limit", [1.0, None])
 def test_a_limit_that_ends_episodes_is_found_and_a_bumper_is_none(limit):
     data, rng = carts(limit), np.random.default_rng(0)
@@ -167,6 +170,7 @@ def test_the_attributes_of_a_start_depend_on_each_other_as_in_the_data():
     assert ((drawn[:, 0] == 2) == drawn[:, 1]).mean() == pytest.approx(0.9, abs=0.05)
 
 
+@pytest.mark.slow
 def test_balance_is_learned_although_the_swing_up_ties_speed_to_height(samples):
     data = privorl.load(samples / "d3rlpy_v1/pendulum_v1.1.0.h5")
     curator, rng = toy.curator(data, "trajectory", 0.7, count=len(data)), np.random.default_rng(0)
