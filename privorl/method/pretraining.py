@@ -49,7 +49,7 @@ def learn_rollouts(
 ) -> tuple[Generator, Teacher | None]:
     featurizer, config = model.featurizer, run.config
     if rollouts is None:
-        return model, public and Teacher(_dataset(public, model), public=True)
+        return model, Teacher(_dataset(public, model), public=True) if public else None
     model, steps, data = model.copy(), config.steps_for(config.warm_start), rollouts.episodes
     # Public data comes from other tasks, so it stays only where it knows the dynamics better.
     by_public = public is not None and not rollouts.knows_dynamics and public.steps >= AMPLE_PUBLIC

@@ -77,7 +77,7 @@ def _share(problem: Problem) -> float:
     # For a cohort, calibration does more with less.
     wanted = config.critic and (not problem.cohort or "critic" in config.chosen)
     # The critic judges states alone.
-    wanted = wanted and problem.layout.observations
+    wanted = wanted and bool(problem.layout.observations)
     # With little signal, no table of a pair would show anything.
     settings = TABLES.tuned(config)
     ratio = _usable(problem.signal, problem.budget.unit, settings) / settings.signal

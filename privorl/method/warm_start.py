@@ -111,11 +111,9 @@ def world_rollouts(
 
     stored = run.curator.checkpoints.tensors("rollouts", roll_out)
     both, count = as_episodes(stored, encoding.layout), int(stored["usual"])
-    return Rollouts(
-        *map(both.select, np.split(np.arange(len(both)), [count])),
-        bool(stored["walls"]),
-        *(stored["spreads"] < WORLD.tuned(run.config).precise).tolist(),
-    )
+    usual, rare = map(both.select, np.split(np.arange(len(both)), [count]))
+    dynamics, rewards = (stored["spreads"] < WORLD.tuned(run.config).precise).tolist()
+    return Rollouts(usual, rare, bool(stored["walls"]), dynamics, rewards)
 
 
 def _joined(usual: Episodes, rare: Episodes, walls: bool) -> Tensors:

@@ -133,7 +133,7 @@ class Run(Shown, os.PathLike):
         return load_record(path, Source) if path.exists() else None
 
     def public_only(self, size: int) -> Episodes | None:
-        """Samples of the model as it was before DP-SGD, if it was pre-trained."""
+        """Samples of the model as it was after pre-training on public data, if there was any."""
         if not self._pretrained.exists():
             return None
         model = Generator(Featurizer(self._card.encoding, self._card.config))

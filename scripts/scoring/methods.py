@@ -67,7 +67,7 @@ def _peer(cell: Cell, target: Path, work: Path) -> dict[str, float]:
 
 
 def _public_only(cell: Cell, folder: Path) -> Episodes:
-    """The model as it was before DP-SGD."""
+    """The model as it was after pre-training on public data."""
     options = {"level": cell.level, "eps": cell.epsilon, "public": list(cell.public)}
     run = Run(privorl.synthesize(source(cell.task), **options, out=folder / "run", resume=True))
     drawn = run.public_only(run.label.episodes)

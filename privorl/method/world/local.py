@@ -90,7 +90,7 @@ class LocalFit:
         candidates = candidates[: max(1, round(signal / SIGNAL_A_CANDIDATE))]
         if len(candidates) > 1:
             gains = self._gains(candidates, 0.6 * share)
-            candidates = [candidates[gains.argmax()]] if gains.any() else []
+            candidates = [candidates[int(gains.argmax())]] if gains.any() else []
         if candidates:
             knots = round(np.clip(FINENESS * signal**0.5, COARSE_KNOTS, MOST_KNOTS))
             self.table = _blank(candidates[0], knots, self.outputs)

@@ -17,7 +17,8 @@ class Past:
         self.traits, self.memory = traits, traits.memory
         state, history = traits.featurizer.blank(1)
         assert history is not None
-        blank = Steps(state.numpy(), *(x.numpy() for x in history), np.ones((1, len(traits.columns))))
+        known = [*(x.numpy() for x in (state, *history)), np.ones((1, len(traits.columns)))]
+        blank = Steps(*known)
         widths = {name: block.shape[1] for name, block in self._blocks(blank).items()}
         edges = np.cumsum([0, *widths.values()]) - sum(widths.values())
         self._places = dict(zip(widths, map(range, edges, edges[1:]), strict=True))

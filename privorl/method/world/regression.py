@@ -106,7 +106,9 @@ class Regression(ABC):
         if self.means.pool.signal < TABLE_SIGNAL:
             return []
         each = cost * self.table_plan.share / (1 - self.table_plan.share) / (2 + len(FINENESS))
-        refining = [(partial(self.local.refine, fineness=fineness), each) for fineness in FINENESS]
+        refining: list[Move] = [
+            (partial(self.local.refine, fineness=fineness), each) for fineness in FINENESS
+        ]
         if len(self.table_plan.states) > 1:
             aligning = partial(self.local.align, states=self.table_plan.states), each / 5
             refining = [*refining[:2], aligning, refining[2], aligning, refining[3], aligning, refining[4]]
@@ -152,7 +154,7 @@ class NumberRegression(Regression):
         self.sizes = np.ones(self.outputs)
         self.leverage = LEVERAGE * max(1.0, self.means.pool.signal / AMPLE_SIGNAL)
         whiten, step, choose = (self.whiten, 0.8), (self.step, 1.0), (self.choose, 1.3)
-        moves = [whiten, step] if self._add_likely(self.most) else [(self.step, 0.3)]
+        moves: list[Move] = [whiten, step] if self._add_likely(self.most) else [(self.step, 0.3)]
         moves += [choose, whiten, whiten, step, step]
         # The terms and the table take turns, so that each can give up what the other explains better.
         table, later = self._table_moves(12), [choose, whiten, step, step]

@@ -62,8 +62,8 @@ class WorldSource(Source):
     def propose(self, lanes: Lanes, batch: Tensor) -> Fragment:
         assert self.traits is not None
         history = lanes.history(batch)
-        known = (lanes.state(batch), *history, self.traits[batch])
-        steps = self.complete(Steps(*(x.numpy() for x in known)), self.rng)
+        known = [x.numpy() for x in (lanes.state(batch), *history, self.traits[batch])]
+        steps = self.complete(Steps(*known), self.rng)
         ends = torch.where(history.time + 1 >= self.lengths[batch], TRUNCATES, CONTINUES)
         ends[torch.from_numpy(steps.terminated[:, 0] > 0)] = TERMINATES
         drawn = (torch.from_numpy(x) for x in (steps.action, steps.reward, steps.after))
@@ -98,10 +98,8 @@ def rollouts(
     random, drawn = Seeded(int(rng.integers(2**32))), []
     cells = len(chances) * (len(world.encoding.layout.columns) + world.featurizer.running_width)
     for size in parts(count, max(1, MOST_CELLS // cells)):
-        lanes, lengths = (
-            Lanes(world.featurizer, size),
-            (1 + np.searchsorted(ended_by, rng.random(size))).clip(max=longest),
-        )
+        lanes = Lanes(world.featurizer, size)
+        lengths = np.minimum(1 + np.searchsorted(ended_by, rng.random(size)), longest or len(chances))
         checks = [Rewinding(critic, lanes, random, truncates=True)] if critic else []
         drawn.append(
             roll_out(lanes, WorldSource(world, world.complete, lengths, rng), checks).result().episodes
