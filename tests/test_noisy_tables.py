@@ -212,6 +212,17 @@ def test_an_empty_region_is_closed_and_a_thin_one_that_noise_hides_is_not():
     assert tabulation.shows_walls([precise], strips(70_000, 10_000, 20_000), config)
 
 
+def test_leaving_a_wall_outweighs_a_larger_shift_among_real_places():
+    def at(*counts):
+        places = np.repeat([[-1.0, -1], [-1, 1], [1, 1]], counts, 0)
+        return on_the_plane(np.stack([places, places], 1), 0 * places[:, None])
+
+    table = Table(columns=(0, 1), knots=[[-1, 1]] * 2, shares=[0.5, 0.5, 0, 0], noise=0, chances=[1, 1, 0, 0])
+    through_the_wall, config = at(4500, 4500, 1000), make_config("transition")
+    assert tabulation.is_no_worse([table], at(6500, 3500, 0), through_the_wall, config)
+    assert not tabulation.is_no_worse([table], at(9000, 1000, 0), through_the_wall, config)
+
+
 def test_a_fence_keeps_episodes_within_a_tables_knots_and_the_known_states():
     model = Generator(toy.network(Generator, "trajectory", effort=30).featurizer)
     table = Table(columns=[0], knots=[[-1, 0, 1]], shares=[0.3, 0.4, 0.3], noise=0)

@@ -25,7 +25,7 @@ from privorl.method.pool import Pool
 from privorl.method.world.rollouts import Rollouts
 from privorl.model.critic import TableCritic
 from privorl.model.encoding import Encoding, Scale
-from privorl.model.tables import MOST_TABLES, Grid, Table, distances, voters
+from privorl.model.tables import MOST_TABLES, Grid, Table, voters
 from privorl.privacy.sums import Cells
 from privorl.runtime.checkpoints import Tensors
 from privorl.sampling.lanes import Lanes
@@ -278,11 +278,17 @@ def fenced(table: Table, known: np.ndarray) -> Table:
 
 
 def is_no_worse(tables: Sequence[Table], after: Episodes, before: Episodes, config: Config) -> bool:
-    """Rejection cannot mend every fault, and one that it makes worse is left alone."""
-    # By the root mean square, so that mending one large fault outweighs several small shifts.
-    found = (distances(tables, samples, config.level == "trajectory") for samples in (after, before))
-    now, then = (np.mean(np.square(each)) ** 0.5 for each in found)
-    return bool(now <= then + TABLES.tuned(config).slack)
+    """Rejection by these tables cannot mend every fault, and one that it makes worse is left alone."""
+
+    def misfit(samples: Episodes) -> float:
+        ours = voters(samples, config.level == "trajectory")
+        # By the root mean square, so that mending one large fault outweighs several small shifts.
+        distance = np.mean([table.distance(*ours) ** 2 for table in tables]) ** 0.5
+        # A path through a wall misleads an agent, where a shift among real places does not.
+        pairs = (table for table in tables if len(table.columns) > 1 and table.chances)
+        return distance + sum(table.compare(*ours)[0] @ np.less(table.chances, CLOSED) for table in pairs)
+
+    return bool(misfit(after) <= misfit(before) + TABLES.tuned(config).slack)
 
 
 def match_tables(
@@ -307,7 +313,7 @@ def match_tables(
         for _ in range(TABLES.tuned(config).rounds):
             trial = refitted(best, samples, config, taught is None or taught.has_walls)
             critic = TableCritic.if_any(trial)
-            if critic is None or not is_no_worse(tables, drawn := draw(critic), samples, config):
+            if critic is None or not is_no_worse(trial, drawn := draw(critic), samples, config):
                 break
             best, samples = trial, drawn
         return {str(n): torch.tensor(table.chances, dtype=torch.float64) for n, table in enumerate(best)}

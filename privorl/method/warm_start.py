@@ -141,7 +141,8 @@ def matched_rollouts(
         tables = [table if table.columns in free else tabulation.fenced(table, nowhere) for table in tables]
     plain = rollouts(world, count, rng, TableCritic.if_any(tables))
     walls = tabulation.shows_walls(tables, plain, config)
-    critic = TableCritic.if_any(tabulation.refitted(tables, plain, config, walls))
+    tables = tabulation.refitted(tables, plain, config, walls)
+    critic = TableCritic.if_any(tables)
     if critic is None:
         return plain, plain.select(np.arange(0)), walls
     checked = rollouts(world, count, rng, critic) if critic.objections else plain

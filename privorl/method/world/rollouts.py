@@ -66,8 +66,8 @@ class WorldSource(Source):
         steps = self.complete(Steps(*known), self.rng)
         ends = torch.where(history.time + 1 >= self.lengths[batch], TRUNCATES, CONTINUES)
         ends[torch.from_numpy(steps.terminated[:, 0] > 0)] = TERMINATES
-        drawn = (torch.from_numpy(x) for x in (steps.action, steps.reward, steps.after))
-        proposed = sampling.Steps(batch, *drawn, ends, torch.full_like(batch, -1))
+        action, reward, after = map(torch.from_numpy, (steps.action, steps.reward, steps.after))
+        proposed = sampling.Steps(batch, action, reward, after, ends, torch.full_like(batch, -1))
         return lambda *_: proposed
 
 
