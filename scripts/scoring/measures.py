@@ -51,6 +51,7 @@ def measure_real(task: str, real: Episodes) -> dict[str, float]:
 def spread_of_states(real: Episodes, synthetic: Episodes) -> dict[str, float]:
     rng = np.random.default_rng(0)
     centre, deviation = real.observations.mean(0), real.observations.std(0)
+    deviation[deviation == 0] = 1
 
     def draw_states(data: Episodes) -> np.ndarray:
         rows = rng.choice(data.steps, min(ROWS, data.steps), replace=False)
