@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from scoring.panels import PANELS
 from scoring.printing import figure, table
 
-from reporting.published import Published, made_by
+from reporting.published import REVISION, Published
 
 UNION_EFFECT = "Union effect on log wage, adjusted"
 FACTS = {"epsilon_spent": "ε spent", "cpu_seconds": "CPU seconds"}
@@ -16,13 +16,12 @@ def _each(values: Iterable[float]) -> str:
 
 
 def panel_parts(present: Published, earlier: Published) -> dict[str, str]:
-    """An answer needs no agent, so earlier releases serve where the present revision has none."""
+    """An answer needs no agent, so the peer's earlier runs still serve."""
     parts = {}
     tables = []
     for name in PANELS:
         cell = f"{name}_trajectory_10"
-        results = present if present.measures(cell) else earlier
-        real, ours = results.measures(name), results.measures(cell)
+        real, ours = present.measures(name), present.measures(cell)
         if not ours:
             continue
         columns = {"Real": real, "privorl": ours, "mostlyai-engine": earlier.measures(cell, "mostlyai")}
@@ -32,10 +31,10 @@ def panel_parts(present: Published, earlier: Published) -> dict[str, str]:
             for measure in (*real, *FACTS)
             if any(measure in found for found in columns.values())
         ]
-        tables += [table([f"`{name}`", *columns], rows), made_by(results.of(cell))]
+        tables.append(table([f"`{name}`", *columns], rows))
         if name == "nlswork":
             parts["panel"] = (
-                f"On a wage panel of 4,711 women, the real union effect is {_each(real[UNION_EFFECT])}, "
-                f"and the synthetic one {_each(ours[UNION_EFFECT])}."
+                "In a survey of 4,711 women, union membership adds "
+                f"{_each(real[UNION_EFFECT])} to the log wage. Its releases give {_each(ours[UNION_EFFECT])}."
             )
-    return parts | {"panels": "\n\n".join(tables)}
+    return parts | {"panels": "\n\n".join([*tables, f"Measured at `{REVISION}`."])}

@@ -9,8 +9,8 @@ from scoring.cells import parse_cell
 from scoring.sides import DEFAULT, REAL
 
 # The revision whose releases the docs describe.
-REVISION = "db35ead"
-# The agents that were the defaults up to that revision. Their results come from several before it.
+REVISION = "b01bdc3"
+# The default agents of version 0.1, which scored the baselines.
 EARLIER_RULER = 1
 
 
@@ -33,18 +33,16 @@ class Published:
         """The real data's rows have the task's name for a cell."""
         return self.rows[(self.rows.cell == cell) & (self.rows.variant == variant)]
 
-    def scores(self, cell: str, variant: str = DEFAULT, agent: str = agents.DEFAULT_AGENT) -> np.ndarray:
+    def scores(self, cell: str, variant: str = DEFAULT) -> np.ndarray:
         """Releases by agents, without any release that has fewer agents than another."""
         rows = self.of(cell, variant)
-        rows = rows[rows.step.str.startswith(f"score-{self.agents_ruler}-{agent}-")]
+        rows = rows[rows.step.str.startswith(f"score-{self.agents_ruler}-{agents.DEFAULT_AGENT}-")]
         return rows.pivot(index="release", columns="step", values="value").dropna().to_numpy()
 
-    def shares(self, cell: str, variant: str = DEFAULT, agent: str = agents.DEFAULT_AGENT) -> np.ndarray:
+    def shares(self, cell: str, variant: str = DEFAULT) -> np.ndarray:
         """In percent of the real data's score."""
-        scores = self.scores(cell, variant, agent)
-        return (
-            100 * scores / self.scores(parse_cell(cell).task, agent=agent).mean() if len(scores) else scores
-        )
+        scores = self.scores(cell, variant)
+        return 100 * scores / self.scores(parse_cell(cell).task).mean() if len(scores) else scores
 
     def measures(self, cell: str, variant: str = DEFAULT) -> dict[str, np.ndarray]:
         """A value for each release, with the facts of its synthesis last."""

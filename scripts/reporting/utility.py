@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
-from scoring.agents import DEFAULT_AGENT
 from scoring.cells import FULL, parse_cell
 from scoring.inference import split_noise
 from scoring.panels import PANELS
@@ -32,8 +31,10 @@ MEASURES = {
 HEADLINE = {
     "Pendulum, 500 episodes from d3rlpy": PENDULUM,
     "CartPole, 1,582 episodes from d3rlpy": "cartpole_trajectory_10",
-    "`acrobot`, 1,000 episodes, never tuned on": "acrobot_trajectory_10",
-    "`hopper`, 1,500 episodes, never tuned on": "hopper_trajectory_10",
+    "`acrobot`, 1,000 episodes": "acrobot_trajectory_10",
+    "`hopper`, 1,500 episodes": "hopper_trajectory_10",
+    "`walker`, 2,000 episodes, never tuned on": "walker_trajectory_10",
+    "`reacher`, 2,000 episodes, never tuned on": "reacher_trajectory_10",
     "`maze-medium`, 5,000 episodes": BARE_MAZE,
 }
 LIMITS = {
@@ -50,27 +51,20 @@ LIMITS = {
 class Row:
     cell: str
     variant: str = DEFAULT
-    agent: str = DEFAULT_AGENT
 
 
-ABLATIONS = [
-    *(Row(PENDULUM, variant) for variant in (DEFAULT, "warm_start=0", "world-model-only")),
-    *(Row(MAZE, variant) for variant in (DEFAULT, "curiosity=0.3", "critic=0", "public-only")),
-    *(Row(MAZE, variant) for variant in ("preset=paper", "denoiser=unet,preset=paper")),
-    *(Row(BARE_MAZE, variant) for variant in (DEFAULT, "warm_start=0", "world-model-only")),
-]
+ABLATED = (PENDULUM, "cartpole_trajectory_3", MAZE, "maze-medium_trajectory_1_no-public", MAZE_STEPS)
 BASELINES = [
     *(Row(MAZE_STEPS, v) for v in (DEFAULT, "mst", "aim", "pate-gan", "pate-gan-pretrained", "privsyn")),
     *(Row(MAZE, variant) for variant in (DEFAULT, "dp-transformer")),
 ]
-OTHER_AGENTS = [Row(cell, agent=agent) for agent in ("td3+bc", "edac") for cell in (MAZE_STEPS, MAZE)]
 
 
 def _score_columns(results: Published, row: Row) -> dict[str, str]:
-    scores, shares = (of(row.cell, row.variant, row.agent) for of in (results.scores, results.shares))
+    scores, shares = (of(row.cell, row.variant) for of in (results.scores, results.shares))
     columns = {
         "Releases": str(len(scores)),
-        "Real score": f"{results.scores(parse_cell(row.cell).task, agent=row.agent).mean():.1f}",
+        "Real score": f"{results.scores(parse_cell(row.cell).task).mean():.1f}",
         "Score": f"{scores.mean():.1f}",
         "Of real": f"{shares.mean():.0f}%",
         "Worst release": f"{shares.mean(1).min():.0f}%" if len(shares) > 1 else "",
@@ -89,8 +83,6 @@ def _table(results: Published, rows: Sequence[Row], measures: Sequence[str], sco
         line = {"Cell": f"`{row.cell}`"}
         if any(other.variant != DEFAULT for other in rows):
             line["Method"] = f"`{row.variant}`"
-        if row.agent != DEFAULT_AGENT:
-            line["Agent"] = f"`{row.agent}`"
         if scores:
             line |= _score_columns(results, row)
         found = results.measures(row.cell, row.variant)
@@ -112,35 +104,34 @@ def _headline(results: Published) -> str:
     return table(["Data", *titles], rows)
 
 
-def _limits(present: Published, earlier: Published) -> str:
-    now, before = [], []
-    for name, cell in LIMITS.items():
-        if len(shares := present.shares(cell)):
-            now.append(f"{name} keeps {shares.mean():.0f}% (at worst {shares.mean(1).min():.0f}%)")
-        elif len(shares := earlier.shares(cell)):
-            before.append(f"{name} keeps {shares.mean():.0f}%")
-    text = "- Small budgets and harder tasks cost more."
-    if now:
-        text += f" Of the real score, {', '.join(now)}."
-    if before:
-        text += f" By [earlier agents](docs/benchmarks.md#by-the-earlier-agents), {', '.join(before)}."
+def _limits(results: Published) -> str:
+    kept = [
+        f"{name} keeps {shares.mean():.0f}% (at worst {shares.mean(1).min():.0f}%)"
+        for name, cell in LIMITS.items()
+        if len(shares := results.shares(cell))
+    ]
+    text = f"- Small budgets and harder tasks can cost more. Of the real score, {', '.join(kept)}."
     return textwrap.fill(text, 118, subsequent_indent="  ", break_on_hyphens=False)
+
+
+def _ablations(results: Published) -> list[Row]:
+    """Every setting that was scored on these cells, each after the default."""
+    rows = []
+    for cell in ABLATED:
+        others = sorted(set(results.rows.variant[results.rows.cell == cell]) - {DEFAULT})
+        rows += [Row(cell, variant) for variant in (DEFAULT, *others)] if others else []
+    return rows
 
 
 def utility_parts(present: Published, earlier: Published) -> dict[str, str]:
     run = [Row(cell) for cell in SCORED if len(present.scores(cell))]
-    left = [Row(cell) for cell in SCORED if Row(cell) not in run and len(earlier.scores(cell))]
-    missing = ", ".join(f"`{cell}`" for cell in FULL if not present.measures(cell))
     truth = ["step_error", "true_reward_error", "true_rich_reward_error", "in_wall"]
     likeness = ["coverage", "outside_support", "marginal", "correlation"]
     return {
         "headline": _headline(present),
-        "limits": _limits(present, earlier),
+        "limits": _limits(present),
         "scores": _table(present, run, []),
-        "missing": textwrap.fill(f"**Not run:** {missing or 'none'}.", 118, break_on_hyphens=False),
         "fidelity": _table(present, run, [*truth, *likeness, "cpu_seconds"], scores=False),
-        "earlier": _table(earlier, left, ["step_error", "in_wall", *likeness]),
-        "ablations": _table(earlier, ABLATIONS, ["coverage", "diversity", "step_error", "outside_support"]),
+        "ablations": _table(present, _ablations(present), ["coverage", "in_wall", "true_reward_error"]),
         "baselines": _table(earlier, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
-        "agents": _table(earlier, OTHER_AGENTS, []),
     }
