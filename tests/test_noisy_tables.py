@@ -6,6 +6,7 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
+import torch
 import toy
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
@@ -19,7 +20,7 @@ from privorl.method import tables as tabulation
 from privorl.method.encoding.measure import complete_encoding
 from privorl.method.mechanism import Context
 from privorl.method.warm_start import fit_world, matched_rollouts
-from privorl.method.world.rollouts import rollouts
+from privorl.method.world.rollouts import Rollouts, rollouts
 from privorl.model.critic import TableCritic
 from privorl.model.generator import Generator
 from privorl.model.random import Seeded
@@ -254,3 +255,53 @@ def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch
 
     monkeypatch.setattr(tabulation, "refitted", backwards)
     assert tabulation.match_tables(toy.context(model), pilot, tables, None) == tables
+
+
+def test_ample_signal_buys_a_triple_that_ties_a_speed_to_its_place():
+    rng, layout = (
+        np.random.default_rng(0),
+        Layout(observations=numbers("at", 3, -1, 1), actions=PLANE.actions),
+    )
+
+    def steps(states):
+        push, no = rng.uniform(-1, 1, (len(states), 2)), np.zeros(len(states), bool)
+        return Episodes(layout, states, push, push[:, 0], states, np.ones(len(states), int), no, ~no)
+
+    def agree(states):
+        return states.prod(1) > 0
+
+    # Every pair of these columns is uniform, so only a triple can tell the two apart.
+    anywhere = steps(rng.uniform(-1, 1, (60_000, 3)))
+    real = steps(anywhere.observations[agree(anywhere.observations)])
+
+    def tables_at(noise):
+        curator = toy.curator(real, "transition", noise, count=real.steps)
+        config = make_config("transition", {"tuning": {"tables": {"triple_knots": 10}}})
+        run = Context(curator, config, Seeded(0))
+        return tabulation.measure_tables(
+            run, complete_encoding(curator, "transition"), lambda: anywhere
+        ), config
+
+    assert max(len(table.columns) for table in tables_at(5.0)[0]) == 2
+    tables, config = tables_at(0.2)
+    assert sorted(tables[-1].columns) == [0, 1, 2]
+    critic = TableCritic(tabulation.refitted(tables, anywhere, config, True))
+    chances = critic.ratio(torch.from_numpy(anywhere.observations)).numpy()
+    assert np.average(agree(anywhere.observations), weights=chances) > 0.7
+
+
+@pytest.mark.parametrize(("emptied", "rejects"), [(0.01, False), (0.4, True)])
+def test_transitions_are_rejected_by_a_pair_only_where_their_own_model_shows_walls(
+    emptied, rejects, monkeypatch
+):
+    monkeypatch.setattr(tabulation, "is_no_worse", lambda *_: True)
+    model = Generator(toy.network(Generator, "transition", effort=10, steps=100).featurizer)
+    pilot = draw_pilot(model, 10_000, Seeded(0))
+    pilot.episodes.observations[:, :2] = np.random.default_rng(0).uniform(-1, 1, (10_000, 2))
+    x, y = pilot.episodes.observations[:, :2].T
+    grid = Grid(columns=(0, 1), knots=[np.linspace(own.min(), own.max(), 12).tolist() for own in (x, y)])
+    real = pilot.episodes.select(np.flatnonzero(x + y > np.quantile(x + y, emptied)))
+    tables = (Table(**dict(grid), shares=grid.votes(*voters(real, False)).sum(0) / real.steps, noise=3e-4),)
+    taught = Rollouts(pilot.episodes, pilot.episodes, not rejects, True, True)
+    (matched,) = tabulation.match_tables(toy.context(model), pilot, tables, taught)
+    assert bool(matched.chances) == rejects

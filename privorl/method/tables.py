@@ -33,6 +33,8 @@ from privorl.sampling.pilot import Pilot
 from privorl.sampling.sampler import Sampler, chunk_size
 
 PILOT_ROWS = 40_000
+MOST_TRIPLES = 2
+MOST_SINGLES = MOST_TABLES - 1 - MOST_TRIPLES
 # A knot counts as closed where sampling would keep fewer of its states than this.
 CLOSED = 0.1
 
@@ -50,6 +52,9 @@ class TableSettings:
     # A selected pair has this many along each column, times the root of its signal, and at most `most_knots`.
     fineness: float = 2.0
     most_knots: int = 72
+    # Signal that the pair cannot use goes to triples: the pair, more coarsely, with one more column.
+    triple_knots: int = 32
+    third_knots: int = 8
     # Knots reach this share of a column's span beyond each of its ends.
     margin: float = 0.08
     # With less signal than this, a table of a pair would show only noise, so the single columns get it all.
@@ -106,7 +111,7 @@ class _Stored(BaseModel):
 
 
 def measure_tables(run: Context, encoding: Encoding, draw: Callable[[], Episodes]) -> tuple[Table, ...]:
-    """One for each column, and a fine one for the pair of the state's columns that samples miss most."""
+    """One for each column, and finer ones around the pair of the state's columns that samples miss most."""
     if not run.has(TABLES):
         return ()
 
@@ -124,7 +129,7 @@ def votes_query(grids: Sequence[Grid], episodic: bool, per_unit: float) -> Cells
         each = sparse.hstack([grid.votes(rows, lengths) for grid in grids], "csr")
         return lengths.cumsum() - lengths, each / per_unit
 
-    return Cells(votes, len(grids) ** 0.5, 4 * len(grids))
+    return Cells(votes, len(grids) ** 0.5, sum(2 ** len(grid.columns) for grid in grids))
 
 
 class _Tabulation:
@@ -147,11 +152,11 @@ class _Tabulation:
         columns = zip(layout.columns, self.encoding.scales, strict=True)
         usable = [place for place, column in enumerate(columns) if _is_tabulated(*column, settings)]
         # Each further table adds to the noise of all.
-        usable = usable[: MOST_TABLES - 2] + usable[MOST_TABLES - 2 :][-1:]
+        usable = usable[: MOST_SINGLES - 1] + usable[MOST_SINGLES - 1 :][-1:]
         of_state = sum(place < len(layout.observations) for place in usable)
         has_pairs = of_state > 1 and self._signal >= settings.pair_signal
         share = settings.for_singles if has_pairs else 1
-        singles = self._measure([(place,) for place in usable], settings.single_knots, share)
+        singles = self._measure([(place,) for place in usable], (settings.single_knots,), share)
         if not has_pairs:
             return tuple(singles)
 
@@ -159,17 +164,28 @@ class _Tabulation:
         missed = sorted(table.columns[0] for table in worst)
         pairs: list[tuple[int, ...]] = list(itertools.combinations(missed, 2))
         if len(pairs) > 1:
-            coarse = self._measure(pairs, settings.coarse_knots, settings.for_selecting)
+            coarse = self._measure(pairs, (settings.coarse_knots,) * 2, settings.for_selecting)
             pairs = [worst_first(coarse)[0].columns]
         knots = settings.fineness * self.config.critic * self._signal**0.5
-        fine = self._measure(pairs, round(min(max(knots, 4), settings.most_knots)), self.pool.left)
-        return (*singles, *fine)
+        # The share of what is left that the pair has no use for, at its finest.
+        spare = 1 - (settings.most_knots / knots) ** 2
+        triples = self._triples(pairs[0], missed, spare * self.pool.left) if spare > 0.5 else []
+        fine = self._measure(pairs, (round(min(max(knots, 4), settings.most_knots)),) * 2, self.pool.left)
+        return (*singles, *fine, *triples)
 
-    def _measure(self, sets: Sequence[tuple[int, ...]], knots: int, share: float) -> list[Table]:
+    def _triples(self, pair: tuple[int, ...], missed: list[int], share: float) -> list[Table]:
+        """They show how a further number depends on the pair, as a speed does on a place."""
+        columns, settings = self.encoding.layout.columns, self.settings
+        thirds = [place for place in missed if place not in pair and columns[place].kind != "category"]
+        shape = (settings.triple_knots, settings.triple_knots, settings.third_knots)
+        return self._measure([(*pair, place) for place in thirds[:MOST_TRIPLES]], shape, share)
+
+    def _measure(self, sets: Sequence[tuple[int, ...]], shape: tuple[int, ...], share: float) -> list[Table]:
+        """`shape` has the number of knots along each column of a set."""
         if not sets:
             return []
         encoding, episodic, pool = self.encoding, self.episodic, self.pool
-        grids = [Grid(columns=own, knots=[self._knots(place, knots) for place in own]) for own in sets]
+        grids = [Grid(columns=own, knots=list(map(self._knots, own, shape))) for own in sets]
         per_unit = encoding.episodes_per_unit if episodic else encoding.steps_per_unit
         query = votes_query(grids, episodic, per_unit)
         if episodic or per_unit == 1:
@@ -178,7 +194,7 @@ class _Tabulation:
         else:
             # A unit's many rows spread over the knots, so its norm is far below one.
             mean = Means(pool, every_step(encoding, pool.curator.count)).cells(
-                query.entries, share, knots, query.clip, query.width
+                query.entries, share, shape[0], query.clip, query.width
             )
             sums, noise = mean.value, mean.noise
         tables = []
@@ -249,7 +265,7 @@ def shows_walls(tables: Sequence[Table], samples: Episodes, config: Config) -> b
         table.compare(*ours)[0] @ (_chances(table, *ours, settings) < CLOSED)
         > settings.evident * table.noise * table.size**0.5
         for table in tables
-        if len(table.columns) > 1
+        if len(table.columns) == 2
     )
 
 
@@ -299,8 +315,13 @@ def match_tables(
     count = min(pilot_count(model, PILOT_ROWS), chunk_size(model))
     if not tables or config.effort == 1:
         return tables
+    plain = pilot.episodes.select(np.arange(min(count, len(pilot.episodes))))
     if taught is not None and model.featurizer.autoregressive:
         tables = tuple(fenced(table, taught.episodes.observations) for table in tables)
+        walls = taught.has_walls
+    else:
+        # The world model scatters single transitions everywhere, so they say nothing of walls.
+        walls = shows_walls(tables, plain, config)
 
     def draw(critic: TableCritic) -> Episodes:
         sampler = Sampler(model, critic, run.random, None)
@@ -309,9 +330,9 @@ def match_tables(
         return sampler.draw(count).episodes
 
     def fit() -> Tensors:
-        best, samples = tables, pilot.episodes.select(np.arange(min(count, len(pilot.episodes))))
+        best, samples = tables, plain
         for _ in range(TABLES.tuned(config).rounds):
-            trial = refitted(best, samples, config, taught is None or taught.has_walls)
+            trial = refitted(best, samples, config, walls)
             critic = TableCritic.if_any(trial)
             if critic is None or not is_no_worse(trial, drawn := draw(critic), samples, config):
                 break

@@ -134,6 +134,8 @@ def matched_rollouts(
         ROWS_A_STEP * config.steps_for(config.warm_start), MOST_CELLS // len(world.encoding.layout.columns)
     )
     count = count or max(16, round(rows / length))
+    # Triples would narrow the rollouts, and agents learn from their rare states how to recover.
+    tables = [table for table in tables if len(table.columns) <= 2]
     if world.episodic:
         # An exit may lie far past a span, and ends episodes by itself.
         free = {(world.state.codec.numbers[own.number],) for own in world.exits}

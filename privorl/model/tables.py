@@ -12,7 +12,7 @@ from privorl.data.episodes import UNLISTED, Episodes
 from privorl.data.layout import Layout
 
 # A model may come from anywhere, and a table's cost doubles with each column.
-MOST_COLUMNS, MOST_TABLES = 3, 65
+MOST_COLUMNS, MOST_TABLES = 3, 67
 Chance = Annotated[float, Field(ge=0, le=1)]
 
 
