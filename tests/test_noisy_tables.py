@@ -274,9 +274,11 @@ def test_ample_signal_buys_a_triple_that_ties_a_speed_to_its_place():
     anywhere = steps(rng.uniform(-1, 1, (60_000, 3)))
     real = steps(anywhere.observations[agree(anywhere.observations)])
 
-    def tables_at(noise):
+    def tables_at(noise, critic=1, **tuned):
         curator = toy.curator(real, "transition", noise, count=real.steps)
-        config = make_config("transition", {"tuning": {"tables": {"triple_knots": 10}}})
+        config = make_config(
+            "transition", {"critic": critic, "tuning": {"tables": {"triple_knots": 10, **tuned}}}
+        )
         run = Context(curator, config, Seeded(0))
         return tabulation.measure_tables(
             run, complete_encoding(curator, "transition"), lambda: anywhere
@@ -288,6 +290,11 @@ def test_ample_signal_buys_a_triple_that_ties_a_speed_to_its_place():
     critic = TableCritic(tabulation.refitted(tables, anywhere, config, True))
     chances = critic.ratio(torch.from_numpy(anywhere.observations)).numpy()
     assert np.average(agree(anywhere.observations), weights=chances) > 0.7
+
+    # No setting starves the pair of budget.
+    for given_settings in ({"critic": 1e8}, {"critic": 1e-160}, {"fineness": 1e9}):
+        pair = tables_at(0.2, **given_settings)[0][-2]
+        assert len(pair.columns) == 2 and pair.noise < 3 * tables[-2].noise
 
 
 @pytest.mark.parametrize(("emptied", "rejects"), [(0.01, False), (0.4, True)])

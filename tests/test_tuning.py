@@ -76,6 +76,7 @@ def test_a_run_finishes_with_every_switch_at_zero(tmp_path):
         ({"tables": 0}, "tuning.tables"),
         ({"tables": {"for_singles": 0}}, "for_singles must be above 0"),
         ({"tables": {"single_knots": 1}}, "single_knots must be above 1"),
+        ({"tables": {"triple_knots": 2000}}, "triple_knots must be at most 128"),
         ({"analyses": {"rounds": 0}}, "rounds must be above 0"),
         ({"world-model": {"policy": 0}}, "policy must be above 0"),
         ({"world-model": {"numbers_table": 1}}, "numbers_table must be below 1"),

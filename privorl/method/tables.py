@@ -166,11 +166,12 @@ class _Tabulation:
         if len(pairs) > 1:
             coarse = self._measure(pairs, (settings.coarse_knots,) * 2, settings.for_selecting)
             pairs = [worst_first(coarse)[0].columns]
-        knots = settings.fineness * self.config.critic * self._signal**0.5
-        # The share of what is left that the pair has no use for, at its finest.
-        spare = 1 - (settings.most_knots / knots) ** 2
-        triples = self._triples(pairs[0], missed, spare * self.pool.left) if spare > 0.5 else []
-        fine = self._measure(pairs, (round(min(max(knots, 4), settings.most_knots)),) * 2, self.pool.left)
+        affordable = settings.fineness * self._signal**0.5
+        # The share of what is left that the pair needs at its finest. It always keeps some.
+        needed = max((settings.most_knots / max(affordable, settings.most_knots)) ** 2, 0.01)
+        triples = self._triples(pairs[0], missed, (1 - needed) * self.pool.left) if needed < 0.5 else []
+        knots = round(min(max(self.config.critic * affordable, 4), settings.most_knots))
+        fine = self._measure(pairs, (knots, knots), self.pool.left)
         return (*singles, *fine, *triples)
 
     def _triples(self, pair: tuple[int, ...], missed: list[int], share: float) -> list[Table]:
