@@ -10,6 +10,7 @@ import privorl
 from privorl.config import make_config
 from privorl.data.episodes import Episodes
 from privorl.data.layout import Column, Layout, numbers
+from privorl.data.rows import TERMINATES
 from privorl.method import budget as budgets
 from privorl.method.budget import allocate
 from privorl.method.encoding.measure import estimate_encoding
@@ -17,7 +18,11 @@ from privorl.method.mechanism import Problem
 from privorl.method.pool import Pool
 from privorl.method.world.fit import WorldSettings, fit_parts
 from privorl.method.world.rollouts import rollouts
+from privorl.model.generator import Featurizer, Generator
+from privorl.model.random import Seeded
 from privorl.privacy.plan import Budget
+from privorl.sampling.output import sample
+from privorl.sampling.pilot import draw_pilot
 from privorl.sampling.returns import match_returns
 
 pytestmark = pytest.mark.usefixtures("seeded_noise")
@@ -128,6 +133,26 @@ def test_chosen_episodes_follow_the_returns_and_none_is_repeated():
     returns = match_returns(next(draws), lambda: next(draws), encoding, 2).returns
     assert len(np.unique(returns)) == len(returns) == 400
     np.testing.assert_allclose(np.histogram(returns, [0, 0.5, 0.9, 1])[0] / 400, [0.2, 0.6, 0.2], atol=0.03)
+
+
+def test_picking_by_returns_keeps_about_half_of_the_mishaps():
+    draws = (toy.walks(600, seed, lengths=1) for seed in range(3))
+    # Half of the model's returns are below 0.5, where no real one is.
+    encoding = toy.ENCODING.model_copy(update={"returns": ((0.5,), (0.0, 1.0)), "returns_pull": 0.5})
+    returns = match_returns(next(draws), lambda: next(draws), encoding, 2).returns
+    assert np.mean(returns < 0.5) == pytest.approx(0.25 / 1.25, abs=0.03)
+
+
+def test_a_time_limit_holds_although_no_episode_of_the_pilot_reached_it():
+    lengths = [(0.0, 0.0), (0.999, 0.0), (0.0, 0.0), (0.0, 0.0009), (0.0001, 0.0)]
+    encoding = toy.ENCODING.model_copy(update={"lengths": tuple(lengths)})
+    model = Generator(Featurizer(encoding, make_config("trajectory", toy.TINY)))
+    episodes, model = draw_pilot(model, 20, Seeded(0))
+    assert episodes.lengths.max() == 2
+    # Episodes that outlive their second step, as a few of a larger draw do.
+    model.hazard_offsets[1, TERMINATES] = -100
+    drawn = sample(model, None, 400, Seeded(1)).episodes
+    assert np.mean((drawn.lengths == 4) & ~drawn.terminated) == pytest.approx(0.9, abs=0.06)
 
 
 def carts(limit, count=1500, length=30):

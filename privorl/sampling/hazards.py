@@ -7,6 +7,8 @@ from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
 from privorl.model.generator import Generator
 
 MOST_NUDGE = 8.0
+# So many episodes at one time are not all about to end.
+CROWD = 16
 
 
 class HazardFit:
@@ -16,6 +18,8 @@ class HazardFit:
         self.offsets, self.decisiveness = model.hazard_offsets.clone(), 0.0
         self.targets = hazards(model.featurizer.encoding.lengths).to(model.featurizer.device)
         self.due: set[int] = set()
+        self._reached = 0
+        self._crowd: Tensor | None = None
 
     def leave_room(self, ending: int, overruns: Tensor) -> None:
         """At each time, this share of the steps that continue is made to end by the last time."""
@@ -28,6 +32,18 @@ class HazardFit:
         if time not in self.due:
             return
         self.due.remove(time)
+        self._reached = max(self._reached, time + 1)
+        if self._crowd is None or len(logits) >= CROWD:
+            self._crowd = logits
+        self._fit(time, logits)
+
+    def finish(self) -> None:
+        """Fits the times that no episode reached. A larger draw would run past a time limit there."""
+        for time in range(self._reached, len(self.targets)):
+            if self._crowd is not None and self.targets[time, TRUNCATES] > 0:
+                self._fit(time, self._crowd)
+
+    def _fit(self, time: int, logits: Tensor) -> None:
         offsets = _match(logits, self.targets[time])
         # The more the state decides whether an episode ends, the less may a noisy histogram overrule it.
         spread = (logits[:, TERMINATES] - logits[:, CONTINUES]).std(correction=0)

@@ -45,6 +45,7 @@ def draw_pilot(model: Generator, count: int, random: Random, critic: Critic | No
         lanes = Lanes(model.featurizer, size)
         _in_step(sampler, lanes, sampler.checks(lanes), fit)
         drawn.append(lanes.result().episodes)
+        fit.finish()
         model.hazard_offsets.copy_(fit.offsets)
     return Pilot(concatenate(drawn), model)
 

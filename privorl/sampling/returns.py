@@ -24,8 +24,9 @@ def match_returns(
     def below(some: Episodes) -> np.ndarray:
         return np.bincount(np.searchsorted(edges, some.returns), minlength=len(shares)).cumsum() / len(some)
 
-    pull, pool = encoding.returns_pull, data
-    target = pull * np.cumsum(shares) + (1 - pull) * below(data)
+    # No kind of episode is thinned out too far, since an agent learns from the model's mishaps.
+    extra = ((1 - encoding.returns_pull) * np.diff(below(data), prepend=0) - shares).clip(0)
+    target, pool = np.cumsum(shares + extra) / (1 + extra.sum()), data
     for _ in range(redraws):
         if np.abs(below(data) - target).max() <= CLOSE + len(data) ** -0.5:
             break
