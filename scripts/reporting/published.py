@@ -9,7 +9,7 @@ from scoring.cells import parse_cell
 from scoring.sides import DEFAULT, REAL
 
 # The revision whose releases the docs describe.
-REVISION = "9016d05"
+REVISION = "a21b887"
 # The default agents of version 0.1, which scored the baselines.
 EARLIER_RULER = 1
 
