@@ -23,6 +23,7 @@ from privorl.method.warm_start import WORLD
 from privorl.model.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget, Gaussian
+from privorl.runtime.threads import suit_threads
 
 # These take what they ask for. The world model comes next, and DP-SGD gets the rest.
 STATISTICS: tuple[Mechanism, ...] = (RANGES, SHARES, LENGTHS, RULES, CALIBRATION, LAWS, TABLES)
@@ -59,6 +60,7 @@ def freeze_plan(curator: Curator, config: Config, public_steps: int, random: Ran
     # The plan was made before the categories were chosen, and it decides the steps.
     steps = min(stored.steps, curator.plan.gaussian(MODEL.name).steps)
     settled = stored.model_copy(update={"micro_rows": config.micro_rows, "steps": steps})
+    suit_threads(settled.width)
     return Context(curator, settled, random)
 
 

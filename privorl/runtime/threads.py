@@ -1,4 +1,4 @@
-"""Makes idle compute threads sleep. By default they spin, and beside other work they spin for each other."""
+"""Compute threads. Idle ones sleep, since by default they spin, and beside other work for each other."""
 
 import contextlib
 import ctypes
@@ -6,8 +6,11 @@ import os
 import threading
 from collections.abc import Iterator
 
-import torch  # noqa: F401 (loads the OpenMP runtime)
+import torch
 from threadpoolctl import ThreadpoolController
+
+# In a narrower network, waking a second thread takes longer than the work that it would share.
+SHARED_WIDTH = 128
 
 
 @contextlib.contextmanager
@@ -15,6 +18,7 @@ def sleeping_threads() -> Iterator[None]:
     """OMP_WAIT_POLICY is read when torch is imported, which a caller may have done long before."""
     pools = ThreadpoolController()
     with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
         # OpenBLAS has a spinning pool of its own, and NumPy's products here are small.
         stack.enter_context(pools.select(internal_api="openblas").limit(limits=1))
         for pool in (
@@ -26,6 +30,12 @@ def sleeping_threads() -> Iterator[None]:
             elif pool.num_threads > 1 and hasattr(pool.dynlib, "GOMP_parallel"):
                 stack.enter_context(_idle_team(pool.dynlib))
         yield
+
+
+def suit_threads(width: int) -> None:
+    """For a network of this width, until `sleeping_threads` ends. A user's own choice stands."""
+    if width < SHARED_WIDTH and not {"OMP_NUM_THREADS", "OMP_WAIT_POLICY"} & os.environ.keys():
+        torch.set_num_threads(1)
 
 
 @contextlib.contextmanager
