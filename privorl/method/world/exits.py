@@ -19,6 +19,8 @@ EDGES = np.geomspace(0.6, 2.6, 26)
 PROPOSED = 3.0
 # A limit is known only roughly, so an episode may spend this share of the usual length beyond it.
 LINGERING = 0.1
+# A final state has reached a limit once it passes this share of it. A bin is wider than many a last step.
+NEAR_EXIT = 0.92
 # From a chunk and its last rows, the scores of the final states and whether they terminated.
 Endings = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
@@ -43,17 +45,20 @@ def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]
             near = slice(max(last := np.flatnonzero(sure)[-1], 1) - 1, last + 2)
             limit = np.average(EDGES[near] * (EDGES[1] / EDGES[0]) ** 0.5, weights=shares[end, near].clip(0))
             exits.append(Exit(end % count, 1 if end < count else -1, float(limit)))
-            sizes.append(pairs[end, last])
+            sizes.append(shares[end, near].sum())
     if not exits:
         return ()
+    order = np.argsort(sizes)[::-1]
+    exits = [exits[n] for n in order]
 
     def votes(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         (scores, terminated), states = endings(chunk, rows), world.state.inputs(chunk.observations)
-        ended = np.column_stack([own.passed(scores) for own in exits]) * terminated
+        ended = np.column_stack([own.passed(scores, NEAR_EXIT) for own in exits]) * terminated
         steps = np.add.reduceat(np.column_stack([own.passed(states) for own in exits]), chunk.offsets[:-1])
         soon = (ended > 0) & (steps <= LINGERING * world.encoding.mean_length)
-        return np.ones((len(rows), 1)), np.where(soon, 1.0, -1.0 * (steps > 0))
+        # An ending speaks only for the commonest exit that explains it. A falling pole is also a fast one.
+        return np.ones((len(rows), 1)), np.where(soon, ended.cumsum(1) == 1, -1.0 * (steps > 0))
 
     agreed = means.clipped(votes, means.pool.left, 1.0)
-    least = np.maximum(np.array(sizes) / 4, PROPOSED * agreed.noise)
+    least = np.maximum(np.array(sizes)[order] / 4, PROPOSED * agreed.noise)
     return tuple(own for own, kept in zip(exits, agreed.value[0] > least, strict=True) if kept)

@@ -99,7 +99,9 @@ class World:
         """Groups of the inputs that a part is fitted on, before others are chosen by their noisy evidence."""
         state, action, past = self.state.width, self.policy.columns.width, self.past.places
         if not self.traits.used:
-            firsts = (self.policy, state), (self.dynamics, state + action), (self.reward, may_end)
+            if part is self.reward:
+                return [range(may_end), range(1, 1 + state)]
+            firsts = (self.policy, state), (self.dynamics, state + action)
             return [range(count) for own, count in firsts if own is part]
         columns = [self.encoding.layout.observations[owner] for owner in self.state.owners]
         changing = [place for place, column in enumerate(columns) if not column.static]

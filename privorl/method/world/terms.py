@@ -15,7 +15,7 @@ LEAST_NEW = 0.02
 # Choosing stops at a term that explains less than this share of what the best one does.
 LEAST_GAIN = 0.04
 # A term of one, two or three factors counts this much for what it explains. Simple terms extrapolate better.
-PREFERENCE = np.array([1.0, 1.0, 0.9, 0.5])
+PREFERENCE = np.array([1.0, 1.0, 0.9, 0.2])
 
 
 @dataclass(frozen=True)
