@@ -182,6 +182,25 @@ def test_a_limit_that_ends_episodes_is_found_and_a_bumper_is_none(limit):
         assert np.abs(drawn.observations).max() == pytest.approx(limit, abs=0.08)
 
 
+@pytest.mark.slow
+def test_the_pole_and_the_track_end_episodes_and_the_speed_of_a_falling_pole_does_not(samples):
+    data = privorl.load(samples / "d3rlpy_v1/cartpole_v1.1.0.h5")
+    world = fitted_world(toy.curator(data, "trajectory", 0.8, count=len(data)), np.random.default_rng(0))
+    assert {(own.number, own.side) for own in world.exits} == {(0, -1), (0, 1), (2, -1), (2, 1)}
+
+
+@pytest.mark.slow
+def test_with_little_signal_the_reward_holds_for_actions_that_the_data_never_took(samples):
+    data, rng = privorl.load(samples / "d3rlpy_v1/pendulum_v1.1.0.h5"), np.random.default_rng(0)
+    world = fitted_world(toy.curator(data, "trajectory", 2.5, count=len(data)), rng)
+    steps = world.blank(data.observations[data.observations[:, 0] < 0.5])
+    steps.action = rng.uniform(-2, 2, (len(steps.time), 1))
+    steps.after, steps.terminated = world.expected(steps), np.zeros_like(steps.action)
+    cosine, sine, speed = steps.state.T
+    true = -(np.arctan2(sine, cosine) ** 2 + 0.1 * speed**2)
+    assert np.abs(world.reward.draw(steps, rng)[:, 0] - true).mean() < 0.3 * true.std()
+
+
 def test_the_attributes_of_a_start_depend_on_each_other_as_in_the_data():
     rng, count = np.random.default_rng(0), 3000
     first = rng.integers(3, size=count)

@@ -41,8 +41,9 @@ def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]
     # In pairs of bins, since a pile may lie on an edge.
     pairs = shares[:, :-1] + shares[:, 1:]
     for end, sure in enumerate(pairs > PROPOSED * 2**0.5 * found.noise):
-        if sure.any():
-            near = slice(max(last := np.flatnonzero(sure)[-1], 1) - 1, last + 2)
+        # Noise now and then makes a pile beyond the true one, so the two outermost are put to the vote.
+        for last in np.flatnonzero(sure & ~np.append(sure[1:], False))[-2:]:
+            near = slice(max(last, 1) - 1, last + 2)
             limit = np.average(EDGES[near] * (EDGES[1] / EDGES[0]) ** 0.5, weights=shares[end, near].clip(0))
             exits.append(Exit(end % count, 1 if end < count else -1, float(limit)))
             sizes.append(shares[end, near].sum())
@@ -57,7 +58,7 @@ def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]
         steps = np.add.reduceat(np.column_stack([own.passed(states) for own in exits]), chunk.offsets[:-1])
         soon = (ended > 0) & (steps <= LINGERING * world.encoding.mean_length)
         # An ending speaks only for the commonest exit that explains it. A falling pole is also a fast one.
-        return np.ones((len(rows), 1)), np.where(soon, ended.cumsum(1) == 1, -1.0 * (steps > 0))
+        return np.ones((len(rows), 1)), np.where(soon, soon.cumsum(1) == 1, -1.0 * (steps > 0))
 
     agreed = means.clipped(votes, means.pool.left, 1.0)
     least = np.maximum(np.array(sizes)[order] / 4, PROPOSED * agreed.noise)
