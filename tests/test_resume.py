@@ -119,7 +119,12 @@ def test_a_run_survives_a_fault_in_every_stage_on_one_charge(tmp_path):
         ("privorl.privacy.curator.Curator.sum", 3, signal.SIGKILL, killed),  # the statistics
         ("privorl.model.optimiser.Optimiser.step", 20, signal.SIGKILL, killed),  # pre-training
         ("privorl.model.optimiser.Optimiser.step", 2, signal.SIGINT, interrupted),
-        ("privorl.method.tables._Tabulation._measure", 2, signal.SIGKILL, killed),  # before the fine table
+        (
+            "privorl.method.tables.measure._Tabulation._measure",
+            2,
+            signal.SIGKILL,
+            killed,
+        ),  # before the fine table
         ("privorl.privacy.dpsgd.DpSgd.step", 13, signal.SIGKILL, killed),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, signal.SIGINT, interrupted),
         ("privorl.privacy.dpsgd.DpSgd.step", 7, "disk", 1),

@@ -201,6 +201,32 @@ def test_with_little_signal_the_reward_holds_for_actions_that_the_data_never_too
     assert np.abs(world.reward.draw(steps, rng)[:, 0] - true).mean() < 0.3 * true.std()
 
 
+@pytest.mark.slow
+def test_a_common_ending_short_of_a_limit_does_not_hide_the_limit():
+    data, rng = carts(1.0, count=4000), np.random.default_rng(0)
+    # Half of those that first reach 0.75 terminate there.
+    crossing = (data.observations[:, 0] <= 0.75) & (data.next_observations[:, 0] > 0.75)
+    ends = crossing & (rng.random(data.steps) < 0.5)
+    kept = np.concatenate([own.cumsum() - own == 0 for own in np.split(ends, data.offsets[1:-1])])
+    lengths, stopped = (np.add.reduceat(1 * x, data.offsets[:-1]) for x in (kept, ends))
+    rows = (x[kept] for x in (data.observations, data.actions, data.rewards, data.next_observations))
+    data = Episodes(data.layout, *rows, lengths, data.terminated | (stopped > 0), data.has_final)
+    world = fitted_world(toy.curator(data, "trajectory", 1.0, count=len(data)), rng)
+    assert len(world.exits) == 2
+    assert rollouts(world, 2000, rng).observations.max() == pytest.approx(1, abs=0.08)
+
+
+@pytest.mark.slow
+def test_a_discrete_reward_follows_the_action_beside_a_wide_state():
+    rng, count, length = np.random.default_rng(0), 1000, 10
+    states, push = (rng.uniform(-1, 1, (count * length, n)).astype(np.float32) for n in (8, 1))
+    layout, no = Layout(observations=numbers("x", 8), actions=numbers("push", 1)), np.zeros(count, bool)
+    earned = (push[:, 0] > 0).astype(np.float32)
+    data = Episodes(layout, states, push, earned, np.roll(states, -1, 0), np.full(count, length), no, ~no)
+    drawn = rollouts(fitted_world(toy.curator(data, "trajectory", 1.0, count=count), rng), 200, rng)
+    assert np.mean((drawn.actions[:, 0] > 0) == drawn.rewards) > 0.9
+
+
 def test_the_attributes_of_a_start_depend_on_each_other_as_in_the_data():
     rng, count = np.random.default_rng(0), 3000
     first = rng.integers(3, size=count)

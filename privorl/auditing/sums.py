@@ -10,7 +10,7 @@ from privorl.auditing.bound import Bound, ceiling, guess_counts, lower_bound
 from privorl.auditing.canaries import numbered
 from privorl.auditing.result import CanaryAudit
 from privorl.data.episodes import Episodes
-from privorl.method.tables import votes_query
+from privorl.method.tables.measure import votes_query
 from privorl.model.tables import Grid
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Gaussian, Plan, total_epsilon

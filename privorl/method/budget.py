@@ -31,7 +31,7 @@ MECHANISMS: tuple[Mechanism, ...] = (*STATISTICS, WORLD, MODEL, ANALYSES)
 # A model with so few steps is a trial, whose samples gain nothing from redraws or a fine sampler.
 TRIAL_STEPS = 100
 # Along one column of a noisy table. A triple's size is the cube of that.
-MOST_KNOTS = 128
+MOST_TUNED_KNOTS = 128
 # Zero switches these tuned numbers off. At zero any other might stop a run that has been charged.
 SWITCHES = {
     TABLES.name: ("least_share", "margin", "rounds", "slack"),
@@ -155,8 +155,8 @@ def check_tuning(config: Config) -> None:
             too_few = 1 if key.endswith("_knots") else 0
             if value <= too_few and key not in ("share", *SWITCHES.get(name, ())):
                 raise InputError(f"tuning.{name}.{key} must be above {too_few}.")
-            if too_few and value > MOST_KNOTS:
-                raise InputError(f"tuning.{name}.{key} must be at most {MOST_KNOTS}.")
+            if too_few and value > MOST_TUNED_KNOTS:
+                raise InputError(f"tuning.{name}.{key} must be at most {MOST_TUNED_KNOTS}.")
     for name, fraction in _tuned_fractions(config).items():
         if fraction >= 1:
             raise InputError(f"tuning.{name} must be below 1.")

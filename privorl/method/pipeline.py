@@ -9,7 +9,8 @@ from privorl.method.encoding.measure import complete_encoding, with_declarations
 from privorl.method.marginals import match_marginals
 from privorl.method.pretraining import learn_public, learn_rollouts
 from privorl.method.rules import keep_rules
-from privorl.method.tables import match_tables, measure_tables
+from privorl.method.tables.match import match_tables
+from privorl.method.tables.measure import measure_tables
 from privorl.method.training import finetune
 from privorl.method.warm_start import best_samples, fit_world, world_rollouts
 from privorl.model.generator import Featurizer, Generator

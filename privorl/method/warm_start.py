@@ -10,9 +10,10 @@ import torch
 from privorl.config import Config
 from privorl.data.episodes import Episodes, concatenate
 from privorl.data.layout import Layout
-from privorl.method import tables as tabulation
 from privorl.method.mechanism import Context, Mechanism, Problem, Workload, width_of
 from privorl.method.pilot import as_episodes, as_tensors, pilot_count
+from privorl.method.tables import PILOT_ROWS
+from privorl.method.tables.match import fenced, is_no_worse, refitted, shows_walls
 from privorl.method.world.fit import WorldSettings, fit_parts
 from privorl.method.world.imitation import imitate
 from privorl.method.world.model import World
@@ -84,7 +85,7 @@ def fit_world(run: Context, encoding: Encoding) -> LazyWorld | None:
 
 def best_samples(run: Context, world: LazyWorld | None, model: Generator) -> Episodes:
     """Of the world model, or else of the diffusion model as it is. Every site gets the same."""
-    fitted, count = world and world(), pilot_count(model, tabulation.PILOT_ROWS)
+    fitted, count = world and world(), pilot_count(model, PILOT_ROWS)
 
     def draw() -> Tensors:
         if fitted:
@@ -140,13 +141,13 @@ def matched_rollouts(
         # An exit may lie far past a span, and ends episodes by itself.
         free = {(world.state.codec.numbers[own.number],) for own in world.exits}
         nowhere = np.zeros((0, len(world.encoding.layout.observations)))
-        tables = [table if table.columns in free else tabulation.fenced(table, nowhere) for table in tables]
+        tables = [table if table.columns in free else fenced(table, nowhere) for table in tables]
     plain = rollouts(world, count, rng, TableCritic.if_any(tables))
-    walls = tabulation.shows_walls(tables, plain, config)
-    tables = tabulation.refitted(tables, plain, config, walls)
+    walls = shows_walls(tables, plain, config)
+    tables = refitted(tables, plain, config, walls)
     critic = TableCritic.if_any(tables)
     if critic is None:
         return plain, plain.select(np.arange(0)), walls
     checked = rollouts(world, count, rng, critic) if critic.objections else plain
-    usual = checked if tabulation.is_no_worse(tables, checked, plain, config) else plain
+    usual = checked if is_no_worse(tables, checked, plain, config) else plain
     return usual, excursions(world, rows // 3, rng, critic), walls

@@ -63,7 +63,7 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     most_steps: float = 1.0
     # Edges between the episodes' returns, and the share of episodes below, between and above them.
     returns: tuple[tuple[float, ...], tuple[float, ...]] = ((), (1.0,))
-    # The most of the model's episodes in any bin that sampling leaves out to meet those shares.
+    # No bin's target falls by more than this share of the model's own, before the targets are rescaled.
     returns_pull: float = Field(1.0, ge=0, le=1)
     # Equations that every state meets.
     laws: tuple[Law, ...] = ()

@@ -30,6 +30,7 @@ from privorl.run.histories import shared_layout, with_given
 from privorl.runtime.files import expanded, new_folder
 from privorl.runtime.notebook import Shown
 from privorl.runtime.progress import progress
+from privorl.runtime.threads import suit_threads
 from privorl.sampling.continuation import continue_episodes
 from privorl.sampling.output import Trained
 from privorl.sampling.sampler import chunk_size
@@ -91,6 +92,7 @@ def continue_given(
         "blocked": 0,
     }
     trained, total, steps = run._trained(device), size * len(data), 0
+    suit_threads(trained.model.featurizer.config.width)
     each = chunk_size(trained.model)
     with new_folder(out) as folder:
         folder.chmod(0o700)

@@ -30,7 +30,7 @@ from privorl.runtime.checkpoints import FORMAT, Checkpoints, Tensors, save_recor
 from privorl.runtime.cluster import process_group
 from privorl.runtime.files import expanded, refuse_existing
 from privorl.runtime.progress import progress, say
-from privorl.runtime.threads import sleeping_threads
+from privorl.runtime.threads import sleeping_threads, suit_threads
 from privorl.sampling.drawing import Draw
 from privorl.sampling.output import Trained, released
 from privorl.sampling.sampler import chunk_size
@@ -53,6 +53,7 @@ def release_samples(
 ) -> None:
     """Chunks go to disk as they are drawn, so memory stays flat and a resumed run keeps them."""
     cluster, where = saved.cluster, _subgroup(provenance)
+    suit_threads(trained.model.featurizer.config.width)
     fair = Chunking(size=min(chunk_size(trained.model), -(-size // cluster.size)))
     each = saved.record("chunking", Chunking, lambda: fair).size
     counts = {f"samples-{n}": min(each, size - first) for n, first in enumerate(range(0, size, each))}

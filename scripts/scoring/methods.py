@@ -83,7 +83,8 @@ def _world_model_only(cell: Cell, seed: int) -> Episodes:
     from privorl.method.encoding.measure import LAWS, LENGTHS, RANGES, complete_encoding
     from privorl.method.mechanism import Context, Problem
     from privorl.method.planning import Allocation, calibrated
-    from privorl.method.tables import TABLES, measure_tables
+    from privorl.method.tables import TABLES
+    from privorl.method.tables.measure import measure_tables
     from privorl.method.warm_start import WORLD, best_samples, fit_world, matched_rollouts
     from privorl.model.generator import Featurizer, Generator
     from privorl.model.random import Seeded

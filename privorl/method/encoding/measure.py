@@ -20,7 +20,7 @@ from privorl.privacy.selection import fixed_steps
 SHOWN_COLUMNS = 6
 # A machine's rewards stay within this share of their span beyond it.
 REWARD_MARGIN = 0.15
-# Picking episodes by their returns hides the mishaps from which an agent learns, so half of any kind stay.
+# Picking episodes by their returns hides the mishaps from which an agent learns, so some of any kind stay.
 RETURNS_PULL = 0.5
 # The signal that finding one unbounded column takes, and the most of the budget that all of them may have.
 LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7

@@ -26,18 +26,25 @@ Endings = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
 
 def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]:
-    """The outermost piles of terminal states, where a vote confirms that who gets there soon terminates."""
+    """Limits near which episodes terminate, and past which they do not go on."""
+    piles = _piles(means, world, endings)
+    exits = _confirmed(means, world, endings, piles) if piles else []
+    return tuple(_needed(means, endings, exits) if len(exits) > 1 else exits)
+
+
+def _piles(means: Means, world: World, endings: Endings) -> dict[Exit, float]:
+    """Where terminal states pile up, from the inside out at each end, with their share of the units."""
     count = len(world.state.codec.numbers)
 
-    def piles(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def places(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         scores, terminated = endings(chunk, rows)
         # The limit lies somewhere between the last state and the final one.
         middle = (scores[:, :count] + world.state.inputs(chunk.observations[rows])[:, :count]) / 2
         bins = np.searchsorted(EDGES, np.hstack([middle, -middle]))
         return terminated, (bins[..., None] == np.arange(1, len(EDGES) + 1)).reshape(len(rows), -1)
 
-    found = means.clipped(piles, 0.6 * means.pool.left, 1.0)
-    shares, exits, sizes = found.value.reshape(2 * count, -1), [], []
+    found = means.clipped(places, 0.55 * means.pool.left, 1.0)
+    shares, piles = found.value.reshape(2 * count, -1), {}
     # In pairs of bins, since a pile may lie on an edge.
     pairs = shares[:, :-1] + shares[:, 1:]
     for end, sure in enumerate(pairs > PROPOSED * 2**0.5 * found.noise):
@@ -45,21 +52,38 @@ def find_exits(means: Means, world: World, endings: Endings) -> tuple[Exit, ...]
         for last in np.flatnonzero(sure & ~np.append(sure[1:], False))[-2:]:
             near = slice(max(last, 1) - 1, last + 2)
             limit = np.average(EDGES[near] * (EDGES[1] / EDGES[0]) ** 0.5, weights=shares[end, near].clip(0))
-            exits.append(Exit(end % count, 1 if end < count else -1, float(limit)))
-            sizes.append(shares[end, near].sum())
-    if not exits:
-        return ()
-    order = np.argsort(sizes)[::-1]
-    exits = [exits[n] for n in order]
+            piles[Exit(end % count, 1 if end < count else -1, float(limit))] = pairs[end, last]
+    return piles
+
+
+def _confirmed(means: Means, world: World, endings: Endings, piles: dict[Exit, float]) -> list[Exit]:
+    """At each end, the outermost limit at which an episode soon terminates. The commonest is first."""
+    exits = list(piles)
 
     def votes(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        (scores, terminated), states = endings(chunk, rows), world.state.inputs(chunk.observations)
-        ended = np.column_stack([own.passed(scores, NEAR_EXIT) for own in exits]) * terminated
+        states = world.state.inputs(chunk.observations)
         steps = np.add.reduceat(np.column_stack([own.passed(states) for own in exits]), chunk.offsets[:-1])
-        soon = (ended > 0) & (steps <= LINGERING * world.encoding.mean_length)
-        # An ending speaks only for the commonest exit that explains it. A falling pole is also a fast one.
-        return np.ones((len(rows), 1)), np.where(soon, soon.cumsum(1) == 1, -1.0 * (steps > 0))
+        soon = _ended_at(exits, *endings(chunk, rows)) & (steps <= LINGERING * world.encoding.mean_length)
+        return np.ones((len(rows), 1)), np.where(soon, 1.0, -1.0 * (steps > 0))
 
-    agreed = means.clipped(votes, means.pool.left, 1.0)
-    least = np.maximum(np.array(sizes)[order] / 4, PROPOSED * agreed.noise)
-    return tuple(own for own, kept in zip(exits, agreed.value[0] > least, strict=True) if kept)
+    agreed = means.clipped(votes, 0.75 * means.pool.left, 1.0)
+    support = dict(zip(exits, agreed.value[0], strict=True))
+    passing = (own for own in exits if support[own] > max(piles[own] / 4, PROPOSED * agreed.noise))
+    outermost = {(own.number, own.side): own for own in passing}
+    return sorted(outermost.values(), key=lambda own: -support[own])
+
+
+def _needed(means: Means, endings: Endings, exits: list[Exit]) -> list[Exit]:
+    """Without those whose endings a commoner exit mostly explains: a fallen pole is also a fast one."""
+
+    def votes(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        ended = _ended_at(exits, *endings(chunk, rows))
+        return np.ones((len(rows), 1)), ended * np.where(ended.cumsum(1) == 1, 1.0, -1.0)
+
+    agreed = means.clipped(votes, means.pool.left, 1.0).value[0]
+    return [own for own, kept in zip(exits, agreed > 0, strict=True) if kept]
+
+
+def _ended_at(exits: list[Exit], scores: np.ndarray, terminated: np.ndarray) -> np.ndarray:
+    """(episode, exit)."""
+    return np.column_stack([own.passed(scores, NEAR_EXIT) for own in exits]) & (terminated > 0)

@@ -102,7 +102,7 @@ def fit_parts(
 
     def fit(name: str, drawn: str, states: Sequence[int] = ()) -> None:
         part: Part = getattr(world, name)
-        given = part.basis, part.inputs(steps), world.likely(part, may_end)
+        given = part.basis, part.inputs(steps)
         copies = [range(first, first + len(world.state.codec.numbers)) for first in states]
         for_numbers, for_classes = (
             TablePlan(share * bool(states), copies, table_rows, rows_read)
@@ -119,6 +119,7 @@ def fit_parts(
             terms = (
                 _examples(world, part, drawn, 0),
                 *given,
+                world.likely(part, may_end, numbers=True),
                 part.columns.count,
                 for_numbers,
                 low,
@@ -128,8 +129,9 @@ def fit_parts(
             return NumberRegression(means, *terms, revisit if changing and moving else None).fit()
 
         def classes(means: Means) -> Categorical:
-            examples = _examples(world, part, drawn, 1)
-            return ClassRegression(means, examples, *given, sum(map(outputs, sizes)), for_classes).fit(sizes)
+            examples, likely = _examples(world, part, drawn, 1), world.likely(part, may_end, numbers=False)
+            count = sum(map(outputs, sizes))
+            return ClassRegression(means, examples, *given, likely, count, for_classes).fit(sizes)
 
         part.classes = spend(f"{name} classes", classes)
         part.numbers = spend(f"{name} numbers", numbers)

@@ -95,21 +95,22 @@ class World:
         self.ending = part(ending, outcome, state.numeric, clock)
         self.reward = part(reward, whole, [False, *known, *state.numeric], [])
 
-    def likely(self, part: Part, may_end: bool) -> list[Sequence[int]]:
+    def likely(self, part: Part, may_end: bool, numbers: bool) -> list[Sequence[int]]:
         """Groups of the inputs that a part is fitted on, before others are chosen by their noisy evidence."""
         state, action, past = self.state.width, self.policy.columns.width, self.past.places
         if not self.traits.used:
             if part is self.reward:
-                return [range(may_end), range(1, 1 + state)]
+                # Classes prune no terms, so the state would leave them no room for the action.
+                return [range(may_end), range(1, 1 + state * numbers)]
             firsts = (self.policy, state), (self.dynamics, state + action)
             return [range(count) for own, count in firsts if own is part]
         columns = [self.encoding.layout.observations[owner] for owner in self.state.owners]
         changing = [place for place, column in enumerate(columns) if not column.static]
         if part is self.policy:
-            numbers = [place for place in changing if self.state.numeric[place] and not columns[place].clock]
+            amounts = [place for place in changing if self.state.numeric[place] and not columns[place].clock]
             return [
                 *past("usual action", "last action", "habit"),
-                numbers,
+                amounts,
                 *past("last product", "fading products"),
             ]
         if part is self.dynamics:
