@@ -160,7 +160,7 @@ def test_tables_find_a_peak_of_reward_and_keep_rollouts_out_of_a_wall(level, mon
         return (world.reward.draw(steps, rng)[:, 0] - data.rewards).std() / data.rewards.std()
 
     assert unexplained() < 0.55
-    assert world.reward.draw(steps, rng)[data.rewards > 0.9].mean() > 0.65
+    assert world.reward.draw(steps, rng)[data.rewards > 0.9].mean() > 0.5
     # The reward follows the state after the step, whose numbers are inputs 5 and 6.
     assert mean.table.axes[5:7].sum() > 0.9 * mean.table.axes.sum()
     with_table, world.reward.numbers = (

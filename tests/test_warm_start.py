@@ -155,12 +155,12 @@ def test_a_time_limit_holds_although_no_episode_of_the_pilot_reached_it():
     assert np.mean((drawn.lengths == 4) & ~drawn.terminated) == pytest.approx(0.9, abs=0.06)
 
 
-def carts(limit, count=1500, length=30):
-    """A drifting cart that fails at random, or past `limit`. Otherwise a bumper stops it at 1."""
+def carts(limit, count=1500, length=30, bumper=-1):
+    """A drifting cart that fails at random, or past `limit`. Otherwise bumpers stop it at 1 and `bumper`."""
     rng = np.random.default_rng(0)
     push = rng.uniform(-1, 1, (count, length)) + rng.normal(size=(count, 1))
     x = np.pad(0.03 * push.cumsum(1), ((0, 0), (1, 0)))
-    x = x if limit else x.clip(-1, 1)
+    x = x if limit else x.clip(bumper, 1)
     ends = (rng.random(push.shape) < 0.03) | (np.abs(x[:, 1:]) > (limit or 2))
     kept = ends.cumsum(1) - ends == 0
     layout = Layout(observations=numbers("x", 1), actions=numbers("push", 1))
@@ -171,9 +171,9 @@ def carts(limit, count=1500, length=30):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("limit", [1.0, None])
-def test_a_limit_that_ends_episodes_is_found_and_a_bumper_is_none(limit):
-    data, rng = carts(limit), np.random.default_rng(0)
+@pytest.mark.parametrize(("limit", "bumper"), [(1.0, -1), (None, -1), (None, -0.86), (None, -0.76)])
+def test_a_limit_that_ends_episodes_is_found_and_a_bumper_is_none(limit, bumper):
+    data, rng = carts(limit, bumper=bumper), np.random.default_rng(0)
     curator = toy.curator(data, "trajectory", 1.0, count=len(data))
     world = fitted_world(curator, rng)
     assert len(world.exits) == (2 if limit else 0)

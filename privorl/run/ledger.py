@@ -174,7 +174,8 @@ def reassign(ledger: Path | None, run_id: str, *, source: str, unit: Unit) -> No
         if run.finished or database.execute("SELECT 1 FROM seals WHERE run_id = ?", (run_id,)).fetchone():
             raise InputError(
                 f"{state.path}: run {run_id} has finished training, and starting afresh would spend the "
-                "budget twice. Use `privorl sample` on its release, or start a new run."
+                "budget twice. Use `privorl sample` on its release. If it has none, finish it with the "
+                "version of privorl that began it."
             )
         if UNITS.index(unit) < UNITS.index(run.unit):
             raise InputError(

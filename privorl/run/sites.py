@@ -22,6 +22,7 @@ from privorl.run.account import LARGEST_ORDER
 from privorl.run.job import Job
 from privorl.runtime.cluster import Cluster
 from privorl.runtime.files import new_folder
+from privorl.runtime.records import FORMAT
 from privorl.runtime.sealing import site_secret
 from privorl.runtime.sites import ALONE, Sites, out_of_step
 from privorl.text import printable
@@ -75,6 +76,7 @@ def agree(sites: Sites, job: Job, terms: dict[str, Any], begun: str | None) -> t
     chosen = sorted(job.config.chosen - {"micro_rows", "level"})
     terms = terms | {
         "privorl's version": __version__,
+        "format of checkpoints": FORMAT,
         "unit": job.budget.unit,
         "settings that were given": chosen,
         "about": job.about.model_dump(),

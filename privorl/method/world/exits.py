@@ -19,8 +19,8 @@ EDGES = np.geomspace(0.6, 2.6, 26)
 PROPOSED = 3.0
 # A limit is known only roughly, so an episode may spend this share of the usual length beyond it.
 LINGERING = 0.1
-# A final state has reached a limit once it passes this share of it. A bin is wider than many a last step.
-NEAR_EXIT = 0.92
+# A state has reached a limit once it passes this share of it, since a bin is wider than many a last step.
+REACHED = 0.98
 # From a chunk and its last rows, the scores of the final states and whether they terminated.
 Endings = Callable[[Episodes, np.ndarray], tuple[np.ndarray, np.ndarray]]
 
@@ -62,7 +62,8 @@ def _confirmed(means: Means, world: World, endings: Endings, piles: dict[Exit, f
 
     def votes(chunk: Episodes, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         states = world.state.inputs(chunk.observations)
-        steps = np.add.reduceat(np.column_stack([own.passed(states) for own in exits]), chunk.offsets[:-1])
+        beyond = np.column_stack([own.passed(states, REACHED) for own in exits])
+        steps = np.add.reduceat(beyond, chunk.offsets[:-1])
         soon = _ended_at(exits, *endings(chunk, rows)) & (steps <= LINGERING * world.encoding.mean_length)
         return np.ones((len(rows), 1)), np.where(soon, 1.0, -1.0 * (steps > 0))
 
@@ -86,4 +87,4 @@ def _needed(means: Means, endings: Endings, exits: list[Exit]) -> list[Exit]:
 
 def _ended_at(exits: list[Exit], scores: np.ndarray, terminated: np.ndarray) -> np.ndarray:
     """(episode, exit)."""
-    return np.column_stack([own.passed(scores, NEAR_EXIT) for own in exits]) & (terminated > 0)
+    return np.column_stack([own.passed(scores, REACHED) for own in exits]) & (terminated > 0)

@@ -10,7 +10,7 @@ from privorl.config import Config
 from privorl.data.episodes import Episodes
 from privorl.method.moments import Means, Rows, every_step, power, spectrum
 from privorl.method.pool import Pool
-from privorl.method.world.exits import NEAR_EXIT, find_exits
+from privorl.method.world.exits import find_exits
 from privorl.method.world.linear import Categorical, Normal, outputs
 from privorl.method.world.local import TablePlan
 from privorl.method.world.model import World
@@ -55,6 +55,7 @@ class WorldSettings:
 # The share of scattered rows in a reference. Endings and rewards lie in rare states, so they get more.
 FOR_DYNAMICS, FOR_OUTCOMES = 0.15, 0.6
 USUAL_INDICATORS = 5
+NEAR_EXIT = 0.92
 # With this much signal in steps, the few units that pass a span hold a negligible share of them.
 MANY_STEPS = 10_000
 
