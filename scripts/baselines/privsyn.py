@@ -10,7 +10,7 @@ from baselines.marginals import Bins
 from privorl.privacy.accountant import gaussian_epsilon
 from privorl.privacy.noise import SecureStream
 
-BINS, ROUNDS = 32, 40
+BINS, ROUNDS = 20, 40
 # The paper's shares of the budget: single columns, the choice of pairs, and the pairs.
 SHARES = 0.1, 0.1, 0.8
 # One record moves a pair's distance from independence by at most this (their lemma 4).
