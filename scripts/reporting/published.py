@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import baselines
 import numpy as np
 import pandas as pd
 from scoring import agents, measures
@@ -9,8 +10,8 @@ from scoring.cells import parse_cell
 from scoring.sides import DEFAULT, REAL
 
 # The revision whose releases the docs describe.
-REVISION = "a21b887"
-# The default agents of version 0.1, which scored the baselines.
+REVISION = "d348829"
+# The measures of version 0.1, which hold the peer's answers.
 EARLIER_RULER = 1
 
 
@@ -22,7 +23,9 @@ class Published:
 
     @classmethod
     def present(cls, rows: pd.DataFrame) -> "Published":
-        return cls(rows[rows.revision.isin([REVISION, REAL.revision])], agents.RULER, measures.RULER)
+        """A baseline's code is its own, so any revision of it serves."""
+        chosen = rows.revision.isin([REVISION, REAL.revision]) | rows.variant.isin(baselines.METHODS)
+        return cls(rows[chosen], agents.RULER, measures.RULER)
 
     @classmethod
     def earlier(cls, rows: pd.DataFrame) -> "Published":

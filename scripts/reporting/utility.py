@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import baselines
 import pandas as pd
 from scoring.cells import FULL, parse_cell
 from scoring.inference import split_noise
@@ -53,7 +54,7 @@ class Row:
     variant: str = DEFAULT
 
 
-ABLATED = (PENDULUM, "cartpole_trajectory_3", MAZE, "maze-medium_trajectory_1_no-public", MAZE_STEPS)
+ABLATED = (PENDULUM, "cartpole_trajectory_10", MAZE, "maze-medium_trajectory_1_no-public", MAZE_STEPS)
 BASELINES = [
     *(Row(MAZE_STEPS, v) for v in (DEFAULT, "mst", "aim", "pate-gan", "pate-gan-pretrained", "privsyn")),
     *(Row(MAZE, variant) for variant in (DEFAULT, "dp-transformer")),
@@ -118,12 +119,12 @@ def _ablations(results: Published) -> list[Row]:
     """Every setting that was scored on these cells, each after the default."""
     rows = []
     for cell in ABLATED:
-        others = sorted(set(results.rows.variant[results.rows.cell == cell]) - {DEFAULT})
+        others = sorted(set(results.rows.variant[results.rows.cell == cell]) - {DEFAULT, *baselines.METHODS})
         rows += [Row(cell, variant) for variant in (DEFAULT, *others)] if others else []
     return rows
 
 
-def utility_parts(present: Published, earlier: Published) -> dict[str, str]:
+def utility_parts(present: Published) -> dict[str, str]:
     run = [Row(cell) for cell in SCORED if len(present.scores(cell))]
     truth = ["step_error", "true_reward_error", "true_rich_reward_error", "in_wall"]
     likeness = ["coverage", "outside_support", "marginal", "correlation"]
@@ -133,5 +134,5 @@ def utility_parts(present: Published, earlier: Published) -> dict[str, str]:
         "scores": _table(present, run, []),
         "fidelity": _table(present, run, [*truth, *likeness, "cpu_seconds"], scores=False),
         "ablations": _table(present, _ablations(present), ["coverage", "in_wall", "true_reward_error"]),
-        "baselines": _table(earlier, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
+        "baselines": _table(present, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
     }
