@@ -8,6 +8,7 @@ from scoring.printing import figure, table
 from reporting.published import REVISION, Published
 
 UNION_EFFECT = "Union effect on log wage, adjusted"
+UNCALIBRATED = "calibration=false"
 FACTS = {"epsilon_spent": "ε spent", "cpu_seconds": "CPU seconds"}
 
 
@@ -24,7 +25,12 @@ def panel_parts(present: Published, earlier: Published) -> dict[str, str]:
         real, ours = present.measures(name), present.measures(cell)
         if not ours:
             continue
-        columns = {"Real": real, "privorl": ours, "mostlyai-engine": earlier.measures(cell, "mostlyai")}
+        columns = {
+            "Real": real,
+            "privorl": ours,
+            f"`{UNCALIBRATED}`": present.measures(cell, UNCALIBRATED),
+            "mostlyai-engine": earlier.measures(cell, "mostlyai"),
+        }
         columns = {title: found for title, found in columns.items() if found}
         rows = [
             [FACTS.get(measure, measure), *(_each(found.get(measure, [])) for found in columns.values())]
