@@ -41,6 +41,7 @@ def panel_parts(present: Published, earlier: Published) -> dict[str, str]:
         if name == "nlswork":
             parts["panel"] = (
                 "In a survey of 4,711 women, union membership adds "
-                f"{_each(real[UNION_EFFECT])} to the log wage. Its releases give {_each(ours[UNION_EFFECT])}."
+                f"{_each(real[UNION_EFFECT])} to the log wage.\n"
+                f"Its synthetic releases give {_each(ours[UNION_EFFECT])}."
             )
     return parts | {"panels": "\n\n".join([*tables, f"Measured at `{REVISION}`."])}

@@ -41,9 +41,6 @@ HEADLINE = {
 LIMITS = {
     "Pendulum at ε = 3": "pendulum_trajectory_3",
     "CartPole at ε = 3": "cartpole_trajectory_3",
-    "`maze-medium` at ε = 1": "maze-medium_trajectory_1_no-public",
-    "`maze-large` with public data": "maze-large_trajectory_10",
-    "Pendulum at transition level": "pendulum_transition_10",
     "HalfCheetah at transition level": "halfcheetah_transition_10",
 }
 
