@@ -19,9 +19,8 @@ BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 def filled(text: str) -> str:
     """With each marked block as the files in data/ give it."""
-    rows = read_published()
-    present, earlier = Published.present(rows), Published.earlier(rows)
-    parts = utility_parts(present) | panel_parts(present, earlier) | study_parts(read_results())
+    present = Published.present(read_published())
+    parts = utility_parts(present) | panel_parts(present) | study_parts(read_results())
     return BLOCK.sub(lambda block: f"<!-- {block[1]} -->\n{parts[block[1]]}\n<!-- end -->", text)
 
 

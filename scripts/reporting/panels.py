@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from scoring.panels import PANELS
 from scoring.printing import figure, table
 
-from reporting.published import REVISION, Published
+from reporting.published import PEER, REVISION, Published
 
 UNION_EFFECT = "Union effect on log wage, adjusted"
 UNCALIBRATED = "calibration=false"
@@ -16,8 +16,7 @@ def _each(values: Iterable[float]) -> str:
     return ", ".join(map(figure, values))
 
 
-def panel_parts(present: Published, earlier: Published) -> dict[str, str]:
-    """An answer needs no agent, so the peer's earlier runs still serve."""
+def panel_parts(present: Published) -> dict[str, str]:
     parts = {}
     tables = []
     for name in PANELS:
@@ -29,7 +28,7 @@ def panel_parts(present: Published, earlier: Published) -> dict[str, str]:
             "Real": real,
             "privorl": ours,
             f"`{UNCALIBRATED}`": present.measures(cell, UNCALIBRATED),
-            "mostlyai-engine": earlier.measures(cell, "mostlyai"),
+            "mostlyai-engine": present.measures(cell, PEER),
         }
         columns = {title: found for title, found in columns.items() if found}
         rows = [

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 
-import baselines
 import numpy as np
 import pandas as pd
 from scoring import agents, measures
@@ -11,26 +10,19 @@ from scoring.sides import DEFAULT, REAL
 
 # The revision whose releases the docs describe.
 REVISION = "d348829"
-# The measures of version 0.1, which hold the peer's answers.
-EARLIER_RULER = 1
+BASELINES_REVISION = "6725220"
+# The peer was measured by version 0.1. An analyst's answers need no agent, so those runs still serve.
+PEER, PEER_RULER = "mostlyai", 1
 
 
 @dataclass(frozen=True)
 class Published:
     rows: pd.DataFrame
-    agents_ruler: int
-    measures_ruler: int
 
     @classmethod
     def present(cls, rows: pd.DataFrame) -> "Published":
-        """A baseline's code is its own, so any revision of it serves."""
-        chosen = rows.revision.isin([REVISION, REAL.revision]) | rows.variant.isin(baselines.METHODS)
-        return cls(rows[chosen], agents.RULER, measures.RULER)
-
-    @classmethod
-    def earlier(cls, rows: pd.DataFrame) -> "Published":
-        revisions = rows.revision[rows.step.str.match(rf"\w+-{EARLIER_RULER}\b")]
-        return cls(rows[rows.revision.isin(revisions)], EARLIER_RULER, EARLIER_RULER)
+        revisions = [REVISION, BASELINES_REVISION, REAL.revision]
+        return cls(rows[rows.revision.isin(revisions) | (rows.variant == PEER)])
 
     def of(self, cell: str, variant: str = DEFAULT) -> pd.DataFrame:
         """The real data's rows have the task's name for a cell."""
@@ -39,7 +31,7 @@ class Published:
     def scores(self, cell: str, variant: str = DEFAULT) -> np.ndarray:
         """Releases by agents, without any release that has fewer agents than another."""
         rows = self.of(cell, variant)
-        rows = rows[rows.step.str.startswith(f"score-{self.agents_ruler}-{agents.DEFAULT_AGENT}-")]
+        rows = rows[rows.step.str.startswith(f"score-{agents.RULER}-{agents.DEFAULT_AGENT}-")]
         return rows.pivot(index="release", columns="step", values="value").dropna().to_numpy()
 
     def shares(self, cell: str, variant: str = DEFAULT) -> np.ndarray:
@@ -49,8 +41,8 @@ class Published:
 
     def measures(self, cell: str, variant: str = DEFAULT) -> dict[str, np.ndarray]:
         """A value for each release, with the facts of its synthesis last."""
-        rows = self.of(cell, variant)
-        parts = [rows[rows.step == step] for step in (f"measures-{self.measures_ruler}", "synthesis")]
+        rows, ruler = self.of(cell, variant), PEER_RULER if variant == PEER else measures.RULER
+        parts = [rows[rows.step == step] for step in (f"measures-{ruler}", "synthesis")]
         by_measure = pd.concat(parts).groupby("measure", sort=False)
         return {str(name): own.value.to_numpy() for name, own in by_measure}
 
