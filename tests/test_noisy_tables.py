@@ -221,8 +221,28 @@ def test_leaving_a_wall_outweighs_a_larger_shift_among_real_places():
 
     table = Table(columns=(0, 1), knots=[[-1, 1]] * 2, shares=[0.5, 0.5, 0, 0], noise=0, chances=[1, 1, 0, 0])
     through_the_wall, config = at(4500, 4500, 1000), make_config("transition")
-    assert is_no_worse([table], at(6500, 3500, 0), through_the_wall, config)
-    assert not is_no_worse([table], at(9000, 1000, 0), through_the_wall, config)
+    assert is_no_worse([table], at(6500, 3500, 0), through_the_wall, toy.ENCODING, config)
+    assert not is_no_worse([table], at(9000, 1000, 0), through_the_wall, toy.ENCODING, config)
+
+
+def test_a_correction_that_cuts_out_the_endings_is_undone():
+    places = np.random.default_rng(0).uniform(-1, 1, (200, 3, 2))
+    cut = on_the_plane(places, 0 * places[:, 1:])
+    falling = replace(cut, terminated=np.ones(len(cut), bool))
+    table = Table(columns=[0], knots=[[-1, 1]], shares=[0.5, 0.5], noise=0)
+    encoding = toy.ENCODING.model_copy(update={"lengths": ((0.0, 0.0), (1.0, 0.0))})
+    assert not is_no_worse([table], cut, falling, encoding, make_config("trajectory"))
+    assert is_no_worse([table], falling, cut, encoding, make_config("trajectory"))
+
+
+def test_an_episode_that_cannot_keep_inside_a_fence_ends_there():
+    model = Generator(toy.network(Generator, "trajectory", effort=1).featurizer)
+    table = Table(columns=[0], knots=[[-9, 0, 9]], shares=[0.3, 0.4, 0.3], noise=0, fence=(-9, -0.2))
+    drawn = sample(model, TableCritic.if_any([table]), 300, Seeded(1))
+    data = drawn.episodes
+    later = np.delete(data.observations[:, 0], data.offsets[:-1])
+    assert drawn.forced and len(data) == 300 and len(later) > 100
+    assert later.max() <= -0.2
 
 
 def test_a_fence_keeps_episodes_within_a_tables_knots_and_the_known_states():

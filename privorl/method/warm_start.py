@@ -149,5 +149,5 @@ def matched_rollouts(
     if critic is None:
         return plain, plain.select(np.arange(0)), walls
     checked = rollouts(world, count, rng, critic) if critic.objections else plain
-    usual = checked if is_no_worse(tables, checked, plain, config) else plain
+    usual = checked if is_no_worse(tables, checked, plain, world.encoding, config) else plain
     return usual, excursions(world, rows // 3, rng, critic), walls

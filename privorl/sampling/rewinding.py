@@ -12,10 +12,15 @@ from privorl.sampling.loop import Check
 # A body with momentum is doomed some steps before it reaches a wall, so an episode goes back up to this far.
 MOST_REWIND = 5
 MOST_RESTARTS = 2
+# Zero, but for rounding.
+NO_CHANCE = 1e-12
 
 
 class Rewinding(Check):
-    """An episode is rewound while `effort` allows, then started afresh, and at last let through."""
+    """An episode is rewound while `effort` allows, then started afresh, and at last let through.
+
+    At a state with no chance at all it ends instead, or it would run away from there.
+    """
 
     def __init__(
         self,
@@ -46,7 +51,17 @@ class Rewinding(Check):
             return steps
         kept = ~objected
         kept[objected] = ~self._undo(lanes, batch[objected])
+        if (forced := kept & objected & (steps.ends == CONTINUES)).any():
+            kept[forced] = ~self._end(lanes, steps[forced])
         return steps[kept]
+
+    def _end(self, lanes: Lanes, steps: Steps) -> Tensor:
+        """Says which steps are drawn again as last steps, so that the other checks see the ending."""
+        batch, time = steps.lanes, lanes.time[steps.lanes]
+        free = (time >= lanes.given[batch]) & (time < lanes.limit[batch])
+        ending = free & (self.critic.ratio(steps.after) < NO_CHANCE)
+        lanes.limit[batch[ending]] = time[ending]
+        return ending
 
     def _undo(self, lanes: Lanes, batch: Tensor) -> Tensor:
         """Says which of these lanes it rewound or restarted."""

@@ -14,6 +14,7 @@ from privorl.method.pilot import pilot_count
 from privorl.method.tables import PILOT_ROWS, TABLES, TableSettings
 from privorl.method.world.rollouts import Rollouts
 from privorl.model.critic import TableCritic
+from privorl.model.encoding import Encoding
 from privorl.model.tables import Table, voters
 from privorl.runtime.checkpoints import Tensors
 from privorl.sampling.lanes import Lanes
@@ -94,13 +95,20 @@ def fenced(table: Table, known: np.ndarray) -> Table:
     return table.model_copy(update={"fence": (float(np.nanmin(values)), float(np.nanmax(values)))})
 
 
-def is_no_worse(tables: Sequence[Table], after: Episodes, before: Episodes, config: Config) -> bool:
+def is_no_worse(
+    tables: Sequence[Table], after: Episodes, before: Episodes, encoding: Encoding, config: Config
+) -> bool:
     """Rejection by these tables cannot mend every fault, and one that it makes worse is left alone."""
+    episodic = config.level == "trajectory"
 
     def misfit(samples: Episodes) -> float:
-        ours = voters(samples, config.level == "trajectory")
+        ours = voters(samples, episodic)
+        distances = [table.distance(*ours) for table in tables]
+        if episodic:
+            # The states before a fall are brief, so a critic can match every table by cutting all falls out.
+            distances.append(samples.terminated.mean() - sum(chance for chance, _ in encoding.lengths))
         # By the root mean square, so that mending one large fault outweighs several small shifts.
-        distance = np.mean([table.distance(*ours) ** 2 for table in tables]) ** 0.5
+        distance = np.square(distances).mean() ** 0.5
         # A path through a wall misleads an agent, where a shift among real places does not.
         pairs = (table for table in tables if len(table.columns) > 1 and table.chances)
         return distance + sum(table.compare(*ours)[0] @ np.less(table.chances, CLOSED) for table in pairs)
@@ -112,7 +120,7 @@ def match_tables(
     run: Context, pilot: Pilot, tables: tuple[Table, ...], taught: Rollouts | None
 ) -> tuple[Table, ...]:
     """With the chances and fences for the diffusion model, whose samples the pilot holds."""
-    model, config = pilot.model, run.config
+    model, config, encoding = pilot.model, run.config, pilot.model.featurizer.encoding
     count = min(pilot_count(model, PILOT_ROWS), chunk_size(model))
     if not tables or config.effort == 1:
         return tables
@@ -135,7 +143,7 @@ def match_tables(
         for _ in range(TABLES.tuned(config).rounds):
             trial = refitted(best, samples, config, walls)
             critic = TableCritic.if_any(trial)
-            if critic is None or not is_no_worse(trial, drawn := draw(critic), samples, config):
+            if critic is None or not is_no_worse(trial, drawn := draw(critic), samples, encoding, config):
                 break
             best, samples = trial, drawn
         return {str(n): torch.tensor(table.chances, dtype=torch.float64) for n, table in enumerate(best)}
