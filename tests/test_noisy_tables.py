@@ -145,7 +145,7 @@ def test_tables_find_a_peak_of_reward_and_keep_rollouts_out_of_a_wall(level, mon
     data, rng = walks_around_a_wall(), np.random.default_rng(0)
     curator = toy.curator(data, level, 1.0, count=len(data) if level == "trajectory" else data.steps)
     config = make_config(level, {"tuning": {"world-model": {"rows": 15_000, "imitation": 0}}})
-    run, encoding = Context(curator, config, Seeded(0)), complete_encoding(curator, level)
+    run, encoding = Context(curator, config, Seeded(0)), complete_encoding(curator, config)
     world = fit_world(run, encoding)()
     plain = rollouts(world, 1000 if level == "trajectory" else 12_000, rng)
 
@@ -301,7 +301,7 @@ def test_ample_signal_buys_a_triple_that_ties_a_speed_to_its_place():
             "transition", {"critic": critic, "tuning": {"tables": {"triple_knots": 10, **tuned}}}
         )
         run = Context(curator, config, Seeded(0))
-        return measure_tables(run, complete_encoding(curator, "transition"), lambda: anywhere), config
+        return measure_tables(run, complete_encoding(curator, config), lambda: anywhere), config
 
     assert max(len(table.columns) for table in tables_at(5.0)[0]) == 2
     tables, config = tables_at(0.2)

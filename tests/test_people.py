@@ -78,7 +78,7 @@ def test_the_world_model_of_few_learners_has_their_habits_and_their_memory():
     table, config = make_learners(800, 30), make_config("trajectory")
     data = privorl.load(table, ROOT / "configs/schemas/learners.toml")
     curator, rng = toy.curator(data, "person", 0.8, count=800), np.random.default_rng(0)
-    encoding = complete_encoding(curator, "trajectory")
+    encoding = complete_encoding(curator, config)
     world = fit_parts(Pool(curator, "world-model"), encoding, config, WorldSettings(rows=12_000), rng)
     drawn = privorl.load(rollouts(world, 1500, rng))
     assert drawn.observations.shape[1] == data.observations.shape[1]

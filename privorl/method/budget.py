@@ -45,6 +45,7 @@ SWITCHES = {
         "precise",
     ),
     RULES.name: ("overlap", "weight_slack", "every_subject", "most_cells", "early_votes", "margin"),
+    LENGTHS.name: ("returns_pull",),
     CALIBRATION.name: ("long_episode",),
     ANALYSES.name: ("margin", "rare"),
 }
@@ -169,6 +170,7 @@ def _tuned_fractions(config: Config) -> dict[str, float]:
         (WORLD, ("numbers_table", "classes_table")),
         (ANALYSES, ("spread_share", "norms_share", "gram_share")),
         (CALIBRATION, ("clip_quantile",)),
+        (LENGTHS, ("returns_pull",)),
         (MODEL, ("cohort_clip_quantile",)),
     ]
     return {

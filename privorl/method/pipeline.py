@@ -22,7 +22,7 @@ from privorl.sampling.output import Trained
 def train(curator: Curator, config: Config, public: Episodes | None, random: Random) -> Trained:
     public = public if config.pretraining else None
     run = freeze_plan(curator, config, public.steps if public else 0, random)
-    encoding = complete_encoding(curator, config.level)
+    encoding = complete_encoding(curator, config)
     model = learn_public(run, Generator(Featurizer(encoding, run.config, curator.device)), public)
 
     world = fit_world(run, encoding)

@@ -1,5 +1,6 @@
 """Models take their randomness as an argument, so that sensitive units can be given a secret stream."""
 
+import threading
 from typing import Protocol
 
 import numpy as np
@@ -27,6 +28,25 @@ class Seeded:
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._generator, device=self.device)
+
+
+class Stoppable(Seeded):
+    """For work in a thread, which no interrupt reaches. It ends at its next draw once `stop` is set."""
+
+    def __init__(self, *key: int, device: torch.device | str, stop: threading.Event) -> None:
+        super().__init__(*key, device=device)
+        self._stop = stop
+
+    def uniform(self, *shape: int) -> Tensor:
+        return self._unless_stopped(super().uniform(*shape))
+
+    def normal(self, *shape: int) -> Tensor:
+        return self._unless_stopped(super().normal(*shape))
+
+    def _unless_stopped(self, drawn: Tensor) -> Tensor:
+        if self._stop.is_set():
+            raise KeyboardInterrupt
+        return drawn
 
 
 def below(limit: int, count: int | tuple[int, ...], random: Random) -> Tensor:

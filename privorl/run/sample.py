@@ -3,7 +3,10 @@
 import secrets
 import shutil
 import tempfile
+import threading
 from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +19,7 @@ from privorl.data.options import Options
 from privorl.errors import InputError
 from privorl.method.pilot import as_episodes, as_tensors
 from privorl.model.encoding import Encoding
-from privorl.model.random import Seeded
+from privorl.model.random import Stoppable
 from privorl.release.label import Provenance
 from privorl.release.networks import save_model
 from privorl.release.verify import require_verified
@@ -30,7 +33,7 @@ from privorl.runtime.checkpoints import FORMAT, Checkpoints, Tensors, save_recor
 from privorl.runtime.cluster import process_group
 from privorl.runtime.files import expanded, refuse_existing
 from privorl.runtime.progress import progress, say
-from privorl.runtime.threads import sleeping_threads, suit_threads
+from privorl.runtime.threads import side_by_side, sleeping_threads, spare_jobs, suit_threads
 from privorl.sampling.drawing import Draw
 from privorl.sampling.output import Trained, released
 from privorl.sampling.sampler import chunk_size
@@ -60,14 +63,21 @@ def release_samples(
     missing = cluster.on_rank_zero(
         lambda: [(n, name) for n, name in enumerate(counts) if not saved.has(name)]
     )
-    with progress("Sampling", max(1, sum(counts[name] for _, name in missing))) as advance:
+    stop = threading.Event()
+
+    def draw(number: int, name: str) -> Tensors:
+        random = Stoppable(seed, 1, number, device=cluster.device, stop=stop)
+        return _tensors(released(trained, counts[name], random, where))
+
+    jobs = [partial(draw, *chunk) for chunk in missing[cluster.rank :: cluster.size]]
+    workers = spare_jobs() if cluster.device.type == "cpu" else 1
+    with (
+        progress("Sampling", max(1, sum(counts[name] for _, name in missing))) as advance,
+        closing(side_by_side(jobs, workers, stop)) as drawn,
+    ):
         for first in range(0, len(missing), cluster.size):
-            shared, drawn = missing[first : first + cluster.size], None
-            if cluster.rank < len(shared):
-                number, name = shared[cluster.rank]
-                random = Seeded(seed, 1, number, device=cluster.device)
-                drawn = _tensors(released(trained, counts[name], random, where))
-            for (_, name), tensors in zip(shared, cluster.gather(drawn), strict=False):
+            shared = missing[first : first + cluster.size]
+            for (_, name), tensors in zip(shared, cluster.gather(next(drawn, None)), strict=False):
                 saved.save(name, tensors or {})
                 advance(counts[name])
     cluster.on_rank_zero(lambda: _write(run, trained, provenance, list(counts), saved))

@@ -4,13 +4,19 @@ import contextlib
 import ctypes
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
+import joblib
 import torch
 from threadpoolctl import ThreadpoolController
 
 # In a narrower network, waking a second thread takes longer than the work that it would share.
 SHARED_WIDTH = 128
+# Further jobs side by side would mostly wait for Python's global lock.
+MOST_JOBS = 2
+T = TypeVar("T")
 
 
 @contextlib.contextmanager
@@ -34,8 +40,31 @@ def sleeping_threads() -> Iterator[None]:
 
 def suit_threads(width: int) -> None:
     """For a network of this width, until `sleeping_threads` ends. A user's own choice stands."""
-    if width < SHARED_WIDTH and not {"OMP_NUM_THREADS", "OMP_WAIT_POLICY"} & os.environ.keys():
+    if width < SHARED_WIDTH and not _user_chose():
         torch.set_num_threads(1)
+
+
+def spare_jobs() -> int:
+    """How many jobs may run side by side on the cores that `suit_threads` left idle."""
+    return min(MOST_JOBS, joblib.cpu_count()) if torch.get_num_threads() == 1 and not _user_chose() else 1
+
+
+def side_by_side(jobs: Sequence[Callable[[], T]], workers: int, stop: threading.Event) -> Generator[T, None, None]:
+    """The results, in order. A thread cannot be interrupted, so a job has to give up once `stop` is set."""
+    if min(workers, len(jobs)) < 2:
+        yield from (job() for job in jobs)
+        return
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            # A few at a time, so that results never pile up in memory.
+            for first in range(0, len(jobs), workers):
+                yield from pool.map(lambda job: job(), jobs[first : first + workers])
+        finally:
+            stop.set()
+
+
+def _user_chose() -> bool:
+    return bool({"OMP_NUM_THREADS", "OMP_WAIT_POLICY"} & os.environ.keys())
 
 
 @contextlib.contextmanager

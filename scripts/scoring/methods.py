@@ -103,7 +103,7 @@ def _world_model_only(cell: Cell, seed: int) -> Episodes:
     budget = Budget(unit="trajectory", epsilon=cell.epsilon, delta=DELTAS["trajectory"])
     curator = Curator(real_data(cell.task), budget, Checkpoints(None, Cluster()))
     curator.select(divide)
-    run, encoding = Context(curator, config, Seeded(seed)), complete_encoding(curator, config.level)
+    run, encoding = Context(curator, config, Seeded(seed)), complete_encoding(curator, config)
     world, untrained = fit_world(run, encoding), Generator(Featurizer(encoding, config))
     assert world is not None
     tables = measure_tables(run, encoding, lambda: best_samples(run, world, untrained))

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Collection
+from dataclasses import dataclass
 
-from privorl.config import Level
+from privorl.config import Config
 from privorl.data.declarations import amended
 from privorl.data.layout import Layout
 from privorl.errors import InputError
@@ -20,14 +21,18 @@ from privorl.privacy.selection import fixed_steps
 SHOWN_COLUMNS = 6
 # A machine's rewards stay within this share of their span beyond it.
 REWARD_MARGIN = 0.15
-# Picking episodes by their returns hides the mishaps from which an agent learns, so some of any kind stay.
-RETURNS_PULL = 0.5
 # The signal that finding one unbounded column takes, and the most of the budget that all of them may have.
 LOCATING_SIGNAL, MOST_FOR_RANGES = 36, 0.7
 # The noisy count may be too high by this many times the scale of its noise.
 COUNT_DOUBT = 3
 # A table's model remembers the step before the last, and the two or three and the ten before that.
 DECAYS = (0.0, 0.6, 0.9)
+
+
+@dataclass(frozen=True)
+class LengthSettings:
+    # Picking episodes by their returns hides the mishaps that teach an agent, so it goes only this far.
+    returns_pull: float = 0.5
 
 
 def _share_for_ranges(problem: Problem) -> float:
@@ -53,11 +58,12 @@ RANGES: Mechanism[None] = Mechanism(
     _share_for_ranges,
     lambda work: 4e-7 * work.cells,
 )
-LENGTHS: Mechanism[None] = Mechanism(
+LENGTHS = Mechanism(
     "lengths",
     "Noisy histograms of episodes' lengths, endings and returns, and of a unit's amount of data.",
     lambda problem: problem.share(50, 0.07) * (problem.budget.unit != "transition"),
     lambda work: 5e-7 * work.rows,
+    LengthSettings(),
 )
 LAWS: Mechanism[None] = Mechanism(
     "laws",
@@ -92,9 +98,9 @@ def estimate_encoding(curator: Curator) -> Encoding:
     return curator.checkpoints.record("measured", Encoding, estimate)
 
 
-def complete_encoding(curator: Curator, level: Level) -> Encoding:
+def complete_encoding(curator: Curator, config: Config) -> Encoding:
     """With a range for every column. A run that lacks one stops here, until the owner declares bounds."""
-    measured = estimate_encoding(curator)
+    measured, level = estimate_encoding(curator), config.level
 
     def complete() -> Encoding:
         encoding = with_declarations(measured, curator.declared)
@@ -108,7 +114,7 @@ def complete_encoding(curator: Curator, level: Level) -> Encoding:
             scales = (*scales[:-1], _near_its_span(scales[-1]))
         memory = decays(encoding) if encoding.layout.table and level == "trajectory" else None
         update = {"scales": scales, "own_times": level == "transition", "memory": memory}
-        return encoding.model_copy(update=update | {"returns_pull": RETURNS_PULL})
+        return encoding.model_copy(update=update | {"returns_pull": LENGTHS.tuned(config).returns_pull})
 
     return curator.checkpoints.record("encoding", Encoding, complete)
 
