@@ -3,6 +3,7 @@
 import math
 from dataclasses import fields
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from privorl.method.planning import Allocation, calibrated
 from privorl.method.rules import RULES
 from privorl.method.shortage import check_selection
 from privorl.method.tables import TABLES
-from privorl.method.training import MODEL, usable_share
+from privorl.method.training import MODEL
 from privorl.method.warm_start import WORLD
 from privorl.model.random import Random
 from privorl.privacy.curator import Curator
@@ -107,7 +108,7 @@ def sized(problem: Problem) -> Config:
     """Fills in the sizes that the owner left open, from the data's width and the signal left for DP-SGD."""
     config, shares, settings = problem.config, _shares(problem), MODEL.tuned(problem.config)
     signal = problem.signal * shares[MODEL.name] ** 0.5
-    usable = signal * usable_share(problem.layout, problem.budget.unit)
+    usable = signal * _share_for_growth(problem)
     growth = float(np.clip(min(len(problem.layout.columns) / 8, (usable / 12_000) ** 0.5), 1, 3))
     large = growth >= 1.5
     effort = shortened = 1.0
@@ -116,7 +117,7 @@ def sized(problem: Problem) -> Config:
         effort = float(np.clip((signal / settings.clear_signal) ** 0.5, 0.1, 1))
         taught = settings.taught_steps if config.level == "trajectory" else settings.taught_transition_steps
         shortened = effort * (1 if problem.layout.table else taught)
-    sizes = {
+    sizes: dict[str, Any] = {
         "width": 8 * round(config.width * growth / 8),
         "depth": config.depth + large,
         "sampler_steps": config.sampler_steps * (1 + large),
@@ -128,6 +129,12 @@ def sized(problem: Problem) -> Config:
         # Clipping half of the people would shrink their tails and habits toward those of the usual person.
         sizes["clip_quantile"] = settings.cohort_clip_quantile
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
+    taught_machine = WORLD.name in shares and not problem.layout.table
+    if taught_machine and config.level == "trajectory" and not large:
+        sizes["rows"] = min(sizes["rows"], round(config.rows * settings.taught_rows))
+    if taught_machine and signal >= settings.clear_signal and config.steps > TRIAL_STEPS:
+        # DP-SGD then moves the model far. It seldom sees rare states, so curiosity has to keep them in view.
+        sizes["finetuning_curiosity"] = config.curiosity
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}
@@ -135,6 +142,12 @@ def sized(problem: Problem) -> Config:
     ratio = max(1, config.steps / sizes.get("steps", config.steps))
     free = {name: round(getattr(config, name) * ratio, 3) for name in ("pretraining", "warm_start")}
     return config.model_copy(update=sizes | free)
+
+
+def _share_for_growth(problem: Problem) -> float:
+    """Of DP-SGD's signal. One step's gradient is mostly chance, the more so the more numbers it has."""
+    numbers = sum(column.kind == "number" for column in problem.layout.columns)
+    return max(1, numbers / 8) ** -2.5 if problem.budget.unit == "transition" else 1.0
 
 
 def check_tuning(config: Config) -> None:

@@ -8,9 +8,8 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
-from privorl.data.layout import Layout
 from privorl.method.curiosity import Curiosity
-from privorl.method.mechanism import Context, Mechanism
+from privorl.method.mechanism import Context, Mechanism, Workload
 from privorl.method.pretraining import Teacher
 from privorl.model.encoding import Encoding
 from privorl.model.fragments import make_batch, running_means
@@ -43,6 +42,13 @@ class TrainingSettings:
     taught_steps: float = 0.3
     # At transition level it still has to learn where the states lie.
     taught_transition_steps: float = 0.6
+    # The most of a batch's rows that it needs at trajectory level.
+    taught_rows: float = 0.5
+
+
+def _seconds(work: Workload) -> float:
+    novel = work.plain_step / 2 if work.config.finetuning_curiosity else 0
+    return work.config.steps * (work.private_step + novel)
 
 
 MODEL: Mechanism[TrainingSettings] = Mechanism(
@@ -50,15 +56,9 @@ MODEL: Mechanism[TrainingSettings] = Mechanism(
     "DP-SGD on the diffusion model.",
     # It also gets whatever the others leave.
     lambda problem: MODEL.tuned(problem.config).least_share,
-    lambda work: work.config.steps * work.private_step,
+    _seconds,
     TrainingSettings(),
 )
-
-
-def usable_share(layout: Layout, unit: str) -> float:
-    """Of DP-SGD's signal. One step's gradient is mostly chance, the more so the more numbers it has."""
-    numbers = sum(column.kind == "number" for column in layout.columns)
-    return max(1, numbers / 8) ** -2.5 if unit == "transition" else 1.0
 
 
 def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generator:
@@ -86,12 +86,17 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
     return model
 
 
+def training_signal(run: Context) -> float:
+    """The units that all of DP-SGD's steps see, over the deviation of all their noise."""
+    curator, mechanism = run.curator, run.curator.plan.gaussian(MODEL.name)
+    seen = mechanism.sample_rate * curator.count * math.sqrt(mechanism.steps / curator.budget.sites)
+    return seen / max(mechanism.noise_multiplier, 1e-9)
+
+
 def _rate_factors(run: Context, model: Generator, teacher: Teacher | None) -> tuple[float, list[float]]:
     """What multiplies the learning rate: everywhere, and once more in each of a step's denoisers."""
     curator, settings = run.curator, MODEL.tuned(run.config)
-    mechanism = curator.plan.gaussian(MODEL.name)
-    signal = mechanism.sample_rate * curator.count * math.sqrt(mechanism.steps / curator.budget.sites)
-    signal *= usable_share(curator.layout, curator.budget.unit) / max(mechanism.noise_multiplier, 1e-9)
+    mechanism, signal = curator.plan.gaussian(MODEL.name), training_signal(run)
     clarity = signal / settings.clear_signal
     # Under heavy noise Adam walks at random, as far as its rate times the root of its steps.
     overall = min(1.0, clarity * settings.usual_steps / mechanism.steps) ** 0.5

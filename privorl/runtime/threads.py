@@ -49,7 +49,9 @@ def spare_jobs() -> int:
     return min(MOST_JOBS, joblib.cpu_count()) if torch.get_num_threads() == 1 and not _user_chose() else 1
 
 
-def side_by_side(jobs: Sequence[Callable[[], T]], workers: int, stop: threading.Event) -> Generator[T, None, None]:
+def side_by_side(
+    jobs: Sequence[Callable[[], T]], workers: int, stop: threading.Event
+) -> Generator[T, None, None]:
     """The results, in order. A thread cannot be interrupted, so a job has to give up once `stop` is set."""
     if min(workers, len(jobs)) < 2:
         yield from (job() for job in jobs)
