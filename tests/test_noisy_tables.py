@@ -23,7 +23,7 @@ from privorl.method.tables.measure import measure_tables
 from privorl.method.warm_start import fit_world, matched_rollouts
 from privorl.method.world.rollouts import Rollouts, rollouts
 from privorl.model.critic import TableCritic
-from privorl.model.generator import Generator
+from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
 from privorl.model.tables import Grid, Table, voters
 from privorl.privacy.sums import Cells
@@ -243,6 +243,17 @@ def test_an_episode_that_cannot_keep_inside_a_fence_ends_there():
     later = np.delete(data.observations[:, 0], data.offsets[:-1])
     assert drawn.forced and len(data) == 300 and len(later) > 100
     assert later.max() <= -0.2
+
+
+def test_a_fence_invents_no_termination_where_all_real_episodes_terminate():
+    model = toy.network(Generator, "trajectory", effort=1)
+    lengths = ((0.0, 0.0),) * 19 + ((1.0, 0.0),)
+    encoding = model.featurizer.encoding.model_copy(update={"lengths": lengths, "returns": ((), (1.0,))})
+    model = Generator(Featurizer(encoding, model.featurizer.config))
+    table = Table(columns=[0], knots=[[-9, 0, 9]], shares=[0.3, 0.4, 0.3], noise=0, fence=(-0.12, 0.12))
+    drawn = sample(model, TableCritic.if_any([table]), 100, Seeded(1))
+    early = drawn.episodes.lengths < 20
+    assert early.sum() > 20 and not drawn.episodes.terminated[early].any() and drawn.forced > 0
 
 
 def test_a_fence_keeps_episodes_within_a_tables_knots_and_the_known_states():

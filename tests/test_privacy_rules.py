@@ -157,7 +157,7 @@ def twins(request, tmp_path_factory):
                     **options,
                     eps=10,
                     public=public,
-                    config=toy.TINY | {"batch": BATCH, "warm_start": 1},
+                    config=toy.TINY | {"batch": BATCH, "warm_start": 1, "finetuning_curiosity": 0.3},
                     steps=6,
                     seed=3,
                     device="cpu",

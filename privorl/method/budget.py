@@ -131,10 +131,10 @@ def sized(problem: Problem) -> Config:
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
     taught_machine = WORLD.name in shares and not problem.layout.table
     if taught_machine and config.level == "trajectory" and not large:
-        sizes["rows"] = min(sizes["rows"], round(config.rows * settings.taught_rows))
+        sizes["rows"] = min(sizes["rows"], math.ceil(config.rows * settings.taught_rows))
     if taught_machine and signal >= settings.clear_signal and config.steps > TRIAL_STEPS:
         # DP-SGD then moves the model far. It seldom sees rare states, so curiosity has to keep them in view.
-        sizes["finetuning_curiosity"] = config.curiosity
+        sizes["finetuning_curiosity"] = min(config.curiosity, 0.5)
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}

@@ -60,7 +60,7 @@ def roll_out(lanes: Lanes, source: Source, checks: Sequence[Check] = (), until: 
 def _start(lanes: Lanes, source: Source, checks: Sequence[Check]) -> None:
     if not len(batch := lanes.unstarted.nonzero()[:, 0]):
         return
-    lanes.unstarted[batch] = lanes.forced[0, batch] = False
+    lanes.unstarted[batch] = lanes.cut[batch] = lanes.forced[0, batch] = False
     lanes.time[batch], lanes.limit[batch] = 0, lanes.longest
     for _ in range(round(STARTS_PER_EFFORT * lanes.featurizer.config.effort)):
         starts = lanes.states[0, batch] = source.starts(len(batch))

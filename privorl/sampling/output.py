@@ -47,12 +47,12 @@ def sample(
         # The histogram of returns is the whole population's, so a subgroup is not matched to it.
         return Subgroup(Constraints(model, random), critic, where).draw(count)
     sampler = Sampler(model, critic, random, Constraints.if_any(model, random, strict=True))
-    if not model.featurizer.autoregressive:
-        return sampler.draw(count)
     encoding, effort = model.featurizer.encoding, model.featurizer.config.effort
+    if not (model.featurizer.autoregressive and encoding.returns[0] and encoding.returns_pull):
+        return sampler.draw(count)
     # A step takes nearly as long for few episodes as for three times as many, so their redraws come along.
     copies = min(1 + MOST_REDRAWS, int(effort), chunk_size(model) // count)
-    copies = max(1, copies) if count <= FEW_EPISODES and encoding.returns[0] else 1
+    copies = max(1, copies) if count <= FEW_EPISODES else 1
     first = sampler.draw(copies * count)
     draws, *spare = ([first.select(part)] for part in np.arange(copies * count).reshape(copies, -1))
 

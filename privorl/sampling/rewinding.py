@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from privorl.data.rows import CONTINUES, TERMINATES, TRUNCATES
-from privorl.model.critic import Critic
+from privorl.model.critic import Critic, TableCritic
 from privorl.model.random import Random
 from privorl.sampling.lanes import Lanes, Steps
 from privorl.sampling.loop import Check
@@ -19,7 +19,7 @@ NO_CHANCE = 1e-12
 class Rewinding(Check):
     """An episode is rewound while `effort` allows, then started afresh, and at last let through.
 
-    At a state with no chance at all it ends instead, or it would run away from there.
+    At a state that the tables rule out it is truncated instead, or it would run away from there.
     """
 
     def __init__(
@@ -51,16 +51,18 @@ class Rewinding(Check):
             return steps
         kept = ~objected
         kept[objected] = ~self._undo(lanes, batch[objected])
-        if (forced := kept & objected & (steps.ends == CONTINUES)).any():
+        forced = kept & objected & (steps.ends == CONTINUES)
+        if isinstance(self.critic, TableCritic) and forced.any():
             kept[forced] = ~self._end(lanes, steps[forced])
         return steps[kept]
 
     def _end(self, lanes: Lanes, steps: Steps) -> Tensor:
         """Says which steps are drawn again as last steps, so that the other checks see the ending."""
         batch, time = steps.lanes, lanes.time[steps.lanes]
-        free = (time >= lanes.given[batch]) & (time < lanes.limit[batch])
+        # A real person may be where the tables saw nobody.
+        free = (lanes.given[batch] == 0) & (time < lanes.limit[batch])
         ending = free & (self.critic.ratio(steps.after) < NO_CHANCE)
-        lanes.limit[batch[ending]] = time[ending]
+        lanes.limit[batch[ending]], lanes.cut[batch[ending]] = time[ending], True
         return ending
 
     def _undo(self, lanes: Lanes, batch: Tensor) -> Tensor:

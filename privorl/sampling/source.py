@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from privorl.data.rows import CONTINUES
+from privorl.data.rows import CONTINUES, TRUNCATES
 from privorl.model.conditional import draw
 from privorl.model.generator import Generator
 from privorl.model.random import Random
@@ -61,7 +61,8 @@ class ModelSource(Source):
         return self.model.draw_steps(lanes.state(batch), lanes.history(batch), self.random, pick_end)
 
     def within_limit(self, lanes: Lanes, batch: Tensor, time: Tensor, ends: Tensor) -> Tensor:
-        return ends.masked_fill((time >= lanes.limit[batch]) & (ends == CONTINUES), self.ending)
+        ending = torch.where(lanes.cut[batch], TRUNCATES, self.ending)
+        return torch.where((time >= lanes.limit[batch]) & (ends == CONTINUES), ending, ends)
 
     def decode(self, lanes: Lanes, batch: Tensor, values: Tensor, classes: Tensor) -> Steps:
         time = lanes.time[batch]
