@@ -127,22 +127,6 @@ def test_sizes_follow_the_data_unless_the_owner_chose_them():
     assert sized(10**5, wide, steps, make_config("transition", steps=30)).effort == 1 < default.effort
 
 
-@pytest.mark.parametrize(
-    ("count", "given", "share"),
-    [
-        (10**5, {}, 0.11),
-        (500, {}, 0),
-        (10**5, {"curiosity": 0}, 0),
-        (10**5, {"finetuning_curiosity": 0}, 0),
-        (500, {"finetuning_curiosity": 0.3}, 0.3),
-        (10**5, {"warm_start": 0}, 0),
-        (10**5, {"steps": 30}, 0),
-    ],
-)
-def test_curiosity_joins_fine_tuning_where_the_signal_is_clear(count, given, share):
-    assert sized(count, LAYOUT, BUDGET, make_config("trajectory", given)).finetuning_curiosity == share
-
-
 def test_chosen_episodes_follow_the_returns_and_none_is_repeated():
     draws = (toy.walks(400, seed, lengths=1) for seed in range(3))
     encoding = toy.ENCODING.model_copy(update={"returns": ((0.5, 0.9), (0.2, 0.6, 0.2))})

@@ -3,7 +3,6 @@
 import math
 from dataclasses import fields
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -117,7 +116,7 @@ def sized(problem: Problem) -> Config:
         effort = float(np.clip((signal / settings.clear_signal) ** 0.5, 0.1, 1))
         taught = settings.taught_steps if config.level == "trajectory" else settings.taught_transition_steps
         shortened = effort * (1 if problem.layout.table else taught)
-    sizes: dict[str, Any] = {
+    sizes = {
         "width": 8 * round(config.width * growth / 8),
         "depth": config.depth + large,
         "sampler_steps": config.sampler_steps * (1 + large),
@@ -129,12 +128,6 @@ def sized(problem: Problem) -> Config:
         # Clipping half of the people would shrink their tails and habits toward those of the usual person.
         sizes["clip_quantile"] = settings.cohort_clip_quantile
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
-    taught_machine = WORLD.name in shares and not problem.layout.table
-    if taught_machine and config.level == "trajectory" and not large:
-        sizes["rows"] = min(sizes["rows"], math.ceil(config.rows * settings.taught_rows))
-    if taught_machine and signal >= settings.clear_signal and config.steps > TRIAL_STEPS:
-        # DP-SGD then moves the model far. It seldom sees rare states, so curiosity has to keep them in view.
-        sizes["finetuning_curiosity"] = min(config.curiosity, 0.5)
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}

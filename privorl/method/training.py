@@ -42,8 +42,6 @@ class TrainingSettings:
     taught_steps: float = 0.3
     # At transition level it still has to learn where the states lie.
     taught_transition_steps: float = 0.6
-    # The most of a batch's rows that it needs at trajectory level.
-    taught_rows: float = 0.5
 
 
 def _seconds(work: Workload) -> float:
@@ -86,17 +84,12 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
     return model
 
 
-def training_signal(run: Context) -> float:
-    """The units that all of DP-SGD's steps see, over the deviation of all their noise."""
-    curator, mechanism = run.curator, run.curator.plan.gaussian(MODEL.name)
-    seen = mechanism.sample_rate * curator.count * math.sqrt(mechanism.steps / curator.budget.sites)
-    return seen / max(mechanism.noise_multiplier, 1e-9)
-
-
 def _rate_factors(run: Context, model: Generator, teacher: Teacher | None) -> tuple[float, list[float]]:
     """What multiplies the learning rate: everywhere, and once more in each of a step's denoisers."""
     curator, settings = run.curator, MODEL.tuned(run.config)
-    mechanism, signal = curator.plan.gaussian(MODEL.name), training_signal(run)
+    mechanism = curator.plan.gaussian(MODEL.name)
+    signal = mechanism.sample_rate * curator.count * math.sqrt(mechanism.steps / curator.budget.sites)
+    signal /= max(mechanism.noise_multiplier, 1e-9)
     clarity = signal / settings.clear_signal
     # Under heavy noise Adam walks at random, as far as its rate times the root of its steps.
     overall = min(1.0, clarity * settings.usual_steps / mechanism.steps) ** 0.5

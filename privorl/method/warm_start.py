@@ -14,7 +14,6 @@ from privorl.method.mechanism import Context, Mechanism, Problem, Workload, widt
 from privorl.method.pilot import as_episodes, as_tensors, pilot_count
 from privorl.method.tables import PILOT_ROWS
 from privorl.method.tables.match import fenced, is_no_worse, refitted, shows_walls
-from privorl.method.training import MODEL, training_signal
 from privorl.method.world.fit import WorldSettings, fit_parts
 from privorl.method.world.imitation import imitate
 from privorl.method.world.model import World
@@ -106,10 +105,8 @@ def world_rollouts(
 
     def roll_out() -> Tensors:
         fitted, saved = world(), run.curator.checkpoints
-        # With a clear signal, DP-SGD learns the policy itself.
-        steers = bool(encoding.layout.table) or training_signal(run) < MODEL.tuned(run.config).clear_signal
         drawn = saved.sites.tensors_from_leader(
-            "rollouts", lambda: _joined(*matched_rollouts(fitted, tables, run.config, steers=steers))
+            "rollouts", lambda: _joined(*matched_rollouts(fitted, tables, run.config))
         )
         return drawn | {"spreads": torch.tensor(fitted.spreads)}
 
@@ -126,12 +123,12 @@ def _joined(usual: Episodes, rare: Episodes, walls: bool) -> Tensors:
 
 
 def matched_rollouts(
-    world: World, tables: Sequence[Table], config: Config, count: int | None = None, steers: bool = True
+    world: World, tables: Sequence[Table], config: Config, count: int | None = None
 ) -> tuple[Episodes, Episodes, bool]:
     """The first three of `Rollouts`. The policy is steered toward the tables, and a critic holds it there."""
     settings, rng, length = _settings(config), np.random.default_rng(2), world.featurizer.encoding.mean_length
     rounds = min(settings.imitation, MOST_SEQUENTIAL_STEPS // len(world.encoding.lengths))
-    if tables and rounds > 1 and steers and world.is_controlled:
+    if tables and rounds > 1 and world.is_controlled:
         world = imitate(world, [table for table in tables if len(table.columns) == 1], rounds, rng)
 
     rows = min(
