@@ -31,7 +31,7 @@ class Settings:
     public_steps: int = 800
     steps: int = 600
     batch: int = 512
-    rate: float = 3e-3
+    rate: float = 1e-2
 
 
 class Columns(nn.Module):
