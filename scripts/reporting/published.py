@@ -10,7 +10,9 @@ from scoring.sides import DEFAULT, REAL
 
 # The revision whose releases the docs describe.
 REVISION = "d348829"
-BASELINES_REVISION = "6725220"
+# The cells that the fence and the learning rate of wide transitions bear on were measured again here.
+LATER_REVISION = "15b0698"
+BASELINES_REVISIONS = ("6725220", "abb35a7")
 # The peer was measured by version 0.1. An analyst's answers need no agent, so those runs still serve.
 PEER, PEER_RULER = "mostlyai", 1
 
@@ -21,7 +23,7 @@ class Published:
 
     @classmethod
     def present(cls, rows: pd.DataFrame) -> "Published":
-        revisions = [REVISION, BASELINES_REVISION, REAL.revision]
+        revisions = [REVISION, LATER_REVISION, *BASELINES_REVISIONS, REAL.revision]
         return cls(rows[rows.revision.isin(revisions) | (rows.variant == PEER)])
 
     def of(self, cell: str, variant: str = DEFAULT) -> pd.DataFrame:

@@ -51,7 +51,15 @@ class Row:
     variant: str = DEFAULT
 
 
-ABLATED = (PENDULUM, "cartpole_trajectory_10", MAZE, "maze-medium_trajectory_1_no-public", MAZE_STEPS)
+ABLATED = (
+    PENDULUM,
+    "pendulum_trajectory_3",
+    "cartpole_trajectory_10",
+    "cartpole_trajectory_3",
+    MAZE,
+    "maze-medium_trajectory_1_no-public",
+    MAZE_STEPS,
+)
 BASELINES = [
     *(Row(MAZE_STEPS, v) for v in (DEFAULT, "mst", "aim", "pate-gan", "pate-gan-pretrained", "privsyn")),
     *(Row(MAZE, variant) for variant in (DEFAULT, "dp-transformer")),
@@ -130,6 +138,8 @@ def utility_parts(present: Published) -> dict[str, str]:
         "limits": _limits(present),
         "scores": _table(present, run, []),
         "fidelity": _table(present, run, [*truth, *likeness, "cpu_seconds"], scores=False),
-        "ablations": _table(present, _ablations(present), ["coverage", "in_wall", "true_reward_error"]),
+        "ablations": _table(
+            present, _ablations(present), ["coverage", "in_wall", "step_error", "true_reward_error"]
+        ),
         "baselines": _table(present, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
     }
