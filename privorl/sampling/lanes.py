@@ -46,7 +46,7 @@ class Lanes:
         self.floor, self.given = torch.zeros_like(self.time), torch.zeros_like(self.time)
         # A lane that was rewound may not end before it is back at its furthest, and must end at its limit.
         self.furthest, self.limit = torch.zeros_like(self.time), torch.full_like(self.time, self.longest)
-        # These are truncated at their limit even where all real episodes terminate, which may earn a reward.
+        # Lanes that the critic cut short. They are truncated, since a termination could earn a goal's reward.
         self.cut = torch.zeros_like(self.unstarted)
         # The states that were kept although a check objected, and the steps that each lane has tried.
         self.forced = torch.zeros(self.states.shape[:2], dtype=torch.bool, device=featurizer.device)

@@ -10,7 +10,7 @@ from scoring.sides import DEFAULT, REAL
 
 # The revision whose releases the docs describe.
 REVISION = "d348829"
-# The cells that the fence and the learning rate of wide transitions bear on were measured again here.
+# The cells that the fence and the learning rate of wide transitions affect most were measured again here.
 LATER_REVISION = "15b0698"
 BASELINES_REVISIONS = ("6725220", "abb35a7")
 # The peer was measured by version 0.1. An analyst's answers need no agent, so those runs still serve.
