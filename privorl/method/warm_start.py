@@ -108,13 +108,16 @@ def world_rollouts(
         drawn = saved.sites.tensors_from_leader(
             "rollouts", lambda: _joined(*matched_rollouts(fitted, tables, run.config))
         )
-        return drawn | {"spreads": torch.tensor(fitted.spreads)}
+        return drawn | {
+            "spreads": torch.tensor(fitted.spreads),
+            "controlled": torch.tensor(fitted.is_controlled),
+        }
 
     stored = run.curator.checkpoints.tensors("rollouts", roll_out)
     both, count = as_episodes(stored, encoding.layout), int(stored["usual"])
     usual, rare = map(both.select, np.split(np.arange(len(both)), [count]))
     dynamics, rewards = (stored["spreads"] < WORLD.tuned(run.config).precise).tolist()
-    return Rollouts(usual, rare, bool(stored["walls"]), dynamics, rewards)
+    return Rollouts(usual, rare, bool(stored["walls"]), bool(stored["controlled"]), dynamics, rewards)
 
 
 def _joined(usual: Episodes, rare: Episodes, walls: bool) -> Tensors:
@@ -144,7 +147,9 @@ def matched_rollouts(
         tables = [table if table.columns in free else fenced(table, nowhere) for table in tables]
     plain = rollouts(world, count, rng, TableCritic.if_any(tables))
     walls = shows_walls(tables, plain, config)
-    tables = refitted(tables, plain, config, walls)
+    # Rewinding would cut out the mishaps that actions cause, from which an agent learns to avoid them.
+    if walls or not world.is_controlled:
+        tables = refitted(tables, plain, config, walls)
     critic = TableCritic.if_any(tables)
     if critic is None:
         return plain, plain.select(np.arange(0)), walls

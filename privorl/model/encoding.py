@@ -90,5 +90,10 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
         return self
 
     @property
+    def terminating(self) -> float:
+        """The share of episodes that terminate."""
+        return sum(chance for chance, _ in self.lengths)
+
+    @property
     def mean_length(self) -> float:
         return sum(length * sum(chances) for length, chances in enumerate(self.lengths, 1))

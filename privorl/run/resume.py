@@ -26,7 +26,11 @@ from privorl.runtime.progress import say
 from privorl.runtime.records import FORMAT, load_record, save_record
 
 # For each format of checkpoints that sites could write, the release that wrote it.
-RELEASE_OF_FORMAT = {2: "privorl 0.1.0 at revision db35ead", 3: "privorl at revision 7fffcb7"}
+RELEASE_OF_FORMAT = {
+    2: "privorl 0.1.0 at revision db35ead",
+    3: "privorl at revision 7fffcb7",
+    4: "privorl at revision 771207b",
+}
 # Reads the command's data again, with another schema and other options.
 Reread = Callable[[Any, Options], Episodes]
 

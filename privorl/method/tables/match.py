@@ -106,7 +106,7 @@ def is_no_worse(
         distances = [table.distance(*ours) for table in tables]
         if episodic:
             # The states before a fall are brief, so a critic can match every table by cutting all falls out.
-            distances.append(samples.terminated.mean() - sum(chance for chance, _ in encoding.lengths))
+            distances.append(samples.terminated.mean() - encoding.terminating)
         # By the root mean square, so that mending one large fault outweighs several small shifts.
         distance = np.square(distances).mean() ** 0.5
         # A path through a wall misleads an agent, where a shift among real places does not.
@@ -128,6 +128,8 @@ def match_tables(
     if taught is not None and model.featurizer.autoregressive:
         tables = tuple(fenced(table, taught.episodes.observations) for table in tables)
         walls = taught.has_walls
+        if taught.is_controlled and not walls:
+            return tables
     else:
         # The world model scatters single transitions everywhere, so they say nothing of walls.
         walls = shows_walls(tables, plain, config)

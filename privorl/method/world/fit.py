@@ -52,8 +52,6 @@ class WorldSettings:
     precise: float = 0.2
 
 
-# The share of scattered rows in a reference. Endings and rewards lie in rare states, so they get more.
-FOR_DYNAMICS, FOR_OUTCOMES = 0.15, 0.6
 USUAL_INDICATORS = 5
 NEAR_EXIT = 0.92
 # With this much signal in steps, the few units that pass a span hold a negligible share of them.
@@ -66,7 +64,7 @@ def fit_parts(
     world = World(encoding, config)
     episodic = world.episodic
     world.saturates = pool.signal * encoding.steps_per_unit >= MANY_STEPS
-    may_end = pool.curator.plan.unit == "transition" or any(chance for chance, _ in encoding.lengths)
+    may_end = pool.curator.plan.unit == "transition" or encoding.terminating > 0
     # Attributes last for a whole episode, and the noise in their products grows with their number.
     breadth = float(np.clip(sum(map(outputs, world.state.sizes)) / USUAL_INDICATORS, 1, 8))
     claims = {"starts": settings.starts * breadth, "occupancy": settings.occupancy * episodic}
@@ -112,22 +110,12 @@ def fit_parts(
         sizes, changing = part.columns.sizes, part is world.dynamics
         low, high = (-np.inf, np.inf) if changing else part.columns.limits()
 
-        def revisit(so_far: Normal) -> np.ndarray:
-            part.numbers = so_far
-            return part.inputs(visited(world, anywhere, rng, FOR_DYNAMICS))
-
         def numbers(means: Means) -> Normal:
-            terms = (
-                _examples(world, part, drawn, 0),
-                *given,
-                world.likely(part, may_end, numbers=True),
-                part.columns.count,
-                for_numbers,
-                low,
-                high,
-                changing,
-            )
-            return NumberRegression(means, *terms, revisit if changing and moving else None).fit()
+            examples, likely = _examples(world, part, drawn, 0), world.likely(part, may_end, numbers=True)
+            count = part.columns.count
+            return NumberRegression(
+                means, examples, *given, likely, count, for_numbers, low, high, robust=changing
+            ).fit()
 
         def classes(means: Means) -> Categorical:
             examples, likely = _examples(world, part, drawn, 1), world.likely(part, may_end, numbers=False)
@@ -141,7 +129,7 @@ def fit_parts(
     fit("policy", "action")
     fit("dynamics", "after")
     if moving:
-        steps = visited(world, anywhere, rng, FOR_OUTCOMES)
+        steps = visited(world, anywhere, rng)
     endings = _examples(world, world.ending, "terminated", 1)
     world.exits = spend("exits", lambda means: find_exits(means, world, endings), _last_steps(encoding)) or ()
     fit("ending", "terminated", states=[0])

@@ -29,7 +29,7 @@ TRUST = 0.7
 def imitate(world: World, tables: Sequence[Table], rounds: int, rng: np.random.Generator) -> World:
     """With the best value function that it finds, which may be none."""
     world, count = copy(world), max(50, round(ROLLOUT_STEPS / world.encoding.mean_length))
-    ending = sum(chance for chance, _ in world.encoding.lengths) / world.encoding.mean_length
+    ending = world.encoding.terminating / world.encoding.mean_length
 
     blank = Value.blank(world.state.width, rng)
     best, least, step, failures = None, np.inf, blank, 0

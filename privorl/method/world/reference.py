@@ -1,7 +1,6 @@
 """Synthetic steps that show a regression what its inputs look like, at no cost in budget.
 
-Noisy Gram matrices cannot resolve terms that nearly move together, as a swinging body's speed and height do.
-Steps that the unfinished model itself takes have such ties, so terms are chosen and whitened on those.
+Noisy Gram matrices cannot resolve terms that nearly move together, so terms are chosen and whitened on these.
 """
 
 import numpy as np
@@ -16,6 +15,8 @@ from privorl.sampling.loop import roll_out
 
 ROWS = 3000
 EPISODES, LONGEST = 150, 200
+# Endings and rewards lie in rare states, so this share of the rows is scattered.
+SCATTERED = 0.6
 # In halves of a span. A rough model that goes further has left the data.
 FURTHEST = 1.1
 
@@ -32,7 +33,7 @@ def scattered(world: World, states: States, rng: np.random.Generator, count: int
     return steps
 
 
-def visited(world: World, states: States, rng: np.random.Generator, share: float) -> Steps:
+def visited(world: World, states: States, rng: np.random.Generator) -> Steps:
     """Steps of the policy in the dynamics alone, and a share of scattered ones for what those miss."""
     usual = _usual_reward(world)
 
@@ -48,7 +49,7 @@ def visited(world: World, states: States, rng: np.random.Generator, share: float
     source = WorldSource(world, complete, lengths, rng)
     data = roll_out(Lanes(world.featurizer, EPISODES), source).result().episodes
     seen = world.situations(data, np.arange(data.steps))
-    others = scattered(world, states, rng, round(share * ROWS))
+    others = scattered(world, states, rng, round(SCATTERED * ROWS))
     steps = Steps.joined([seen.take(rng.integers(len(seen.time), size=ROWS - len(others.time))), others])
     steps.action = world.act(steps, rng)
     steps.after = world.dynamics.draw(steps, rng)

@@ -147,8 +147,6 @@ class NumberRegression(Regression):
     high: np.ndarray | float = np.inf
     # Fits the usual case in the end, and lets rare jumps such as collisions go.
     robust: bool = False
-    # From the fit so far, synthetic inputs that are more like the real ones.
-    revisit: Callable[[Normal], np.ndarray] | None = None
 
     def fit(self) -> Normal:
         self.sizes = np.ones(self.outputs)
@@ -169,15 +167,6 @@ class NumberRegression(Regression):
     def _select_table(self, share: float) -> None:
         self.table_scales = self.sizes
         super()._select_table(share)
-
-    def choose(self, share: float) -> None:
-        if self.revisit:
-            centre = np.log(self.sizes / MEAN_SIZE)
-            spread = Linear(self.basis, self.basis.linear(0), centre[None])
-            self.terms.reference = self.revisit(
-                Normal(self.terms.model, spread, (centre, centre), np.eye(self.outputs))
-            )
-        super().choose(share)
 
     def residuals(self, predicted: np.ndarray, targets: np.ndarray) -> np.ndarray:
         return self._censored(predicted, targets)[0]

@@ -33,6 +33,8 @@ class Rollouts(NamedTuple):
     excursions: Episodes
     # Whether the tables showed places that the world model has to be kept out of.
     has_walls: bool
+    # As `World.is_controlled`.
+    is_controlled: bool
     # Whether the world model left little to chance in these.
     knows_dynamics: bool
     knows_rewards: bool
