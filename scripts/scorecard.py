@@ -1,8 +1,8 @@
 """Compares the releases of two revisions or two settings, and says which differences are real.
 
 A side is a git revision, or "." for the working tree, with any settings after commas: HEAD,critic=0 or
-HEAD,tuning.tables.share=0. It may also be a baseline, such as mst.
-With one side, the scorecard only describes it.
+HEAD,tuning.tables.share=0. HEAD,without=hazards samples HEAD's models again, without that part of sampling.
+A side may also be a baseline, such as mst. With one side, the scorecard only describes it.
 
 Stop it at any time: finished steps are kept. The exit status is 1 after a fall or a missing release.
 """

@@ -11,6 +11,7 @@ from privorl.errors import InputError
 from privorl.runtime.files import new_folder
 from scoring import ROOT
 from scoring.methods import METHODS
+from scoring.resampling import PREFIX, WITHOUT
 
 DEFAULT = "default"
 # The code that makes a release, as opposed to the code that measures one.
@@ -23,8 +24,13 @@ _NUMBER_OR_BOOLEAN = re.compile(r"[+-]?\d[\d._e+-]*|true|false")
 class Side:
     # A git commit, or the git tree of uncommitted work.
     revision: str
-    # "default", settings such as "critic=0,steps=300", or one of METHODS.
+    # "default", settings such as "critic=0,steps=300", "without=hazards", or one of METHODS.
     variant: str = DEFAULT
+
+    @property
+    def without(self) -> str | None:
+        """The part that this side leaves out when it samples the default's models again."""
+        return self.variant.removeprefix(PREFIX) if self.variant.startswith(PREFIX) else None
 
     def __str__(self) -> str:
         if self.variant in METHODS:
@@ -60,6 +66,10 @@ def parse_side(text: str) -> Side:
     for setting in settings:
         if not _SETTING.fullmatch(setting):
             raise InputError(f'"{setting}" in "{text}" is no setting. Write NAME=VALUE, as in HEAD,critic=0.')
+        if setting.startswith(PREFIX) and (len(settings) > 1 or setting.removeprefix(PREFIX) not in WITHOUT):
+            raise InputError(
+                f'In "{text}", {PREFIX} stands alone, with one of {", ".join(WITHOUT)}.'
+            )
     resolved = working_revision() if revision == "." else _resolve(revision)
     return Side(resolved, ",".join(sorted(settings)) or DEFAULT)
 

@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -13,10 +13,12 @@ from filelock import FileLock
 import privorl
 from privorl.data.episodes import Episodes
 from privorl.errors import PrivorlError
+from privorl.sources import save
 from scoring import agents, measures, methods
 from scoring.cells import Cell, data_arguments, panel_files, real_data
 from scoring.panels import PANELS
-from scoring.sides import DEFAULT, REAL
+from scoring.resampling import sample_without
+from scoring.sides import DEFAULT, REAL, Side
 from scoring.store import MEASURES, SYNTHESIS, Release, Store, Values, score_step
 
 
@@ -65,6 +67,9 @@ class Job:
     def _synthesize(self) -> Values:
         side, resumed, began = self.release.side, (self._folder / "run").exists(), _cpu_seconds()
         facts = {}
+        if side.without:
+            self._resample(side.without)
+            return {}
         if side.variant in methods.METHODS:
             facts = methods.synthesize(
                 side.variant, self.cell, self.release.number, self._folder, self.store.work
@@ -73,6 +78,13 @@ class Job:
             self._run_revision()
         timing = {} if resumed else {"cpu_seconds": round(_cpu_seconds() - began)}
         return timing | facts
+
+    def _resample(self, part: str) -> None:
+        default = replace(self, release=replace(self.release, side=Side(self.release.side.revision)))
+        default.run()
+        data = sample_without(part, default._folder / "run" / "release", self.release.number)
+        self._output.unlink(missing_ok=True)
+        save(data, self._output)
 
     def _run_revision(self) -> None:
         """Through the command line, which stays the same between revisions."""
@@ -101,7 +113,7 @@ class Job:
 
     @property
     def _output(self) -> Path:
-        if self.release.side.variant in methods.METHODS:
+        if self.release.side.variant in methods.METHODS or self.release.side.without:
             return methods.output(self.cell, self._folder)
         release = self._folder / "run" / "release"
         return release / "synthetic.csv" if self.cell.task in PANELS else release
