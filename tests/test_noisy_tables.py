@@ -289,6 +289,19 @@ def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch
     assert match_tables(toy.context(model), pilot, tables, None) == tables
 
 
+@pytest.mark.parametrize(("controlled", "walls", "rewinds"), [(1, 0, False), (1, 1, True), (0, 0, True)])
+def test_a_controlled_system_with_no_walls_keeps_its_mishaps_inside_a_fence(controlled, walls, rewinds):
+    model = Generator(toy.network(Generator, "trajectory", effort=10, steps=10).featurizer)
+    pilot = draw_pilot(model, 400, Seeded(0))
+    grid = Grid(columns=[0], knots=[np.linspace(-3, 3, 13).tolist()])
+    real = replace(pilot.episodes, observations=np.abs(pilot.episodes.observations))
+    votes = grid.votes(*voters(real, True)).sum(0)
+    tables = (Table(**dict(grid), shares=votes / votes.sum(), noise=0),)
+    taught = Rollouts(pilot.episodes, pilot.episodes, walls, controlled, True, True)
+    (matched,) = match_tables(toy.context(model), pilot, tables, taught)
+    assert matched.fence and bool(matched.chances) == rewinds
+
+
 def test_ample_signal_buys_a_triple_that_ties_a_speed_to_its_place():
     rng, layout = (
         np.random.default_rng(0),
@@ -339,6 +352,6 @@ def test_transitions_are_rejected_by_a_pair_only_where_their_own_model_shows_wal
     grid = Grid(columns=(0, 1), knots=[np.linspace(own.min(), own.max(), 12).tolist() for own in (x, y)])
     real = pilot.episodes.select(np.flatnonzero(x + y > np.quantile(x + y, emptied)))
     tables = (Table(**dict(grid), shares=grid.votes(*voters(real, False)).sum(0) / real.steps, noise=3e-4),)
-    taught = Rollouts(pilot.episodes, pilot.episodes, not rejects, True, True)
+    taught = Rollouts(pilot.episodes, pilot.episodes, not rejects, False, True, True)
     (matched,) = match_tables(toy.context(model), pilot, tables, taught)
     assert bool(matched.chances) == rejects

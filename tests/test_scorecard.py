@@ -10,16 +10,21 @@ import numpy as np
 import pandas as pd
 import pytest
 import scorecard
+import toy
 from scipy import stats
 from scoring import ROOT, inference, measures
 from scoring.cells import FULL, QUICK, data_arguments, parse_cell
 from scoring.comparison import ALL_CELLS, SHARE, CellResults, compare
 from scoring.panels import PANELS
+from scoring.resampling import WITHOUT, sample_without
 from scoring.sides import REAL, Side, parse_side
 from scoring.store import MEASURES, Release, Store, score_step
 
 import privorl
 from privorl.config import make_config
+from privorl.model.generator import Generator
+from privorl.model.tables import Table
+from privorl.sampling.output import Trained
 from privorl.tasks import collect
 
 needs_git = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="this is no git checkout")
@@ -172,6 +177,31 @@ def test_a_side_can_retune_a_mechanism_or_switch_it_off():
     assert config.tuning == {"tables": {"share": 0}, "world-model": {"imitation": 0}}
 
 
+@pytest.mark.parametrize("part", WITHOUT)
+def test_resampling_leaves_out_its_own_part_and_no_other(part):
+    model = Generator(toy.network(Generator, "transition").featurizer)
+    encoding = model.featurizer.encoding
+    scales = tuple(scale.model_copy(update={"span": (-1, 1)}) for scale in encoding.scales)
+    model = model.copy(encoding.model_copy(update={"scales": scales}))
+    model.hazard_offsets += 1
+    model.step.offsets += 1
+    trained = Trained(model, (Table(columns=[0], knots=[[0, 1]], shares=[1, 0], noise=0, chances=[1, 0]),))
+
+    def acting(trained):
+        model, encoding = trained.model, trained.model.featurizer.encoding
+        found = {
+            "critic": trained.critic,
+            "hazards": model.hazard_offsets.any(),
+            "returns": encoding.returns_pull,
+            "shares": model.step.offsets.any(),
+            "strays": encoding.scales[0].span,
+        }
+        return {name for name, acts in found.items() if acts}
+
+    assert acting(WITHOUT[part](trained)) == set(WITHOUT) - {part}
+    assert acting(trained) == set(WITHOUT)
+
+
 def test_a_revision_gets_a_schema_without_the_keys_that_it_does_not_know(tmp_path):
     (old := tmp_path / "old/privorl/data").mkdir(parents=True)
     (old / "schema.py").write_text("class Schema:\n    person: str\n")
@@ -192,6 +222,8 @@ def options(folder):
     [
         (["no-such-revision"], "is no revision"),
         (["HEAD,critic"], "is no setting"),
+        (["HEAD,without=nothing"], "one of critic, hazards"),
+        (["HEAD,without=hazards,critic=0"], "stands alone"),
         (["HEAD", "--cells", "pendulum"], "is no cell"),
         (["HEAD", "--cells", "pendulum_trajectory_1"], "Set PRIVORL_SAMPLES"),
         (["mst", "--cells", "maze-medium_trajectory_1"], "works at transition level"),
@@ -253,6 +285,8 @@ def test_the_command_synthesizes_measures_scores_and_resumes(tmp_path):
     made = model.stat().st_mtime_ns
     assert store.local(release)[MEASURES]["step_error"] > 0.1
     assert not (tmp_path / "published.csv").exists()
+
+    assert len(sample_without("hazards", model.parent, 0)) == len(privorl.load(model.parent))
 
     # Stored scores stand for the real data's, which spares three trainings.
     for number in range(scorecard.REAL_SEEDS):

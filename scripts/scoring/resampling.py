@@ -35,6 +35,7 @@ def _encoded(trained: Trained, **update: object) -> Trained:
 
 
 def _with_strays(trained: Trained) -> Trained:
+    """A stray is a state beyond its column's span. Episodes have none, and use spans for their memory."""
     if trained.model.featurizer.autoregressive:
         return trained
     scales = trained.model.featurizer.encoding.scales

@@ -67,9 +67,7 @@ def parse_side(text: str) -> Side:
         if not _SETTING.fullmatch(setting):
             raise InputError(f'"{setting}" in "{text}" is no setting. Write NAME=VALUE, as in HEAD,critic=0.')
         if setting.startswith(PREFIX) and (len(settings) > 1 or setting.removeprefix(PREFIX) not in WITHOUT):
-            raise InputError(
-                f'In "{text}", {PREFIX} stands alone, with one of {", ".join(WITHOUT)}.'
-            )
+            raise InputError(f'In "{text}", {PREFIX} stands alone, with one of {", ".join(WITHOUT)}.')
     resolved = working_revision() if revision == "." else _resolve(revision)
     return Side(resolved, ",".join(sorted(settings)) or DEFAULT)
 
