@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.interpolate import RegularGridInterpolator
 
 from privorl.config import make_config
-from privorl.data.episodes import UNLISTED, Episodes
+from privorl.data.episodes import UNLISTED, Episodes, concatenate
 from privorl.data.layout import Layout, numbers
 from privorl.method.encoding.measure import complete_encoding
 from privorl.method.mechanism import Context
@@ -34,6 +34,7 @@ from privorl.sampling.pilot import draw_pilot
 pytestmark = pytest.mark.usefixtures("seeded_noise")
 seeded = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 PLANE = Layout(observations=numbers("at", 2, -1, 1), actions=numbers("push", 2, -1, 1))
+LINE = Layout(observations=numbers("at", 1), actions=numbers("push", 1, -1, 1))
 GOAL = np.array([0.6, -0.5])
 
 
@@ -187,6 +188,37 @@ def test_tables_find_a_peak_of_reward_and_keep_rollouts_out_of_a_wall(level, mon
     assert in_wall(kept.observations).mean() == pytest.approx(in_wall(plain.observations).mean(), abs=0.04)
 
 
+def walks_on_a_line(gap):
+    """Either on both sides of a gap around zero, or from the middle to an exit at each end."""
+    rng, episodes = np.random.default_rng(0), []
+    for _ in range(1500):
+        path = [rng.choice([-1, 1]) * rng.uniform(0.6, 0.9) if gap else rng.uniform(-0.2, 0.2)]
+        pushes = rng.uniform(-1, 1, 20)
+        for push in pushes:
+            inside = np.sign(path[0]) * np.clip(abs(path[-1] + 0.1 * push), 0.5, 1)
+            path.append(inside if gap else path[-1] + 0.25 * push)
+            if abs(path[-1]) > 1:
+                break
+        path, pushes = np.array(path)[:, None], pushes[: len(path) - 1, None]
+        ends = [len(pushes)], [abs(path[-1, 0]) > 1], [True]
+        episodes.append(Episodes(LINE, path[:-1], pushes, pushes[:, 0], path[1:], *map(np.array, ends)))
+    return concatenate(episodes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gap", [True, False])
+def test_a_gap_in_one_column_is_a_wall_and_its_ends_are_not(gap):
+    data = walks_on_a_line(gap)
+    curator = toy.curator(data, "trajectory", 1.0, count=len(data))
+    config = make_config("trajectory", {"steps": 300, "tuning": {"world-model": {"rows": 5000}}})
+    run, encoding = Context(curator, config, Seeded(0)), complete_encoding(curator, config)
+    world = fit_world(run, encoding)()
+    tables = measure_tables(run, encoding, lambda: rollouts(world, 300, np.random.default_rng(0)))
+    usual, rare, walls = matched_rollouts(world, tables, config, 500)
+    assert world.is_controlled and walls == gap and len(rare) > 100
+    assert ((abs(usual.observations) < 0.35).mean() < 0.02) == gap
+
+
 def test_an_empty_region_is_closed_and_a_thin_one_that_noise_hides_is_not():
     rng, axis = np.random.default_rng(0), np.linspace(-1, 1, 48)
 
@@ -289,15 +321,15 @@ def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch
     assert match_tables(toy.context(model), pilot, tables, None) == tables
 
 
-@pytest.mark.parametrize(("controlled", "walls", "rewinds"), [(1, 0, False), (1, 1, True), (0, 0, True)])
-def test_a_controlled_system_with_no_walls_keeps_its_mishaps_inside_a_fence(controlled, walls, rewinds):
+@pytest.mark.parametrize(("steered", "walls", "rewinds"), [(1, 0, False), (1, 1, True), (0, 0, True)])
+def test_a_steered_system_with_no_walls_keeps_its_mishaps_inside_a_fence(steered, walls, rewinds):
     model = Generator(toy.network(Generator, "trajectory", effort=10, steps=10).featurizer)
     pilot = draw_pilot(model, 400, Seeded(0))
     grid = Grid(columns=[0], knots=[np.linspace(-3, 3, 13).tolist()])
     real = replace(pilot.episodes, observations=np.abs(pilot.episodes.observations))
     votes = grid.votes(*voters(real, True)).sum(0)
     tables = (Table(**dict(grid), shares=votes / votes.sum(), noise=0),)
-    taught = Rollouts(pilot.episodes, pilot.episodes, walls, controlled, True, True)
+    taught = Rollouts(pilot.episodes, pilot.episodes, walls, steered, True, True)
     (matched,) = match_tables(toy.context(model), pilot, tables, taught)
     assert matched.fence and bool(matched.chances) == rewinds
 

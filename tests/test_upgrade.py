@@ -8,6 +8,8 @@ import pytest
 from released_files import unpack
 
 import privorl
+from privorl.run.resume import RELEASE_OF_FORMAT
+from privorl.runtime.records import FORMAT
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("seeded_noise")]
 
@@ -79,6 +81,10 @@ def test_it_gets_no_more_than_it_was_charged_for_and_gives_one_release(stopped):
     assert privorl.synthesize(**options | {"delta": 1e-9}).label.delta == 1e-9
     with pytest.raises(privorl.InputError, match="budget twice"):
         privorl.synthesize(**options | {"out": copy})
+
+
+def test_every_earlier_format_of_sites_has_a_release_to_name():
+    assert list(RELEASE_OF_FORMAT) == list(range(2, FORMAT))
 
 
 def test_a_run_among_sites_names_the_release_that_can_finish_it(stopped):

@@ -108,16 +108,14 @@ def world_rollouts(
         drawn = saved.sites.tensors_from_leader(
             "rollouts", lambda: _joined(*matched_rollouts(fitted, tables, run.config))
         )
-        return drawn | {
-            "spreads": torch.tensor(fitted.spreads),
-            "controlled": torch.tensor(fitted.is_controlled),
-        }
+        steered = _imitation_rounds(fitted, tables, run.config) > 0
+        return drawn | {"spreads": torch.tensor(fitted.spreads), "steered": torch.tensor(steered)}
 
     stored = run.curator.checkpoints.tensors("rollouts", roll_out)
     both, count = as_episodes(stored, encoding.layout), int(stored["usual"])
     usual, rare = map(both.select, np.split(np.arange(len(both)), [count]))
     dynamics, rewards = (stored["spreads"] < WORLD.tuned(run.config).precise).tolist()
-    return Rollouts(usual, rare, bool(stored["walls"]), bool(stored["controlled"]), dynamics, rewards)
+    return Rollouts(usual, rare, bool(stored["walls"]), bool(stored["steered"]), dynamics, rewards)
 
 
 def _joined(usual: Episodes, rare: Episodes, walls: bool) -> Tensors:
@@ -125,13 +123,18 @@ def _joined(usual: Episodes, rare: Episodes, walls: bool) -> Tensors:
     return as_tensors(concatenate([usual, rare])) | facts
 
 
+def _imitation_rounds(world: World, tables: Sequence[Table], config: Config) -> int:
+    """The first round only measures, so one alone is none."""
+    rounds = min(_settings(config).imitation, MOST_SEQUENTIAL_STEPS // len(world.encoding.lengths))
+    return rounds if tables and rounds > 1 and world.is_controlled else 0
+
+
 def matched_rollouts(
     world: World, tables: Sequence[Table], config: Config, count: int | None = None
 ) -> tuple[Episodes, Episodes, bool]:
-    """The first three of `Rollouts`. The policy is steered toward the tables, and a critic holds it there."""
-    settings, rng, length = _settings(config), np.random.default_rng(2), world.featurizer.encoding.mean_length
-    rounds = min(settings.imitation, MOST_SEQUENTIAL_STEPS // len(world.encoding.lengths))
-    if tables and rounds > 1 and world.is_controlled:
+    """The first three of `Rollouts`, matched to the tables by imitation, by a critic, or by both."""
+    rng, length = np.random.default_rng(2), world.featurizer.encoding.mean_length
+    if rounds := _imitation_rounds(world, tables, config):
         world = imitate(world, [table for table in tables if len(table.columns) == 1], rounds, rng)
 
     rows = min(
@@ -148,11 +151,11 @@ def matched_rollouts(
     plain = rollouts(world, count, rng, TableCritic.if_any(tables))
     walls = shows_walls(tables, plain, config)
     # Rewinding would cut out the mishaps that actions cause, from which an agent learns to avoid them.
-    if walls or not world.is_controlled:
+    if walls or not rounds:
         tables = refitted(tables, plain, config, walls)
-    critic = TableCritic.if_any(tables)
-    if critic is None:
+    if not tables:
         return plain, plain.select(np.arange(0)), walls
+    critic = TableCritic(tables)
     checked = rollouts(world, count, rng, critic) if critic.objections else plain
     usual = checked if is_no_worse(tables, checked, plain, world.encoding, config) else plain
     return usual, excursions(world, rows // 3, rng, critic), walls

@@ -34,7 +34,7 @@ class TableCritic:
         rows = states.cpu().numpy()
         objections = [table.read(objection, rows) for table, objection in self.objections]
         objections += [(rows[:, place] < low) | (rows[:, place] > high) for place, low, high in self.fences]
-        worst = np.max(objections, 0).astype(np.float64)
+        worst = np.max([np.zeros(len(rows)), *objections], 0)
         return torch.from_numpy(1 - worst).to(states.device)
 
     def allows(self, states: Tensor, random: Random) -> Tensor:

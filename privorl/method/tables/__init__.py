@@ -72,7 +72,7 @@ def _seconds(work: Workload) -> float:
 
 TABLES = Mechanism(
     "tables",
-    "Noisy histograms of where the data lies. Samples that stray from them are drawn again.",
+    "Noisy histograms of where the data lies. Samples are matched to them.",
     _share,
     _seconds,
     TableSettings(),

@@ -58,17 +58,21 @@ def _denoised(table: Table) -> np.ndarray:
 
 
 def shows_walls(tables: Sequence[Table], samples: Episodes, config: Config) -> bool:
-    """Whether these samples plainly go where the table of a pair has no real episode.
+    """Whether these samples plainly go where no real episode does, in a pair's table or in a column's gap.
 
     Short of that, those places may be only rare, and an agent learns from them how to recover.
     """
     ours, settings = voters(samples, config.level == "trajectory"), TABLES.tuned(config)
-    return any(
-        table.compare(*ours)[0] @ (keeping_chances(table, *ours, settings) < CLOSED)
-        > settings.evident * table.noise * table.size**0.5
-        for table in tables
-        if len(table.columns) == 2
-    )
+    state = samples.layout.observations
+
+    def is_passed(table: Table) -> bool:
+        closed = keeping_chances(table, *ours, settings) < CLOSED
+        if len(table.columns) == 1 and state[table.columns[0]].kind != "category":
+            # A gap has open knots on both sides. A tail is no wall.
+            closed &= (np.cumsum(~closed) > 0) & (np.cumsum(~closed[::-1])[::-1] > 0)
+        return table.compare(*ours)[0] @ closed > settings.evident * table.noise * table.size**0.5
+
+    return any(is_passed(t) for t in tables if len(t.columns) <= 2 and max(t.columns) < len(state))
 
 
 def refitted(tables: Sequence[Table], samples: Episodes, config: Config, walls: bool) -> tuple[Table, ...]:
@@ -119,7 +123,7 @@ def is_no_worse(
 def match_tables(
     run: Context, pilot: Pilot, tables: tuple[Table, ...], taught: Rollouts | None
 ) -> tuple[Table, ...]:
-    """With the chances and fences for the diffusion model, whose samples the pilot holds."""
+    """With the fences and any chances for the diffusion model, whose samples the pilot holds."""
     model, config, encoding = pilot.model, run.config, pilot.model.featurizer.encoding
     count = min(pilot_count(model, PILOT_ROWS), chunk_size(model))
     if not tables or config.effort == 1:
@@ -128,7 +132,7 @@ def match_tables(
     if taught is not None and model.featurizer.autoregressive:
         tables = tuple(fenced(table, taught.episodes.observations) for table in tables)
         walls = taught.has_walls
-        if taught.is_controlled and not walls:
+        if taught.is_steered and not walls:
             return tables
     else:
         # The world model scatters single transitions everywhere, so they say nothing of walls.
