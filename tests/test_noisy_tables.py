@@ -20,7 +20,7 @@ from privorl.method.encoding.measure import complete_encoding
 from privorl.method.mechanism import Context
 from privorl.method.tables.match import fenced, is_no_worse, match_tables, refitted, shows_walls
 from privorl.method.tables.measure import measure_tables
-from privorl.method.warm_start import fit_world, matched_rollouts
+from privorl.method.warm_start import fit_world, matched_rollouts, world_rollouts
 from privorl.method.world.rollouts import Rollouts, rollouts
 from privorl.model.critic import TableCritic
 from privorl.model.generator import Featurizer, Generator
@@ -219,6 +219,19 @@ def test_a_gap_in_one_column_is_a_wall_and_its_ends_are_not(gap):
     assert ((abs(usual.observations) < 0.35).mean() < 0.02) == gap
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("tuning", "kept"), [({}, True), ({"imitation": 0}, False), ({"precise": 1e-6}, False)]
+)
+def test_mishaps_are_true_only_with_a_steered_policy_and_precise_dynamics(tuning, kept):
+    data = walks_on_a_line(gap=False)
+    curator = toy.curator(data, "trajectory", 1.0, count=len(data))
+    config = make_config("trajectory", {"steps": 300, "tuning": {"world-model": {"rows": 2000, **tuning}}})
+    run, encoding = Context(curator, config, Seeded(0)), complete_encoding(curator, config)
+    tables = measure_tables(run, encoding, lambda: data)
+    assert world_rollouts(run, fit_world(run, encoding), encoding, tables).has_true_mishaps == kept
+
+
 def test_an_empty_region_is_closed_and_a_thin_one_that_noise_hides_is_not():
     rng, axis = np.random.default_rng(0), np.linspace(-1, 1, 48)
 
@@ -321,15 +334,15 @@ def test_a_correction_is_kept_only_if_the_match_gets_no_worse(level, monkeypatch
     assert match_tables(toy.context(model), pilot, tables, None) == tables
 
 
-@pytest.mark.parametrize(("steered", "walls", "rewinds"), [(1, 0, False), (1, 1, True), (0, 0, True)])
-def test_a_steered_system_with_no_walls_keeps_its_mishaps_inside_a_fence(steered, walls, rewinds):
+@pytest.mark.parametrize(("mishaps", "walls", "rewinds"), [(1, 0, False), (1, 1, True), (0, 0, True)])
+def test_true_mishaps_are_only_fenced_unless_there_are_walls(mishaps, walls, rewinds):
     model = Generator(toy.network(Generator, "trajectory", effort=10, steps=10).featurizer)
     pilot = draw_pilot(model, 400, Seeded(0))
     grid = Grid(columns=[0], knots=[np.linspace(-3, 3, 13).tolist()])
     real = replace(pilot.episodes, observations=np.abs(pilot.episodes.observations))
     votes = grid.votes(*voters(real, True)).sum(0)
     tables = (Table(**dict(grid), shares=votes / votes.sum(), noise=0),)
-    taught = Rollouts(pilot.episodes, pilot.episodes, walls, steered, True, True)
+    taught = Rollouts(pilot.episodes, pilot.episodes, walls, mishaps, True, True)
     (matched,) = match_tables(toy.context(model), pilot, tables, taught)
     assert matched.fence and bool(matched.chances) == rewinds
 

@@ -108,14 +108,14 @@ def world_rollouts(
         drawn = saved.sites.tensors_from_leader(
             "rollouts", lambda: _joined(*matched_rollouts(fitted, tables, run.config))
         )
-        steered = _imitation_rounds(fitted, tables, run.config) > 0
-        return drawn | {"spreads": torch.tensor(fitted.spreads), "steered": torch.tensor(steered)}
+        kept = _has_true_mishaps(fitted, tables, run.config)
+        return drawn | {"spreads": torch.tensor(fitted.spreads), "mishaps": torch.tensor(kept)}
 
     stored = run.curator.checkpoints.tensors("rollouts", roll_out)
     both, count = as_episodes(stored, encoding.layout), int(stored["usual"])
     usual, rare = map(both.select, np.split(np.arange(len(both)), [count]))
     dynamics, rewards = (stored["spreads"] < WORLD.tuned(run.config).precise).tolist()
-    return Rollouts(usual, rare, bool(stored["walls"]), bool(stored["steered"]), dynamics, rewards)
+    return Rollouts(usual, rare, bool(stored["walls"]), bool(stored["mishaps"]), dynamics, rewards)
 
 
 def _joined(usual: Episodes, rare: Episodes, walls: bool) -> Tensors:
@@ -127,6 +127,14 @@ def _imitation_rounds(world: World, tables: Sequence[Table], config: Config) -> 
     """The first round only measures, so one alone is none."""
     rounds = min(_settings(config).imitation, MOST_SEQUENTIAL_STEPS // len(world.encoding.lengths))
     return rounds if tables and rounds > 1 and world.is_controlled else 0
+
+
+def _has_true_mishaps(world: World, tables: Sequence[Table], config: Config) -> bool:
+    """With a steered policy and precise dynamics, a rare state is what a bad action really leads to.
+
+    An agent learns from those to avoid the action, so they are rewound only where there are walls.
+    """
+    return _imitation_rounds(world, tables, config) > 0 and world.spreads[0] < WORLD.tuned(config).precise
 
 
 def matched_rollouts(
@@ -150,8 +158,7 @@ def matched_rollouts(
         tables = [table if table.columns in free else fenced(table, nowhere) for table in tables]
     plain = rollouts(world, count, rng, TableCritic.if_any(tables))
     walls = shows_walls(tables, plain, config)
-    # Rewinding would cut out the mishaps that actions cause, from which an agent learns to avoid them.
-    if walls or not rounds:
+    if walls or not _has_true_mishaps(world, tables, config):
         tables = refitted(tables, plain, config, walls)
     if not tables:
         return plain, plain.select(np.arange(0)), walls

@@ -132,7 +132,7 @@ def match_tables(
     if taught is not None and model.featurizer.autoregressive:
         tables = tuple(fenced(table, taught.episodes.observations) for table in tables)
         walls = taught.has_walls
-        if taught.is_steered and not walls:
+        if taught.has_true_mishaps and not walls:
             return tables
     else:
         # The world model scatters single transitions everywhere, so they say nothing of walls.

@@ -33,8 +33,8 @@ class Rollouts(NamedTuple):
     excursions: Episodes
     # Whether the tables showed places that the world model has to be kept out of.
     has_walls: bool
-    # Whether its policy was steered toward the tables. With no walls, that takes the critic's place.
-    is_steered: bool
+    # Whether its rare states come from actions, and not from its own errors.
+    has_true_mishaps: bool
     # Whether the world model left little to chance in these.
     knows_dynamics: bool
     knows_rewards: bool
