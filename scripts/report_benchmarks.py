@@ -35,8 +35,9 @@ def main() -> None:
     options = parser.parse_args()
     for page in PAGES:
         page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
-    draw_curve(Published.present(read_published()))
-    draw_paths(options.work)
+    present = Published.present(read_published())
+    draw_curve(present)
+    draw_paths(present, options.work)
 
 
 if __name__ == "__main__":

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
+import pandas as pd
 from scoring.panels import PANELS
 from scoring.printing import figure, table
 
-from reporting.published import PEER, REVISION, Published
+from reporting.published import PEER, Published, made_by
 
 UNION_EFFECT = "Union effect on log wage, adjusted"
 UNCALIBRATED = "calibration=false"
@@ -43,4 +44,5 @@ def panel_parts(present: Published) -> dict[str, str]:
                 f"{_each(real[UNION_EFFECT])} to the log wage.\n"
                 f"Its synthetic releases give {_each(ours[UNION_EFFECT])}."
             )
-    return parts | {"panels": "\n\n".join([*tables, f"Measured at `{REVISION}`."])}
+    rows = pd.concat([present.of(f"{name}_trajectory_10") for name in PANELS])
+    return parts | {"panels": "\n\n".join([*tables, made_by(rows)])}

@@ -11,7 +11,7 @@ from scoring.store import Release, Store
 
 import privorl
 from privorl.tasks.maze import MazeEnv
-from reporting.published import REVISION, Published
+from reporting.published import Published
 
 IMAGES = ROOT / "docs" / "images"
 GREY, BLUE, ORANGE = "#52514e", "#2a78d6", "#eb6834"
@@ -46,10 +46,10 @@ def draw_curve(results: Published) -> None:
     figure.savefig(IMAGES / "curve.png", dpi=130)
 
 
-def draw_paths(work: Path) -> None:
+def draw_paths(results: Published, work: Path) -> None:
     """Only where the work folder still has the releases."""
     folders = {
-        title: Store(work).folder(Release(Side(REVISION), cell)) / "run" / "release"
+        title: Store(work).folder(Release(Side(results.of(cell).revision.iloc[0]), cell)) / "run" / "release"
         for title, cell in PATHS.items()
     }
     if not all(folder.exists() for folder in folders.values()):

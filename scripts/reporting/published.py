@@ -8,10 +8,8 @@ from scoring import agents, measures
 from scoring.cells import parse_cell
 from scoring.sides import DEFAULT, REAL
 
-# The revision whose releases the docs describe.
-REVISION = "d348829"
-# The cells that the fence and the learning rate of wide transitions affect most were measured again here.
-LATER_REVISION = "15b0698"
+# The revisions whose releases the docs describe, the latest first. A cell comes from the latest that ran it.
+REVISIONS = ("215f141", "abed4f4", "15b0698", "d348829")
 BASELINES_REVISIONS = ("6725220", "abb35a7")
 # The peer was measured by version 0.1. An analyst's answers need no agent, so those runs still serve.
 PEER, PEER_RULER = "mostlyai", 1
@@ -23,12 +21,16 @@ class Published:
 
     @classmethod
     def present(cls, rows: pd.DataFrame) -> "Published":
-        revisions = [REVISION, LATER_REVISION, *BASELINES_REVISIONS, REAL.revision]
+        revisions = [*REVISIONS, *BASELINES_REVISIONS, REAL.revision]
         return cls(rows[rows.revision.isin(revisions) | (rows.variant == PEER)])
+
+    def at(self, revision: str) -> "Published":
+        return Published(self.rows[self.rows.revision.isin([revision, REAL.revision])])
 
     def of(self, cell: str, variant: str = DEFAULT) -> pd.DataFrame:
         """The real data's rows have the task's name for a cell."""
-        return self.rows[(self.rows.cell == cell) & (self.rows.variant == variant)]
+        rows = self.rows[(self.rows.cell == cell) & (self.rows.variant == variant)]
+        return next((own for name in REVISIONS if len(own := rows[rows.revision == name])), rows)
 
     def scores(self, cell: str, variant: str = DEFAULT) -> np.ndarray:
         """Releases by agents, without any release that has fewer agents than another."""

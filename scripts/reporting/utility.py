@@ -12,7 +12,7 @@ from scoring.panels import PANELS
 from scoring.printing import table
 from scoring.sides import DEFAULT
 
-from reporting.published import Published, made_by
+from reporting.published import REVISIONS, Published, made_by
 
 MAZE, BARE_MAZE = "maze-medium_trajectory_10", "maze-medium_trajectory_10_no-public"
 MAZE_STEPS, PENDULUM = "maze-medium_transition_10", "pendulum_trajectory_10"
@@ -27,6 +27,8 @@ MEASURES = {
     "coverage": ("Coverage", "{:.2f}"),
     "diversity": ("Diversity", "{:.2f}"),
     "outside_support": ("Outside", "{:.1%}"),
+    "length_distribution": ("Lengths", "{:.2f}"),
+    "return_distribution": ("Returns", "{:.2f}"),
     "cpu_seconds": ("CPU seconds", "{:.0f}"),
 }
 HEADLINE = {
@@ -51,15 +53,6 @@ class Row:
     variant: str = DEFAULT
 
 
-ABLATED = (
-    PENDULUM,
-    "pendulum_trajectory_3",
-    "cartpole_trajectory_10",
-    "cartpole_trajectory_3",
-    MAZE,
-    "maze-medium_trajectory_1_no-public",
-    MAZE_STEPS,
-)
 BASELINES = [
     *(Row(MAZE_STEPS, v) for v in (DEFAULT, "mst", "aim", "pate-gan", "pate-gan-pretrained", "privsyn")),
     *(Row(MAZE, variant) for variant in (DEFAULT, "dp-transformer")),
@@ -120,26 +113,28 @@ def _limits(results: Published) -> str:
     return textwrap.fill(text, 118, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _ablations(results: Published) -> list[Row]:
-    """Every setting that was scored on these cells, each after the default."""
-    rows = []
-    for cell in ABLATED:
-        others = sorted(set(results.rows.variant[results.rows.cell == cell]) - {DEFAULT, *baselines.METHODS})
-        rows += [Row(cell, variant) for variant in (DEFAULT, *others)] if others else []
-    return rows
+def _ablations(results: Published, measures: Sequence[str]) -> str:
+    """Every setting that was scored, each after the default of its own revision."""
+    tables = []
+    for own in map(results.at, REVISIONS):
+        rows = []
+        for cell in SCORED:
+            others = sorted(set(own.rows.variant[own.rows.cell == cell]) - {DEFAULT, *baselines.METHODS})
+            rows += [Row(cell, variant) for variant in (DEFAULT, *others)] if others else []
+        tables += [_table(own, rows, measures)] if rows else []
+    return "\n\n".join(tables)
 
 
 def utility_parts(present: Published) -> dict[str, str]:
     run = [Row(cell) for cell in SCORED if len(present.scores(cell))]
     truth = ["step_error", "true_reward_error", "true_rich_reward_error", "in_wall"]
+    episodes = ["length_distribution", "return_distribution"]
     likeness = ["coverage", "outside_support", "marginal", "correlation"]
     return {
         "headline": _headline(present),
         "limits": _limits(present),
         "scores": _table(present, run, []),
-        "fidelity": _table(present, run, [*truth, *likeness, "cpu_seconds"], scores=False),
-        "ablations": _table(
-            present, _ablations(present), ["coverage", "in_wall", "step_error", "true_reward_error"]
-        ),
+        "fidelity": _table(present, run, [*truth, *likeness, *episodes, "cpu_seconds"], scores=False),
+        "ablations": _ablations(present, ["coverage", "in_wall", "step_error", "true_reward_error", *episodes]),
         "baselines": _table(present, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
     }
