@@ -135,6 +135,8 @@ def utility_parts(present: Published) -> dict[str, str]:
         "limits": _limits(present),
         "scores": _table(present, run, []),
         "fidelity": _table(present, run, [*truth, *likeness, *episodes, "cpu_seconds"], scores=False),
-        "ablations": _ablations(present, ["coverage", "in_wall", "step_error", "true_reward_error", *episodes]),
+        "ablations": _ablations(
+            present, ["coverage", "in_wall", "step_error", "true_reward_error", *episodes]
+        ),
         "baselines": _table(present, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
     }
