@@ -36,7 +36,7 @@ HEADLINE = {
     "CartPole, 1,582 episodes from d3rlpy": "cartpole_trajectory_10",
     "`acrobot`, 1,000 episodes": "acrobot_trajectory_10",
     "`hopper`, 1,500 episodes": "hopper_trajectory_10",
-    "`walker`, 2,000 episodes, never tuned on": "walker_trajectory_10",
+    "`walker`, 2,000 episodes": "walker_trajectory_10",
     "`reacher`, 2,000 episodes, never tuned on": "reacher_trajectory_10",
     "`maze-medium`, 5,000 episodes": BARE_MAZE,
 }
