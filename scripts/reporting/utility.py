@@ -42,6 +42,7 @@ HEADLINE = {
 }
 LIMITS = {
     "Pendulum at ε = 3": "pendulum_trajectory_3",
+    "Pendulum at transition level": "pendulum_transition_10",
     "CartPole at ε = 3": "cartpole_trajectory_3",
     "HalfCheetah at transition level": "halfcheetah_transition_10",
 }
