@@ -87,10 +87,13 @@ def test_every_earlier_format_of_sites_has_a_release_to_name():
     assert list(RELEASE_OF_FORMAT) == list(range(2, FORMAT))
 
 
-def test_a_run_among_sites_names_the_release_that_can_finish_it(stopped):
+@pytest.mark.parametrize("state", ["stopped", "finished"])
+def test_a_run_among_sites_names_the_release_that_can_finish_it(stopped, state):
     options = stopped(2, "sites-0")
+    if state == "finished":
+        (options["out"] / "release").mkdir()
     old = checkpoints(options)
     assert json.loads((options["out"] / "owner/request.json").read_text())["terms"]["sites"]
-    with pytest.raises(privorl.InputError, match=r"0\.1\.0 at revision db35ead"):
+    with pytest.raises(privorl.InputError, match=rf"release {state}.*0\.1\.0 at revision db35ead"):
         privorl.synthesize(**options | {"sites": False})
     assert checkpoints(options) == old

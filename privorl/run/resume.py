@@ -30,6 +30,7 @@ RELEASE_OF_FORMAT = {
     2: "privorl 0.1.0 at revision db35ead",
     3: "privorl at revision 7fffcb7",
     4: "privorl at revision 771207b",
+    5: "privorl at revision 24debe2",
 }
 # Reads the command's data again, with another schema and other options.
 Reread = Callable[[Any, Options], Episodes]
@@ -59,13 +60,19 @@ def stored_request(run: Run) -> Request | None:
     if not run.request_file.exists():
         return None
     request = load_record(run.request_file, Request)
-    if request.outdated and request.terms.get("sites") and not run.release.exists():
+    if not (request.outdated and request.terms.get("sites")):
+        return request
+    release = RELEASE_OF_FORMAT[request.checkpoint_format]
+    if run.release.exists():
         raise InputError(
-            f"{run.path} is a run among sites that an earlier release stopped. The other sites have seen its "
-            "results, so it cannot start afresh on the same charge. Finish it with "
-            f"{RELEASE_OF_FORMAT[request.checkpoint_format]} at every site, or start a new run."
+            f"{run.path} is a run among sites that an earlier release finished. If another site lacks the "
+            f"result, resume with {release} at every site."
         )
-    return request
+    raise InputError(
+        f"{run.path} is a run among sites that an earlier release stopped. The other sites have seen its "
+        f"results, so it cannot start afresh on the same charge. Finish it with {release} at every site, or "
+        "start a new run."
+    )
 
 
 def record(run: Run, source: Source, request: Request | None = None) -> None:

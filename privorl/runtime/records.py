@@ -14,7 +14,7 @@ from privorl.runtime.files import write_whole
 
 # Each checkpoint has a stamp: its run, its name and a checksum. Raise the format whenever the method asks
 # other questions, since stored answers are known only by their position. Stopped runs then start afresh.
-FORMAT = 5
+FORMAT = 6
 M = TypeVar("M", bound=BaseModel)
 
 
