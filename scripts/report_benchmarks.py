@@ -17,9 +17,8 @@ PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
 BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 
 
-def filled(text: str) -> str:
+def filled(text: str, present: Published) -> str:
     """With each marked block as the files in data/ give it."""
-    present = Published.present(read_published())
     parts = utility_parts(present) | panel_parts(present) | study_parts(read_results())
     return BLOCK.sub(lambda block: f"<!-- {block[1]} -->\n{parts[block[1]]}\n<!-- end -->", text)
 
@@ -33,9 +32,9 @@ def main() -> None:
         help="the scorecard's, for the picture of paths",
     )
     options = parser.parse_args()
-    for page in PAGES:
-        page.write_text(filled(page.read_text(encoding="utf-8")), encoding="utf-8")
     present = Published.present(read_published())
+    for page in PAGES:
+        page.write_text(filled(page.read_text(encoding="utf-8"), present), encoding="utf-8")
     draw_curve(present)
     draw_paths(present, options.work)
 

@@ -144,6 +144,14 @@ def test_the_simulators_agree_with_real_logs(task, request):
         real = privorl.load(request.getfixturevalue("samples") / f"d3rlpy_v1/{task}_v1.1.0.h5")
     found = measures.against_truth(task, real, real)
     assert found["step_error"] < 0.001 and found.get("true_reward_error", 0) < 0.001
+    assert found.get("missed_endings", 0) == 0
+
+
+def test_steps_that_go_on_where_the_simulator_ends_are_counted():
+    real = collect("mountain-car", 10)
+    endless = replace(real, terminated=np.zeros(len(real), bool))
+    found = measures.against_truth("mountain-car", real, endless)
+    assert found["missed_endings"] == real.terminated.sum() / real.steps > 0
 
 
 def test_the_learning_rate_of_simulated_q_learners_is_found():
@@ -182,7 +190,7 @@ def test_resampling_leaves_out_its_own_part_and_no_other(part):
     model = Generator(toy.network(Generator, "transition").featurizer)
     encoding = model.featurizer.encoding
     scales = tuple(scale.model_copy(update={"span": (-1, 1)}) for scale in encoding.scales)
-    model = model.copy(encoding.model_copy(update={"scales": scales}))
+    model = model.copy(encoding.model_copy(update={"scales": scales, "chain": 4}))
     model.hazard_offsets += 1
     model.step.offsets += 1
     trained = Trained(model, (Table(columns=[0], knots=[[0, 1]], shares=[1, 0], noise=0, chances=[1, 0]),))
@@ -190,6 +198,7 @@ def test_resampling_leaves_out_its_own_part_and_no_other(part):
     def acting(trained):
         model, encoding = trained.model, trained.model.featurizer.encoding
         found = {
+            "chains": encoding.chain > 1,
             "critic": trained.critic,
             "hazards": model.hazard_offsets.any(),
             "returns": encoding.returns_pull,

@@ -99,12 +99,12 @@ def seed_noise(patch):
     patch.setattr(secrets, "randbelow", lambda limit: int(rng.integers(limit)))
 
 
-def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None):
+def curator(data, unit, noise=0.0, rate=1.0, count=12, folder=None, steps=1000):
     """`count` stands for the noisy count."""
     names = ("ranges", "lengths", "laws", "world-model", "shares", "tables")
     names += ("rules", "calibration", "analyses")
     mechanisms = [Gaussian(name=name, noise_multiplier=noise) for name in names]
-    mechanisms.append(Gaussian(name="model", noise_multiplier=noise, sample_rate=rate, steps=1000))
+    mechanisms.append(Gaussian(name="model", noise_multiplier=noise, sample_rate=rate, steps=steps))
     plan = Plan(unit=unit, epsilon=1.0, delta=1e-6, mechanisms=mechanisms)
     selection = Selection(count=count, layout=data.layout, plan=plan)
     return Curator.following(selection, data, Checkpoints(folder, Cluster()))

@@ -20,6 +20,7 @@ from privorl.method.shortage import check_selection
 from privorl.method.tables import TABLES
 from privorl.method.training import MODEL
 from privorl.method.warm_start import WORLD
+from privorl.model.encoding import MOST_CHAINED
 from privorl.model.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget, Gaussian
@@ -114,8 +115,9 @@ def sized(problem: Problem) -> Config:
     if WORLD.name in shares:
         # Under heavy noise, fine-tuning hardly moves a model that began as the world model.
         effort = float(np.clip((signal / settings.clear_signal) ** 0.5, 0.1, 1))
-        taught = settings.taught_steps if config.level == "trajectory" else settings.taught_transition_steps
-        shortened = effort * (1 if problem.layout.table else taught)
+        # Single transitions do not teach where the states lie.
+        is_taught = config.level == "trajectory" and not problem.layout.table
+        shortened = effort * (settings.taught_steps if is_taught else 1)
     sizes = {
         "width": 8 * round(config.width * growth / 8),
         "depth": config.depth + large,
@@ -128,6 +130,8 @@ def sized(problem: Problem) -> Config:
         # Clipping half of the people would shrink their tails and habits toward those of the usual person.
         sizes["clip_quantile"] = settings.cohort_clip_quantile
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
+    if config.level == "transition" and config.curiosity and {WORLD.name, TABLES.name} <= shares.keys():
+        sizes["finetuning_curiosity"] = settings.transition_curiosity
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}
@@ -164,6 +168,8 @@ def check_tuning(config: Config) -> None:
                 raise InputError(f"tuning.{name}.{key} must be above {too_few}.")
             if too_few and value > MOST_TUNED_KNOTS:
                 raise InputError(f"tuning.{name}.{key} must be at most {MOST_TUNED_KNOTS}.")
+            if key == "chain" and value > MOST_CHAINED:
+                raise InputError(f"tuning.{name}.{key} must be at most {MOST_CHAINED}.")
     for name, fraction in _tuned_fractions(config).items():
         if fraction >= 1:
             raise InputError(f"tuning.{name} must be below 1.")
@@ -177,7 +183,7 @@ def _tuned_fractions(config: Config) -> dict[str, float]:
         (ANALYSES, ("spread_share", "norms_share", "gram_share")),
         (CALIBRATION, ("clip_quantile",)),
         (LENGTHS, ("returns_pull",)),
-        (MODEL, ("cohort_clip_quantile",)),
+        (MODEL, ("cohort_clip_quantile", "transition_curiosity")),
     ]
     return {
         "tables.for_singles + for_selecting": tables.for_singles + tables.for_selecting,

@@ -33,6 +33,8 @@ class Teacher(NamedTuple):
     data: FragmentDataset
     public: bool
     knows_rewards: bool = False
+    # Steps from rare states, where those are precise enough to stand beside real ones.
+    excursions: FragmentDataset | None = None
 
 
 def learn_public(run: Context, model: Generator, public: Episodes | None) -> Generator:
@@ -61,9 +63,9 @@ def learn_rollouts(
     ends = int(data.terminated.sum()) * (config.horizon == 1)
     boost = min(max(1, round(TERMINAL_SHARE * data.steps / ends)), 50) if ends else 1
     _fit(run, model, sources, steps, boost, ("warming", "warm"), "the world model's rollouts")
-    return model, Teacher(
-        _dataset(public, model) if public and by_public else dataset, by_public, rollouts.knows_rewards
-    )
+    taught = _dataset(public, model) if public and by_public else dataset
+    precise = rare if rollouts.knows_dynamics else None
+    return model, Teacher(taught, by_public, rollouts.knows_rewards, precise)
 
 
 def _dataset(public: Episodes, model: Generator) -> FragmentDataset:

@@ -38,10 +38,10 @@ class TrainingSettings:
     usual_steps: int = 1200
     # A pre-trained network learns at the full rate once the signal times its spread reaches this.
     safe_signal: float = 300.0
-    # The share of the steps that a narrow model needs after the world model has taught it.
+    # The share of the steps that a narrow model needs after the world model has taught it whole episodes.
     taught_steps: float = 0.3
-    # At transition level it still has to learn where the states lie.
-    taught_transition_steps: float = 0.6
+    # At transition level, this share of a batch is rare steps, which show an agent what its mistakes lead to.
+    transition_curiosity: float = 0.03
 
 
 def _seconds(work: Workload) -> float:
@@ -69,7 +69,10 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
     kept = set(model.step.stages[stages:].modules())
     trained = nn.ModuleList(x for x in model.modules() if isinstance(x, nn.Linear) and x not in kept)
 
-    curiosity = Curiosity(model, mechanism.steps, run.random)
+    # DP-SGD seldom sees a rare state, and would forget it. In episodes, an excursion would pass for a start.
+    has_rare = teacher and teacher.excursions and not model.featurizer.autoregressive
+    pools = (teacher.data, teacher.excursions) if teacher and has_rare else ()
+    curiosity = Curiosity(model, mechanism.steps, run.random, *pools)
     novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
 
     def novel_losses(step: int) -> Callable[[], Tensor]:

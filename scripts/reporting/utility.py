@@ -21,6 +21,7 @@ MEASURES = {
     "marginal": ("Marginal", "{:.3f}"),
     "correlation": ("Correlation", "{:.3f}"),
     "in_wall": ("In a wall", "{:.1%}"),
+    "missed_endings": ("Missed endings", "{:.2%}"),
     "step_error": ("Step error", "{:.3f}"),
     "true_reward_error": ("Reward error", "{:.2f}"),
     "true_rich_reward_error": ("In the richest states", "{:.2f}"),
@@ -91,6 +92,7 @@ def _table(results: Published, rows: Sequence[Row], measures: Sequence[str], sco
             line[title] = form.format(found[name].mean()) if name in found else ""
         lines.append(line)
     frame = pd.DataFrame(lines).fillna("")
+    frame = frame.loc[:, (frame != "").any()]
     revisions = made_by(pd.concat([results.of(row.cell, row.variant) for row in rows]))
     return table(list(frame), frame.to_numpy().tolist()) + "\n\n" + revisions
 
@@ -137,7 +139,7 @@ def utility_parts(present: Published) -> dict[str, str]:
         "scores": _table(present, run, []),
         "fidelity": _table(present, run, [*truth, *likeness, *episodes, "cpu_seconds"], scores=False),
         "ablations": _ablations(
-            present, ["coverage", "in_wall", "step_error", "true_reward_error", *episodes]
+            present, ["coverage", "in_wall", "missed_endings", "step_error", "true_reward_error", *episodes]
         ),
         "baselines": _table(present, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
     }

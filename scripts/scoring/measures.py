@@ -22,6 +22,7 @@ Better = Literal["higher", "lower", "nearer the real"]
 _BETTER: dict[str, Better] = {
     "coverage": "higher",
     "in_wall": "lower",
+    "missed_endings": "lower",
     "step_error": "lower",
     "true_reward_error": "lower",
     "true_rich_reward_error": "lower",
@@ -75,7 +76,7 @@ def against_truth(task: str, real: Episodes, synthetic: Episodes) -> dict[str, f
     truth = simulate(task, synthetic.observations[rows], synthetic.actions[rows])
     if truth is None:
         return {}
-    true_next, true_rewards = truth
+    true_next, true_rewards, true_ends = truth
 
     step_deviation = (real.next_observations - real.observations).std(0)
     errors = (synthetic.next_observations[rows] - true_next) / step_deviation
@@ -84,6 +85,8 @@ def against_truth(task: str, real: Episodes, synthetic: Episodes) -> dict[str, f
 
     if maze := maze_of(task):
         found["in_wall"] = maze.in_wall(synthetic.observations).mean()
+    if real.terminated.any():
+        found["missed_endings"] = (true_ends & ~synthetic.at_ends(synthetic.terminated)[rows]).mean()
     if real.rewards.std() > 0:
         found |= _reward_errors(real.rewards, synthetic.rewards[rows], true_rewards)
     return found

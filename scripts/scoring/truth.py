@@ -1,6 +1,6 @@
 """What a task's simulator says follows a state and an action."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -49,10 +49,16 @@ def maze_of(task: str) -> MazeEnv | None:
     return MazeEnv(task.removeprefix("maze-")) if task.startswith("maze-") else None
 
 
-def simulate(task: str, states: np.ndarray, actions: np.ndarray) -> tuple[np.ndarray, np.ndarray] | None:
-    """The true next states and rewards, or None for a task that cannot be put in a given state."""
+class Truth(NamedTuple):
+    next_states: np.ndarray
+    rewards: np.ndarray
+    terminated: np.ndarray
+
+
+def simulate(task: str, states: np.ndarray, actions: np.ndarray) -> Truth | None:
+    """None for a task that cannot be put in a given state."""
     if maze := maze_of(task):
-        return maze.advance(states, actions)
+        return Truth(*maze.advance(states, actions), np.zeros(len(states), bool))
     if task not in SIMULATORS:
         return None
 
@@ -61,10 +67,8 @@ def simulate(task: str, states: np.ndarray, actions: np.ndarray) -> tuple[np.nda
         env = gym.make(name).unwrapped
     env.reset(seed=0)
     discrete = isinstance(env.action_space, gym.spaces.Discrete)
-    following, rewards = [], []
+    outcomes = []
     for state, action in zip(states.astype(np.float64), actions, strict=True):
         place(env, state)
-        observation, reward, *_ = env.step(int(action[0]) if discrete else action)
-        following.append(observation)
-        rewards.append(reward)
-    return np.array(following), np.array(rewards)
+        outcomes.append(env.step(int(action[0]) if discrete else action)[:3])
+    return Truth(*map(np.array, zip(*outcomes, strict=True)))

@@ -15,7 +15,7 @@ from privorl.method.world.linear import Categorical, Normal, outputs
 from privorl.method.world.local import TablePlan
 from privorl.method.world.model import World
 from privorl.method.world.parts import Part, States, Steps
-from privorl.method.world.reference import scattered, visited
+from privorl.method.world.reference import scattered, visited, walked
 from privorl.method.world.regression import ClassRegression, NumberRegression
 from privorl.model.encoding import Encoding
 
@@ -130,6 +130,8 @@ def fit_parts(
     fit("dynamics", "after")
     if moving:
         steps = visited(world, anywhere, rng)
+    elif not episodic and world.dynamics.columns.count:
+        steps = walked(world, anywhere, rng)
     endings = _examples(world, world.ending, "terminated", 1)
     world.exits = spend("exits", lambda means: find_exits(means, world, endings), _last_steps(encoding)) or ()
     fit("ending", "terminated", states=[0])

@@ -15,6 +15,8 @@ from privorl.sampling.loop import roll_out
 
 ROWS = 3000
 EPISODES, LONGEST = 150, 200
+# At transition level there are no episodes, so a scattered state moves on by up to this many steps.
+LONGEST_WALK = 16
 # Endings and rewards lie in rare states, so this share of the rows is scattered.
 SCATTERED = 0.6
 # In halves of a span. A rough model that goes further has left the data.
@@ -54,6 +56,19 @@ def visited(world: World, states: States, rng: np.random.Generator) -> Steps:
     steps.action = world.act(steps, rng)
     steps.after = world.dynamics.draw(steps, rng)
     return steps
+
+
+def walked(world: World, states: States, rng: np.random.Generator) -> Steps:
+    """As `visited`, for single transitions. Normal states alone would miss a curve that real ones follow."""
+    steps = scattered(world, states, rng)
+    left = rng.integers(LONGEST_WALK, size=ROWS) * (rng.random(ROWS) > SCATTERED)
+    while True:
+        steps.action = world.act(steps, rng)
+        steps.after = world.dynamics.draw(steps, rng)
+        left = (left - 1) * (np.abs(world.state.inputs(steps.after)) < FURTHEST).all(1)
+        if not (left > 0).any():
+            return steps
+        steps.state = np.where(left[:, None] > 0, steps.after, steps.state)
 
 
 def _invented(world: World, states: States, rng: np.random.Generator, count: int) -> Steps:
