@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import toy
+import toy_cohort
 
 import privorl
 from privorl.config import make_config
@@ -40,7 +41,9 @@ def successors(data):
     return {n: later for n, later in found if later is not None}
 
 
-@pytest.mark.parametrize(("chain", "count", "links"), [(1, 400, 0), (4, 400, 300), (16, 3, 2), (4, 1, 0)])
+@pytest.mark.parametrize(
+    ("chain", "count", "links"), [(1, 400, 0), (4, 2000, 1500), (16, 600, 344), (4, 1, 0)]
+)
 def test_each_transition_of_a_chain_starts_where_the_last_one_led(chain, count, links):
     data = sample(model_with(chain), None, count, Seeded(0)).episodes
     following = successors(data)
@@ -67,6 +70,22 @@ def test_a_subgroup_is_drawn_without_chains():
     where = parse_rule("x > 0", toy.LAYOUT)
     data = sample(model_with(8), None, 300, Seeded(0), where).episodes
     assert len(data) == 300 and not successors(data)
+
+
+@pytest.mark.parametrize("chain", [1, 16])
+def test_rows_that_a_rule_drops_are_replaced_beside_a_critic(chain):
+    model = toy_cohort.model("transition", {"rules": ["year < 76"]}, {"effort": 5}, chain=chain)
+    fence = Table(columns=[0], knots=[[-9, 9]], shares=[0.5, 0.5], noise=0, fence=(-1e9, 1e9))
+    rows = toy_cohort.drawn(model, 600, TableCritic([fence]))
+    assert len(rows) == 600 and (rows.year < 76).all()
+
+
+@pytest.mark.parametrize("chain", [1, 16])
+def test_the_card_says_whether_transitions_are_independent(chain, tmp_path):
+    toy_cohort.release(tmp_path / "run", "transition", chain=chain)
+    card = (tmp_path / "run/release/README.md").read_text(encoding="utf-8")
+    assert ("independent transitions" in card, "Up to 16 were drawn" in card) == (chain == 1, chain == 16)
+    assert privorl.verify(tmp_path / "run").ok
 
 
 def tables_of(data, columns=(0, 1, 2)):
@@ -128,7 +147,7 @@ def test_curiosity_keeps_the_teachers_rare_states_through_fine_tuning(rate):
         ("trajectory", {}, 0),
     ],
 )
-def test_fine_tuning_is_curious_by_default_where_there_are_excursions(level, given, rate):
+def test_fine_tuning_is_curious_by_default_with_a_world_model_and_tables(level, given, rate):
     budget = Budget(unit=level, epsilon=10, delta=1e-8)
     problem = Problem(100_000, toy.LAYOUT, budget, make_config(level, given), 0)
     assert sized(problem).finetuning_curiosity == rate

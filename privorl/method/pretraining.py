@@ -78,7 +78,7 @@ def _public_source(run: Context, model: Generator, public: Episodes, steps: int)
         range(0) if run.config.public_rewards else model.featurizer.step_parts[1],
         _dataset(public, model),
     )
-    # Among a model's own samples the most novel are its mistakes, so those serve only the paper's method.
+    # Among a model's own samples the most novel are its mistakes, so real rows are preferred.
     pool = dataset if run.config.warm_start else None
     return _source(dataset, ignored, Curiosity(model, steps, run.random, pool), run)
 

@@ -36,23 +36,24 @@ class Entry(NamedTuple):
     description: str = ""
 
 
-class Times(NamedTuple):
-    """How a model draws a table's times."""
+class Drawing(NamedTuple):
+    """How a model draws its rows, where that changes what the card says of them."""
 
     # Whether a transition has its own time, and not the first of its episode.
-    own: bool
+    own_times: bool
     ties: bool
+    chain: int
 
 
 # As in every model from before format 3.
-FIRST_TIMES = Times(own=False, ties=False)
+FIRST_DRAWING = Drawing(own_times=False, ties=False, chain=1)
 
 
-def entries(layout: Layout, level: Level, times: Times) -> list[Entry]:
+def entries(layout: Layout, level: Level, drawing: Drawing) -> list[Entry]:
     schema = layout.table
-    start_row = "step" if times.own else "episode's first row"
+    start_row = "step" if drawing.own_times else "episode's first row"
     return [
-        *(_keys(schema, times.ties) if schema else ()),
+        *(_keys(schema, drawing.ties) if schema else ()),
         *_array("observations", layout.observations, layout.observation_space, schema, level, start_row),
         *_array("actions", layout.actions, layout.action_space, schema, level, start_row),
         _reward(layout.reward, schema),

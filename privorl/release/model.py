@@ -14,7 +14,7 @@ from privorl.model.encoding import MOST_NODES, Encoding
 from privorl.model.estimates import Estimates
 from privorl.model.tables import MOST_TABLES, Table
 from privorl.privacy.plan import Mechanism
-from privorl.release.dictionary import Times
+from privorl.release.dictionary import Drawing
 from privorl.release.label import MODEL, strict_json
 from privorl.release.weights import has_critic, read_weights
 from privorl.rules import declared_analyses, declared_rules, parse_rule
@@ -40,8 +40,8 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     mechanisms: tuple[Mechanism, ...] = ()
 
     @property
-    def times(self) -> Times:
-        return Times(self.encoding.own_times, self.encoding.ties)
+    def drawing(self) -> Drawing:
+        return Drawing(self.encoding.own_times, self.encoding.ties, self.encoding.chain)
 
     @model_validator(mode="after")
     def _calibration_fits(self) -> Self:
@@ -83,7 +83,7 @@ class ModelFacts:
     """What a label has to agree with."""
 
     layout: Layout
-    times: Times
+    drawing: Drawing
     # As stored, without the defaults of later versions.
     settings: dict[str, Any]
     warnings: tuple[str, ...]
@@ -112,7 +112,7 @@ def open_model(release: Path) -> ModelFacts:
     }
     return ModelFacts(
         layout=encoding.layout,
-        times=card.times,
+        drawing=card.drawing,
         settings=stored["config"],
         warnings=card.warnings,
         steps_per_episode=encoding.mean_length,

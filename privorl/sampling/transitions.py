@@ -18,6 +18,8 @@ from privorl.sampling.drawing import Draw, Starts, as_episodes, decode_step
 
 TRANSITION_BATCH = 4096
 STRAY_SHARE = 0.005
+# A small sample gets shorter chains, or it would come from a handful of starts.
+FEWEST_CHAINS = 256
 
 
 def _beyond_spans(states: Tensor, encoding: Encoding) -> Tensor:
@@ -48,7 +50,7 @@ def draw_transitions(
     spare = (featurizer.config.effort - 1) * max(count, 64)
     reached, rounds = featurizer.blank(0)[0], itertools.count()
     while missing:
-        size = min(missing, math.ceil(count / chain), TRANSITION_BATCH)
+        size = min(missing, max(math.ceil(count / chain), FEWEST_CHAINS), TRANSITION_BATCH)
         state = reached = reached[: size if next(rounds) % chain else 0]
         if len(reached) < size:
             state = torch.cat([reached, _without_strays(starts(size - len(reached)), encoding)])
@@ -70,7 +72,7 @@ def draw_transitions(
                 missing, spare = missing - int((~kept).sum()), spare + int((~kept).sum())
             if judge and len(uniforms):
                 # The critic has seen no state that follows a termination.
-                kept = (uniforms < judge.ratio(part[3])) | terminated
+                kept = (uniforms < judge.ratio(part[3])) | part[4]
                 part = [x[kept] for x in part]
             elif critic:
                 forced += len(part[0])
