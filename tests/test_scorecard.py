@@ -190,7 +190,7 @@ def test_resampling_leaves_out_its_own_part_and_no_other(part):
     model = Generator(toy.network(Generator, "transition").featurizer)
     encoding = model.featurizer.encoding
     scales = tuple(scale.model_copy(update={"span": (-1, 1)}) for scale in encoding.scales)
-    model = model.copy(encoding.model_copy(update={"scales": scales, "chain": 4}))
+    model = model.copy(encoding.model_copy(update={"scales": scales}))
     model.hazard_offsets += 1
     model.step.offsets += 1
     trained = Trained(model, (Table(columns=[0], knots=[[0, 1]], shares=[1, 0], noise=0, chances=[1, 0]),))
@@ -198,7 +198,6 @@ def test_resampling_leaves_out_its_own_part_and_no_other(part):
     def acting(trained):
         model, encoding = trained.model, trained.model.featurizer.encoding
         found = {
-            "chains": encoding.chain > 1,
             "critic": trained.critic,
             "hazards": model.hazard_offsets.any(),
             "returns": encoding.returns_pull,

@@ -20,7 +20,6 @@ from privorl.method.shortage import check_selection
 from privorl.method.tables import TABLES
 from privorl.method.training import MODEL
 from privorl.method.warm_start import WORLD
-from privorl.model.encoding import MOST_CHAINED
 from privorl.model.random import Random
 from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget, Gaussian
@@ -168,8 +167,6 @@ def check_tuning(config: Config) -> None:
                 raise InputError(f"tuning.{name}.{key} must be above {too_few}.")
             if too_few and value > MOST_TUNED_KNOTS:
                 raise InputError(f"tuning.{name}.{key} must be at most {MOST_TUNED_KNOTS}.")
-            if key == "chain" and value > MOST_CHAINED:
-                raise InputError(f"tuning.{name}.{key} must be at most {MOST_CHAINED}.")
     for name, fraction in _tuned_fractions(config).items():
         if fraction >= 1:
             raise InputError(f"tuning.{name} must be below 1.")

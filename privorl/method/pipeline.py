@@ -9,7 +9,6 @@ from privorl.method.encoding.measure import complete_encoding, with_declarations
 from privorl.method.marginals import match_marginals
 from privorl.method.pretraining import learn_public, learn_rollouts
 from privorl.method.rules import keep_rules
-from privorl.method.tables.chains import choose_chains
 from privorl.method.tables.match import match_tables
 from privorl.method.tables.measure import measure_tables
 from privorl.method.training import finetune
@@ -34,7 +33,7 @@ def train(curator: Curator, config: Config, public: Episodes | None, random: Ran
 
     pilot = match_marginals(run, model)
     tables = match_tables(run, pilot, tables, rollouts)
-    model = keep_rules(run, choose_chains(run, pilot.model, tables))
+    model = keep_rules(run, pilot.model)
     estimates = measure_analyses(run, model)
     model, calibration = calibrate(run, model, estimates)
     declared = with_declarations(model.featurizer.encoding, curator.declared)

@@ -12,7 +12,6 @@ from privorl.data.times import TimeGrid
 MOST_RULES, MOST_NODES = 64, 60
 # A table's model remembers how often each value of an observation occurred, if it has no more than so many.
 MOST_REMEMBERED_CLASSES = 16
-MOST_CHAINED = 256
 
 
 class Law(BaseModel, frozen=True, extra="forbid"):
@@ -75,8 +74,6 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     ties: bool = False
     # At transition level, whether a row's time is its own, and not the first of its episode.
     own_times: bool = False
-    # At transition level, up to this many are drawn one from another.
-    chain: int = Field(1, ge=1, le=MOST_CHAINED)
     # If set, the model has a table's longer memory. Each is the share of a fading sum that outlasts a step.
     memory: tuple[Annotated[float, Field(ge=0, lt=1)], ...] | None = Field(None, max_length=8)
 

@@ -19,7 +19,7 @@ LONGEST_LIST = 60
 def render_card(
     label: Label,
     layout: Layout,
-    drawing: dictionary.Drawing = dictionary.FIRST_DRAWING,
+    times: dictionary.Times = dictionary.FIRST_TIMES,
     answers: Answers | None = None,
 ) -> str:
     environment = jinja2.Environment(
@@ -51,7 +51,7 @@ def render_card(
         about={key: text for key, text in label.about if text and text.strip()},
         spent=label.spent,
         spent_notes=spent.notes(label.spent, label.sites) if label.spent else (),
-        drawing=drawing,
+        times=times,
         answers=answers,
         settings=flat_settings(label.settings),
         matches=match.worst_first(label.match),
@@ -61,7 +61,7 @@ def render_card(
         noun=NOUNS[label.unit],
         table=TABLE if layout.table is not None else None,
         discrete=len(layout.actions) == 1 and layout.actions[0].kind == "category",
-        entries=dictionary.entries(layout, label.level, drawing),
+        entries=dictionary.entries(layout, label.level, times),
         voted=dictionary.undeclared(layout) if label.plan.has("categories") else (),
         marks=Coding(layout.actions).missing_marks,
         hidden=tuple(column for column in layout.observations if column.hidden),

@@ -36,24 +36,23 @@ class Entry(NamedTuple):
     description: str = ""
 
 
-class Drawing(NamedTuple):
-    """How a model draws its rows, where that changes what the card says of them."""
+class Times(NamedTuple):
+    """How a model draws a table's times."""
 
     # Whether a transition has its own time, and not the first of its episode.
-    own_times: bool
+    own: bool
     ties: bool
-    chain: int
 
 
 # As in every model from before format 3.
-FIRST_DRAWING = Drawing(own_times=False, ties=False, chain=1)
+FIRST_TIMES = Times(own=False, ties=False)
 
 
-def entries(layout: Layout, level: Level, drawing: Drawing) -> list[Entry]:
+def entries(layout: Layout, level: Level, times: Times) -> list[Entry]:
     schema = layout.table
-    start_row = "step" if drawing.own_times else "episode's first row"
+    start_row = "step" if times.own else "episode's first row"
     return [
-        *(_keys(schema, drawing.ties) if schema else ()),
+        *(_keys(schema, times.ties) if schema else ()),
         *_array("observations", layout.observations, layout.observation_space, schema, level, start_row),
         *_array("actions", layout.actions, layout.action_space, schema, level, start_row),
         _reward(layout.reward, schema),

@@ -14,15 +14,14 @@ from privorl.model.encoding import MOST_NODES, Encoding
 from privorl.model.estimates import Estimates
 from privorl.model.tables import MOST_TABLES, Table
 from privorl.privacy.plan import Mechanism
-from privorl.release.dictionary import Drawing
+from privorl.release.dictionary import Times
 from privorl.release.label import MODEL, strict_json
 from privorl.release.weights import has_critic, read_weights
 from privorl.rules import declared_analyses, declared_rules, parse_rule
 from privorl.runtime.records import load_record
 
 # Format 2 adds the columns' spans, the returns, the laws, the calibration and their settings.
-# Format 3 adds tied times, transitions with their own time or in chains, memory, tables, the mechanisms
-# and estimates.
+# Format 3 adds tied times, transitions with their own time, memory, tables, the mechanisms and estimates.
 MODEL_FORMAT = 3
 
 
@@ -40,8 +39,8 @@ class ModelCard(BaseModel, frozen=True, extra="forbid"):
     mechanisms: tuple[Mechanism, ...] = ()
 
     @property
-    def drawing(self) -> Drawing:
-        return Drawing(self.encoding.own_times, self.encoding.ties, self.encoding.chain)
+    def times(self) -> Times:
+        return Times(self.encoding.own_times, self.encoding.ties)
 
     @model_validator(mode="after")
     def _calibration_fits(self) -> Self:
@@ -83,7 +82,7 @@ class ModelFacts:
     """What a label has to agree with."""
 
     layout: Layout
-    drawing: Drawing
+    times: Times
     # As stored, without the defaults of later versions.
     settings: dict[str, Any]
     warnings: tuple[str, ...]
@@ -112,7 +111,7 @@ def open_model(release: Path) -> ModelFacts:
     }
     return ModelFacts(
         layout=encoding.layout,
-        drawing=card.drawing,
+        times=card.times,
         settings=stored["config"],
         warnings=card.warnings,
         steps_per_episode=encoding.mean_length,

@@ -88,7 +88,7 @@ def send(
     release, label = verified.release, with_total(verified.label, spent)
     target = _target(to, label)
     rewritten = {
-        CARD: render_card(label, verified.model.layout, verified.model.drawing, verified.answers).encode()
+        CARD: render_card(label, verified.model.layout, verified.model.times, verified.answers).encode()
     }
     if target.dataset_id is not None:
         # Minari finds a data set by the id in its metadata.

@@ -151,8 +151,8 @@ def verify(path: Path | str) -> Verification:
     if run("files", lambda: _check_files(release, label)):
         run("model", check_model)
     if model is not None:
-        layout, drawing, estimates = model.layout, model.drawing, model.estimates
-        run("card", lambda: _check_card(release, render_card(label, layout, drawing, answers)))
+        layout, times, estimates = model.layout, model.times, model.estimates
+        run("card", lambda: _check_card(release, render_card(label, layout, times, answers)))
         fits = SyntheticFits(layout)
         opened = run("data", lambda: contents.open_data(release, label, layout, fits))
         if opened and (stated := answers):

@@ -55,7 +55,7 @@ def write_release(
         if answers:
             write_json(folder / ANALYSES, answers.model_dump(mode="json"))
         label = make_label(provenance, episodes, steps)
-        card = render_card(label, provenance.layout, model.drawing, answers)
+        card = render_card(label, provenance.layout, model.times, answers)
         (folder / CARD).write_text(card, encoding="utf-8")
         paths = sorted(path for path in folder.rglob("*") if path.is_file())
         label = label.model_copy(

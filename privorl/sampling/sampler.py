@@ -52,7 +52,6 @@ class Sampler:
         self.starts: Starts = (
             constraints.starts if constraints else partial(draw_starts, model, random=random)
         )
-        self.chain = model.featurizer.encoding.chain
 
     def checks(self, lanes: Lanes, **rewinding: Any) -> list[Check]:
         checks: list[Check] = [RuleCheck(self.constraints, lanes)] if self.constraints else []
@@ -66,8 +65,10 @@ class Sampler:
         featurizer = self.model.featurizer
         if featurizer.autoregressive:
             return self.fill(lambda size: self.complete(Lanes(featurizer, size)), count, whole=True)
-        arguments = (self.random, self.starts, self.constraints, self.chain)
-        return self.fill(lambda size: draw_transitions(self.model, self.critic, size, *arguments), count)
+        arguments = (self.model, self.critic)
+        return self.fill(
+            lambda size: draw_transitions(*arguments, size, self.random, self.starts, self.constraints), count
+        )
 
     def fill(self, draw: Callable[[int], Draw], count: int, whole: bool = False) -> Draw:
         """`draw` gives at most as many as it is asked for. They are `whole` episodes, or single steps."""

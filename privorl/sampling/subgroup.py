@@ -29,8 +29,6 @@ class Subgroup(Sampler):
         # A start that fails while the action is unknown fails with any, unless the rule asks what is missing.
         if all(self._about_starts(node) for node in where.tree.walk() if node.op == "missing"):
             self.starts = self._starts
-        # Chains that all began in the subgroup would not be a fair sample of it.
-        self.chain = 1
         self.rarest = RAREST
         self.spare = self.model.featurizer.blank(0)[0]
         self.starts_drawn = self.starts_met = self.steps_drawn = self.steps_met = 0

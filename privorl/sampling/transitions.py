@@ -1,6 +1,5 @@
-"""Draws transitions: independent ones, or short chains in which each starts where the last one led."""
+"""Draws independent transitions."""
 
-import itertools
 import math
 
 import numpy as np
@@ -18,20 +17,16 @@ from privorl.sampling.drawing import Draw, Starts, as_episodes, decode_step
 
 TRANSITION_BATCH = 4096
 STRAY_SHARE = 0.005
-# A small sample gets shorter chains, or it would come from a handful of starts.
-FEWEST_CHAINS = 256
-
-
-def _beyond_spans(states: Tensor, encoding: Encoding) -> Tensor:
-    """(state, column). The model learned nothing there, and agents exploit its guesses."""
-    spans = [scale.span or (-math.inf, math.inf) for scale in encoding.scales[: states.shape[1]]]
-    low, high = states.new_tensor(spans).reshape(-1, 2).T
-    return (states < low) | (states > high)
 
 
 def _without_strays(states: Tensor, encoding: Encoding) -> Tensor:
-    """Where more than a few states lie beyond a span, they are the data's own tail, and stay."""
-    beyond = _beyond_spans(states, encoding)
+    """A few states beyond a span are ones that the model knows nothing of, and agents exploit its guesses.
+
+    Where more lie there, they are the data's own tail, and stay.
+    """
+    spans = [scale.span or (-math.inf, math.inf) for scale in encoding.scales[: states.shape[1]]]
+    low, high = states.new_tensor(spans).reshape(-1, 2).T
+    beyond = (states < low) | (states > high)
     return states[~(beyond & (beyond.double().mean(0) < STRAY_SHARE)).any(1)]
 
 
@@ -42,25 +37,18 @@ def draw_transitions(
     random: Random,
     starts: Starts,
     constraints: Constraints | None,
-    chain: int = 1,
 ) -> Draw:
-    """`count` transitions, less those that break a declared rule. Up to `chain` follow one another."""
-    featurizer, encoding = model.featurizer, model.featurizer.encoding
+    """`count` transitions, less those that break a declared rule."""
+    featurizer = model.featurizer
     parts, forced, missing = [], 0, count
     spare = (featurizer.config.effort - 1) * max(count, 64)
-    reached, rounds = featurizer.blank(0)[0], itertools.count()
     while missing:
-        size = min(missing, max(math.ceil(count / chain), FEWEST_CHAINS), TRANSITION_BATCH)
-        state = reached = reached[: size if next(rounds) % chain else 0]
-        if len(reached) < size:
-            state = torch.cat([reached, _without_strays(starts(size - len(reached)), encoding)])
+        state = _without_strays(starts(min(missing, TRANSITION_BATCH)), featurizer.encoding)
         judge, tried = critic if spare > 0 else None, len(state)
         # Rejection sampling: a transition is kept with the chance of its less likely state.
         uniforms = random.uniform(tried)
         if judge:
             kept = uniforms < judge.ratio(state)
-            # These have passed already, as next states.
-            kept[: len(reached)] = True
             state, uniforms = state[kept], uniforms[kept]
         if len(state):
             values, classes = model.draw_steps(state, None, random)
@@ -77,18 +65,12 @@ def draw_transitions(
             elif critic:
                 forced += len(part[0])
             parts.append(part)
-            state, _, _, after, terminated = part
-            reached = after[~terminated & ~_beyond_spans(after, encoding).any(1)]
+            state = part[0]
         missing -= len(state)
         spare -= tried - len(state)
-    columns = [torch.cat(column) for column in zip(*parts, strict=True)]
-    if chain > 1:
-        # So that the first rows are a fair sample.
-        order = random.uniform(len(columns[0])).argsort()
-        columns = [column[order] for column in columns]
-    *steps, terminated = columns
+    *steps, terminated = (torch.cat(column) for column in zip(*parts, strict=True))
     lengths = torch.ones(len(terminated), dtype=torch.long)
-    return Draw(as_episodes(encoding.layout, steps, lengths, terminated), forced)
+    return Draw(as_episodes(featurizer.encoding.layout, steps, lengths, terminated), forced)
 
 
 def _constrain(constraints: Constraints, part: list[Tensor]) -> tuple[list[Tensor], Tensor]:

@@ -43,7 +43,6 @@ def _with_strays(trained: Trained) -> Trained:
 
 
 WITHOUT: dict[str, Callable[[Trained], Trained]] = {
-    "chains": partial(_encoded, chain=1),
     "critic": partial(replace, tables=()),
     "hazards": partial(_zeroed, buffers="hazard_offsets"),
     "returns": partial(_encoded, returns_pull=0.0),

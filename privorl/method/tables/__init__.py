@@ -48,8 +48,6 @@ class TableSettings:
     # Rounds of matching, and the mean distance from the tables that a round may add by chance.
     rounds: int = 2
     slack: float = 0.005
-    # Transitions are drawn in chains of this many, unless that takes them further from the tables.
-    chain: int = 16
 
 
 def _share(problem: Problem) -> float:
