@@ -66,6 +66,18 @@ def test_a_correction_that_cuts_out_the_endings_is_undone():
     assert is_no_worse([table], falling, cut, encoding, make_config("trajectory"))
 
 
+@pytest.mark.parametrize(("lost", "kept"), [(0.05, True), (0.5, False)])
+def test_many_better_tables_do_not_make_up_for_lost_endings(lost, kept):
+    def episodes(place, ending):
+        places = np.full((200, 3, 2), place)
+        return replace(on_the_plane(places, 0 * places[:, 1:]), terminated=np.arange(200) < 200 * ending)
+
+    tables = [Table(columns=[0], knots=[[-1, 1]], shares=[0.5, 0.5], noise=0)] * 50
+    encoding = toy.ENCODING.model_copy(update={"lengths": ((0.0, 0.0), (1.0, 0.0))})
+    after, before = episodes(0.0, 1 - lost), episodes(1.0, 1)
+    assert is_no_worse(tables, after, before, encoding, make_config("trajectory")) == kept
+
+
 def test_an_episode_that_cannot_keep_inside_a_fence_ends_there():
     model = Generator(toy.network(Generator, "trajectory", effort=1).featurizer)
     table = Table(columns=[0], knots=[[-9, 0, 9]], shares=[0.3, 0.4, 0.3], noise=0, fence=(-9, -0.2))

@@ -48,6 +48,8 @@ class TableSettings:
     # Rounds of matching, and the mean distance from the tables that a round may add by chance.
     rounds: int = 2
     slack: float = 0.005
+    # Whatever else it gains, no round may move the share of episodes that terminate this much further off.
+    lost_endings: float = 0.15
 
 
 def _share(problem: Problem) -> float:

@@ -103,7 +103,11 @@ def is_no_worse(
     tables: Sequence[Table], after: Episodes, before: Episodes, encoding: Encoding, config: Config
 ) -> bool:
     """Rejection by these tables cannot mend every fault, and one that it makes worse is left alone."""
-    episodic = config.level == "trajectory"
+    episodic, settings = config.level == "trajectory", TABLES.tuned(config)
+    now, earlier = (abs(samples.terminated.mean() - encoding.terminating) for samples in (after, before))
+    # Among many tables, the mean below would hide even the loss of half the endings.
+    if episodic and now > earlier + settings.lost_endings:
+        return False
 
     def misfit(samples: Episodes) -> float:
         ours = voters(samples, episodic)
@@ -117,7 +121,7 @@ def is_no_worse(
         pairs = (table for table in tables if len(table.columns) > 1 and table.chances)
         return distance + sum(table.compare(*ours)[0] @ np.less(table.chances, CLOSED) for table in pairs)
 
-    return bool(misfit(after) <= misfit(before) + TABLES.tuned(config).slack)
+    return bool(misfit(after) <= misfit(before) + settings.slack)
 
 
 def match_tables(
