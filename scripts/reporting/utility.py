@@ -43,7 +43,7 @@ HEADLINE = {
 }
 LIMITS = {
     "Pendulum at ε = 3": "pendulum_trajectory_3",
-    "Pendulum at transition level": "pendulum_transition_10",
+    "`maze-large` at transition level": "maze-large_transition_10",
     "CartPole at ε = 3": "cartpole_trajectory_3",
     "HalfCheetah at transition level": "halfcheetah_transition_10",
 }
