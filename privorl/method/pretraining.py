@@ -64,7 +64,8 @@ def learn_rollouts(
     boost = min(max(1, round(TERMINAL_SHARE * data.steps / ends)), 50) if ends else 1
     _fit(run, model, sources, steps, boost, ("warming", "warm"), "the world model's rollouts")
     taught = _dataset(public, model) if public and by_public else dataset
-    precise = rare if rollouts.knows_dynamics else None
+    # In whole episodes, an excursion would pass for a start.
+    precise = rare if rollouts.knows_dynamics and not featurizer.autoregressive else None
     return model, Teacher(taught, by_public, rollouts.knows_rewards, precise)
 
 

@@ -69,9 +69,8 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
     kept = set(model.step.stages[stages:].modules())
     trained = nn.ModuleList(x for x in model.modules() if isinstance(x, nn.Linear) and x not in kept)
 
-    # DP-SGD seldom sees a rare state, and would forget it. In episodes, an excursion would pass for a start.
-    has_rare = teacher and teacher.excursions and not model.featurizer.autoregressive
-    pools = (teacher.data, teacher.excursions) if teacher and has_rare else ()
+    # DP-SGD seldom sees a rare state, and would forget it.
+    pools = (teacher.data, teacher.excursions) if teacher and teacher.excursions else ()
     curiosity = Curiosity(model, mechanism.steps, run.random, *pools)
     novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
 

@@ -60,7 +60,8 @@ def draw_transitions(
                 missing, spare = missing - int((~kept).sum()), spare + int((~kept).sum())
             if judge and len(uniforms):
                 # The critic has seen no state that follows a termination.
-                kept = (uniforms < judge.ratio(part[3])) | part[4]
+                *_, after, terminated = part
+                kept = (uniforms < judge.ratio(after)) | terminated
                 part = [x[kept] for x in part]
             elif critic:
                 forced += len(part[0])
