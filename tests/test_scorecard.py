@@ -178,6 +178,19 @@ def test_every_listed_cell_has_the_name_that_it_is_stored_under():
     assert [parse_cell(name).name for name in FULL] == list(FULL) and set(QUICK) <= set(FULL)
 
 
+@pytest.mark.parametrize(
+    ("name", "public"),
+    [
+        ("halfcheetah_transition_10", 0),
+        ("halfcheetah_transition_10_public", 1),
+        ("maze-umaze_transition_10", 3),
+        ("maze-umaze_transition_10_no-public", 0),
+    ],
+)
+def test_a_cells_name_says_where_it_departs_from_the_usual_public_data(name, public):
+    assert parse_cell(name).name == name and len(parse_cell(name).public) == public
+
+
 @needs_git
 def test_a_side_can_retune_a_mechanism_or_switch_it_off():
     side = parse_side("HEAD,tuning.tables.share=0,tuning.world-model.imitation=0")
@@ -233,6 +246,7 @@ def options(folder):
         (["HEAD,without=nothing"], "one of critic, hazards"),
         (["HEAD,without=hazards,critic=0"], "stands alone"),
         (["HEAD", "--cells", "pendulum"], "is no cell"),
+        (["HEAD", "--cells", "hopper_trajectory_1_public"], "has no public data"),
         (["HEAD", "--cells", "pendulum_trajectory_1"], "Set PRIVORL_SAMPLES"),
         (["mst", "--cells", "maze-medium_trajectory_1"], "works at transition level"),
         (["HEAD", "--releases", "0"], "invalid positive value"),

@@ -32,6 +32,13 @@ def test_sepsis_has_the_published_survival():
     assert data.returns.mean() == pytest.approx(0.78, abs=0.05)
 
 
+def test_the_taxis_controller_takes_the_shortest_routes():
+    # The best mean return over all 300 starts is 7.93, with a deviation of 2.6. The reference plays 50.
+    data = tasks.collect("taxi", 20)
+    assert data.reference_scores[1] == pytest.approx(7.93, abs=1.2)
+    assert len(data.layout.observations[0].values) == 500 and data.terminated.all()
+
+
 def test_a_task_is_cached_except_in_a_dry_run(monkeypatch):
     monkeypatch.setitem(tasks.TASKS, "small", tasks.Task("sepsis", 3, 0))
     with tasks.uncached():

@@ -49,6 +49,7 @@ TASKS = {
     "hopper": Task("control", 1500, 10, ("hopper",)),
     "walker": Task("control", 2000, 11, ("walker",)),
     "reacher": Task("control", 2000, 12, ("reacher",)),
+    "taxi": Task("control", 5000, 13, ("taxi",)),
     "halfcheetah": Task("halfcheetah", 200, 6, public=("halfcheetah-public",)),
     "halfcheetah-public": Task("halfcheetah", 50, 7),
 }

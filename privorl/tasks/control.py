@@ -1,8 +1,9 @@
-"""Small logs of noisy controllers in Gymnasium: sparse rewards, noisy dynamics, contacts and goals."""
+"""Small logs of noisy controllers in Gymnasium: sparse rewards, noisy dynamics, contacts, goals and grids."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -44,6 +45,16 @@ def _reach_for_the_target(_: gym.Env, __: np.random.Generator) -> Controller:
     return torques
 
 
+def _plan_the_route(env: Any, rng: np.random.Generator) -> Controller:
+    """By value iteration. A move in this grid has only one outcome."""
+    moves = np.array([[outcomes[0] for outcomes in own.values()] for own in env.unwrapped.P.values()])
+    after, rewards, goes_on = moves[..., 1].astype(int), moves[..., 2], 1 - moves[..., 3]
+    values = np.zeros_like(rewards)
+    for _ in values:
+        values = rewards + goes_on * values.max(1)[after]
+    return lambda state: int(values[state].argmax())
+
+
 def _search_for_a_gait(sizes: list[float], env: gym.Env, rng: np.random.Generator) -> Controller:
     """A linear policy, by the cross-entropy method. `sizes` are the usual ones of the state's numbers."""
     upright, shape = 1.25 * np.eye(len(sizes))[0], (*(env.action_space.shape or ()), len(sizes))
@@ -81,6 +92,9 @@ LOGS = {
     "hopper": Log("Hopper-v4", 250, partial(_search_for_a_gait, _HOPPER_SIZES), (0.1, 0.4)),
     "walker": Log("Walker2d-v4", 150, partial(_search_for_a_gait, _WALKER_SIZES), (0.1, 0.4)),
     "reacher": Log("Reacher-v4", 50, _reach_for_the_target, (0.03, 0.15)),
+    "taxi": Log(
+        EnvSpec("privorl/taxi-v0", "gymnasium.envs.toy_text:TaxiEnv"), 50, _plan_the_route, (0.1, 0.5)
+    ),
 }
 
 
@@ -100,15 +114,21 @@ def _play(
         actions.append(np.atleast_1d(action))
         rewards.append(reward)
     return (
-        np.array(states, np.float32),
+        np.array(states, np.float32).reshape(len(states), -1),
         np.array(actions, np.float32),
         np.array(rewards, np.float32),
         terminated,
     )
 
 
+def _columns(name: str, space: gym.Space, *bounds: float) -> tuple[Column, ...]:
+    if isinstance(space, gym.spaces.Discrete):
+        return (Column(name=name, kind="category", values=tuple(range(space.n))),)
+    return numbers(name, gym.spaces.flatdim(space), *bounds)
+
+
 def collect(name: str, episodes: int, seed: int) -> Episodes:
-    """No bound is declared but the actions', as in most logs."""
+    """No number has declared bounds but the actions, as in most logs."""
     log, rng = LOGS[name], np.random.default_rng(seed)
     with silenced():
         env = gym.make(log.env, max_episode_steps=log.limit, disable_env_checker=True)
@@ -124,14 +144,11 @@ def collect(name: str, episodes: int, seed: int) -> Episodes:
         for policy in (lambda _: env.action_space.sample(), controller)
     )
 
-    choices = numbers("action", actions[0].shape[1], -1, 1)
-    if isinstance(env.action_space, gym.spaces.Discrete):
-        choices = (Column(name="action", kind="category", values=tuple(range(env.action_space.n))),)
     assert env.spec is not None
     return Episodes(
         Layout(
-            observations=numbers("observation", states[0].shape[1]),
-            actions=choices,
+            observations=_columns("observation", env.observation_space),
+            actions=_columns("action", env.action_space, -1, 1),
             env_spec=env.spec.to_json(),
         ),
         np.concatenate([path[:-1] for path in states]),

@@ -33,7 +33,7 @@ SAMPLE_LOGS = {
 }
 # Keys of a schema that older revisions lack, and that a release can do without.
 LATER_KEYS = ("analyses",)
-_NAME = re.compile(r"([\w-]+?)_(trajectory|transition)_(\d+(?:\.\d+)?)(_no-public)?")
+_NAME = re.compile(r"([\w-]+?)_(trajectory|transition)_(\d+(?:\.\d+)?)(_no-public|_public)?")
 
 
 @dataclass(frozen=True)
@@ -41,17 +41,18 @@ class Cell:
     task: str
     level: str
     epsilon: float
-    without_public: bool = False
+    # Whether it has its task's public data, which by default only the mazes do.
+    has_public: bool
 
     @property
     def name(self) -> str:
-        return f"{self.task}_{self.level}_{self.epsilon:g}" + "_no-public" * self.without_public
+        suffix = "_public" if self.has_public else "_no-public"
+        is_usual = self.has_public == self.task.startswith("maze-")
+        return f"{self.task}_{self.level}_{self.epsilon:g}" + ("" if is_usual else suffix)
 
     @property
     def public(self) -> tuple[str, ...]:
-        """The other mazes for a maze, and nothing for any other task."""
-        has_public = self.task.startswith("maze-") and not self.without_public
-        return TASKS[self.task].public if has_public else ()
+        return TASKS[self.task].public if self.has_public else ()
 
 
 def parse_cell(name: str) -> Cell:
@@ -60,9 +61,13 @@ def parse_cell(name: str) -> Cell:
     if not match or match[1] not in tasks or not float(match[3]):
         raise InputError(
             f'"{name}" is no cell. Write TASK_LEVEL_EPSILON, such as pendulum_trajectory_10, and add '
-            f"_no-public to keep the other mazes from a maze. The tasks are {', '.join(tasks)}."
+            f"_no-public for a maze or _public for halfcheetah. The tasks are {', '.join(tasks)}."
         )
-    return Cell(match[1], match[2], float(match[3]), bool(match[4]) and match[1].startswith("maze-"))
+    task, suffix = match[1], match[4]
+    if suffix == "_public" and not (task in TASKS and TASKS[task].public):
+        raise InputError(f'"{name}" is no cell, since {task} has no public data.')
+    has_public = suffix == "_public" if suffix else task.startswith("maze-")
+    return Cell(task, match[2], float(match[3]), has_public)
 
 
 # Discrete actions and exits, walls and a peak of reward, and a cohort: the cheapest cell of each kind.

@@ -94,3 +94,28 @@ def make_rides(people: int = 5000, days: int = 90) -> pd.DataFrame:
     reach = rng.normal(0, 0.5, people)[table.rider]
     table["fare"] = rng.lognormal(np.array([1.0, 1.4, 2.6])[vehicle] + reach, 0.5).round(2)
     return table
+
+
+def make_claims(people: int = 4000, codes: int = 300) -> pd.DataFrame:
+    """Visits to a hospital, with many diagnoses, most of them rare. Half repeat the patient's last one.
+
+    Each diagnosis has a usual treatment, which seven visits in ten get.
+    """
+    rng = np.random.default_rng(3)
+    patient = np.repeat(np.arange(people), np.minimum(rng.geometric(0.18, people), 20))
+    table, rows = pd.DataFrame({"patient": patient}), len(patient)
+    table["visit"] = table.groupby("patient").cumcount()
+    table["region"] = np.array(list("ABCDEFGH"))[_ranked(8, people, rng)][patient]
+    is_new = (table.visit == 0) | (rng.random(rows) < 0.5)
+    code = pd.Series(_ranked(codes, rows, rng)).where(is_new).ffill().astype(int)
+    treatment = np.where(rng.random(rows) < 0.7, code % 12, _ranked(12, rows, rng))
+    table["diagnosis"] = code
+    table["treatment"] = np.array(list("abcdefghijkl"))[treatment]
+    table["cost"] = rng.lognormal(4 + 0.15 * treatment, 0.6).round(2)
+    return table
+
+
+def _ranked(values: int, count: int, rng: np.random.Generator) -> np.ndarray:
+    """By Zipf's law, the commonest first."""
+    chances = 1 / np.arange(1, values + 1)
+    return rng.choice(values, count, p=chances / chances.sum())

@@ -8,7 +8,7 @@ import pandas as pd
 from scipy.optimize import minimize
 from sklearn.linear_model import LogisticRegression
 
-from scoring.generated import make_course, make_learners, make_rides, make_trial
+from scoring.generated import make_claims, make_course, make_learners, make_rides, make_trial
 
 Answers = dict[str, float]
 
@@ -209,6 +209,28 @@ def _rides(table: pd.DataFrame) -> Answers:
     }
 
 
+def _claims(table: pd.DataFrame) -> Answers:
+    table, real = table.sort_values(["patient", "visit"]), make_claims()
+    before = table.groupby("patient").diagnosis.shift()
+    usual = real.groupby("diagnosis").treatment.agg(lambda given: given.mode()[0])
+
+    def misplaced(column: str) -> float:
+        """The total variation distance from the real rows."""
+        ours, theirs = (rows[column].value_counts(normalize=True) for rows in (table, real))
+        return ours.sub(theirs, fill_value=0).abs().sum() / 2
+
+    return {
+        "Share of diagnoses that are misplaced": misplaced("diagnosis"),
+        "The same of treatments": misplaced("treatment"),
+        "The same of regions": misplaced("region"),
+        "Share of visits with the commonest diagnosis": (table.diagnosis == 0).mean(),
+        "Share that repeat the last diagnosis": (table.diagnosis == before)[before.notna()].mean(),
+        "Share with their diagnosis's usual treatment": (
+            table.treatment == table.diagnosis.map(usual)
+        ).mean(),
+    }
+
+
 PANELS = {
     "nlswork": Panel("nlswork/nlswork.csv", _nlswork),
     "trial": Panel(make_trial, _trial),
@@ -217,6 +239,7 @@ PANELS = {
     "choices": Panel("choices/choices.csv", _choices),
     "cdnow": Panel("cdnow/purchases.csv.gz", _cdnow),
     "learners": Panel(make_learners, _learners),
+    "claims": Panel(make_claims, _claims),
     # No default was chosen on these two.
     "course": Panel(make_course, _course),
     "rides": Panel(make_rides, _rides),
