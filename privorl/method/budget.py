@@ -129,8 +129,6 @@ def sized(problem: Problem) -> Config:
         # Clipping half of the people would shrink their tails and habits toward those of the usual person.
         sizes["clip_quantile"] = settings.cohort_clip_quantile
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
-    if config.level == "transition" and config.curiosity and {WORLD.name, TABLES.name} <= shares.keys():
-        sizes["finetuning_curiosity"] = settings.transition_curiosity
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
+from privorl.config import Config
 from privorl.method.curiosity import Curiosity
 from privorl.method.mechanism import Context, Mechanism, Workload
 from privorl.method.pretraining import Teacher
@@ -45,8 +46,15 @@ class TrainingSettings:
 
 
 def _seconds(work: Workload) -> float:
-    novel = work.plain_step / 2 if work.config.finetuning_curiosity else 0
-    return work.config.steps * (work.private_step + novel)
+    curious = _novel_share(work.config, has_excursions=work.config.level == "transition")
+    return work.config.steps * (work.private_step + (work.plain_step / 2 if curious else 0))
+
+
+def _novel_share(config: Config, has_excursions: bool) -> float:
+    """Of a batch. With no excursions it is the model's own mistakes, so the owner must ask for that."""
+    if config.finetuning_curiosity is not None:
+        return config.finetuning_curiosity
+    return MODEL.tuned(config).transition_curiosity if has_excursions and config.curiosity else 0
 
 
 MODEL: Mechanism[TrainingSettings] = Mechanism(
@@ -72,7 +80,8 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
     # DP-SGD seldom sees a rare state, and would forget it.
     pools = (teacher.data, teacher.excursions) if teacher and teacher.excursions else ()
     curiosity = Curiosity(model, mechanism.steps, run.random, *pools)
-    novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
+    share = _novel_share(config, has_excursions=bool(pools))
+    novel = round(expected_batch * share / (1 - share))
 
     def novel_losses(step: int) -> Callable[[], Tensor]:
         return partial(model, curiosity.batch(step, novel), run.random, stages)
