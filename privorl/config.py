@@ -45,7 +45,7 @@ class Config(BaseModel, frozen=True, extra="forbid", allow_inf_nan=False):
     warm_start: float = Field(0.7, ge=0)
     public_rewards: bool = False
     curiosity: float = Field(0.11, ge=0, lt=1)
-    finetuning_curiosity: float | None = Field(None, ge=0, lt=1)
+    finetuning_curiosity: float = Field(0.0, ge=0, lt=1)
 
     calibration: bool = True
     critic: float = Field(1.0, ge=0)

@@ -60,7 +60,9 @@ def freeze_plan(curator: Curator, config: Config, public_steps: int, random: Ran
     stored = curator.checkpoints.record("settings", Config, partial(sized, problem))
     # The plan was made before the categories were chosen, and it decides the steps.
     steps = min(stored.steps, curator.plan.gaussian(MODEL.name).steps)
-    settled = stored.model_copy(update={"micro_rows": config.micro_rows, "steps": steps})
+    settled = stored.model_copy(
+        update={"micro_rows": config.micro_rows, "chosen": config.chosen, "steps": steps}
+    )
     suit_threads(settled.width)
     return Context(curator, settled, random)
 
@@ -129,6 +131,8 @@ def sized(problem: Problem) -> Config:
         # Clipping half of the people would shrink their tails and habits toward those of the usual person.
         sizes["clip_quantile"] = settings.cohort_clip_quantile
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
+    if config.level == "transition" and config.curiosity and {WORLD.name, TABLES.name} <= shares.keys():
+        sizes["finetuning_curiosity"] = settings.transition_curiosity
     if config.steps <= TRIAL_STEPS:
         sizes |= {"effort": 1.0, "sampler_steps": min(config.sampler_steps, 4)}
     sizes = {name: size for name, size in sizes.items() if name not in config.chosen}

@@ -8,7 +8,6 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
-from privorl.config import Config
 from privorl.method.curiosity import Curiosity
 from privorl.method.mechanism import Context, Mechanism, Workload
 from privorl.method.pretraining import Teacher
@@ -46,15 +45,8 @@ class TrainingSettings:
 
 
 def _seconds(work: Workload) -> float:
-    curious = _novel_share(work.config, has_excursions=work.config.level == "transition")
-    return work.config.steps * (work.private_step + (work.plain_step / 2 if curious else 0))
-
-
-def _novel_share(config: Config, has_excursions: bool) -> float:
-    """Of a batch. With no excursions it is the model's own mistakes, so the owner must ask for that."""
-    if config.finetuning_curiosity is not None:
-        return config.finetuning_curiosity
-    return MODEL.tuned(config).transition_curiosity if has_excursions and config.curiosity else 0
+    novel = work.plain_step / 2 if work.config.finetuning_curiosity else 0
+    return work.config.steps * (work.private_step + novel)
 
 
 MODEL: Mechanism[TrainingSettings] = Mechanism(
@@ -68,7 +60,13 @@ MODEL: Mechanism[TrainingSettings] = Mechanism(
 
 
 def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generator:
-    model, config = model.copy(), run.config
+    config = run.config
+    # DP-SGD seldom sees a rare state, and would forget it.
+    pools = (teacher.data, teacher.excursions) if teacher and teacher.excursions else ()
+    if not pools and "finetuning_curiosity" not in config.chosen:
+        # The most novel of the model's own samples are its mistakes.
+        config = config.model_copy(update={"finetuning_curiosity": 0.0})
+    model = model.copy(config=config)
     mechanism = run.curator.plan.gaussian(MODEL.name)
     expected_batch = mechanism.sample_rate * run.curator.count
     # Clipping hides the rare large rewards, so DP-SGD would blur a peak that the tables have found.
@@ -77,11 +75,8 @@ def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generat
     kept = set(model.step.stages[stages:].modules())
     trained = nn.ModuleList(x for x in model.modules() if isinstance(x, nn.Linear) and x not in kept)
 
-    # DP-SGD seldom sees a rare state, and would forget it.
-    pools = (teacher.data, teacher.excursions) if teacher and teacher.excursions else ()
     curiosity = Curiosity(model, mechanism.steps, run.random, *pools)
-    share = _novel_share(config, has_excursions=bool(pools))
-    novel = round(expected_batch * share / (1 - share))
+    novel = round(expected_batch * config.finetuning_curiosity / (1 - config.finetuning_curiosity))
 
     def novel_losses(step: int) -> Callable[[], Tensor]:
         return partial(model, curiosity.batch(step, novel), run.random, stages)

@@ -120,11 +120,11 @@ class Generator(nn.Module):
         self.register_buffer("hazard_offsets", torch.zeros(len(featurizer.encoding.lengths), 3))
         self.to(featurizer.device)
 
-    def copy(self, encoding: Encoding | None = None) -> "Generator":
-        """With the same weights, and perhaps an encoding that has other rules or bounds."""
+    def copy(self, encoding: Encoding | None = None, config: Config | None = None) -> "Generator":
+        """With the same weights, and perhaps other rules, bounds or settings that leave their shapes."""
         old = self.featurizer
         with torch.random.fork_rng(devices=[]):
-            model = Generator(Featurizer(encoding or old.encoding, old.config, old.device))
+            model = Generator(Featurizer(encoding or old.encoding, config or old.config, old.device))
         model.load_state_dict(self.state_dict())
         return model
 
