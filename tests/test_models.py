@@ -160,12 +160,13 @@ def test_curiosity_finds_unfamiliar_samples_novel():
     assert explorer.novelty(familiar + 4).median() > explorer.novelty(familiar).quantile(0.95)
 
 
-def test_stray_states_are_dropped_and_a_tail_beyond_the_span_stays():
+def test_only_an_earlier_model_drops_stray_states_and_a_tail_beyond_the_span_stays():
     states = torch.zeros(1000, 3)
     states[:2, 0], states[100:200, 1] = 5, -5
     scale = toy.ENCODING.scales[1].model_copy(update={"span": (-1, 1)})
-    kept = _without_strays(states, toy.ENCODING.model_copy(update={"scales": (scale,) * 6}))
-    assert torch.equal(kept, states[2:])
+    earlier = toy.ENCODING.model_copy(update={"scales": (scale,) * 6})
+    assert torch.equal(_without_strays(states, earlier), states[2:])
+    assert torch.equal(_without_strays(states, earlier.model_copy(update={"keeps_strays": True})), states)
 
 
 @pytest.mark.parametrize("horizon", [1, 2])

@@ -201,9 +201,6 @@ def test_a_side_can_retune_a_mechanism_or_switch_it_off():
 @pytest.mark.parametrize("part", WITHOUT)
 def test_resampling_leaves_out_its_own_part_and_no_other(part):
     model = Generator(toy.network(Generator, "transition").featurizer)
-    encoding = model.featurizer.encoding
-    scales = tuple(scale.model_copy(update={"span": (-1, 1)}) for scale in encoding.scales)
-    model = model.copy(encoding.model_copy(update={"scales": scales}))
     model.hazard_offsets += 1
     model.step.offsets += 1
     trained = Trained(model, (Table(columns=[0], knots=[[0, 1]], shares=[1, 0], noise=0, chances=[1, 0]),))
@@ -215,7 +212,7 @@ def test_resampling_leaves_out_its_own_part_and_no_other(part):
             "hazards": model.hazard_offsets.any(),
             "returns": encoding.returns_pull,
             "shares": model.step.offsets.any(),
-            "strays": encoding.scales[0].span,
+            "strays": not encoding.keeps_strays,
         }
         return {name for name, acts in found.items() if acts}
 

@@ -21,6 +21,8 @@ from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
 from privorl.model.tables import Table
 from privorl.privacy.plan import Budget
+from privorl.release.model import ModelCard
+from privorl.runtime.records import load_record
 from privorl.sampling.output import sample
 
 
@@ -64,13 +66,14 @@ def test_only_excursions_join_a_batch_of_a_hundred_unasked(given, with_excursion
 
 
 @pytest.mark.slow
-def test_a_label_gives_the_curiosity_that_ran(tmp_path):
+def test_a_release_gives_the_curiosity_that_ran_and_keeps_strays(tmp_path):
     # No dynamics count as precise, so there are no excursions to use.
     settings = toy.TINY | {"warm_start": 1, "steps": 10, "tuning": {"world-model": {"precise": 0}}}
     privorl.synthesize(toy.walks(2000, lengths=1), level="transition", eps=10, out=tmp_path, config=settings)
     label = json.loads((tmp_path / "release" / "privacy.json").read_text(encoding="utf-8"))
     assert {"world-model", "tables"} <= set(label["purposes"])
     assert label["settings"]["finetuning_curiosity"] == 0
+    assert load_record(tmp_path / "release" / "model.json", ModelCard).encoding.keeps_strays
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,8 @@ class Encoding(BaseModel, frozen=True, extra="forbid"):
     ties: bool = False
     # At transition level, whether a row's time is its own, and not the first of its episode.
     own_times: bool = False
+    # Models stored without this redraw the few transitions whose state lies beyond a span.
+    keeps_strays: bool = False
     # If set, the model has a table's longer memory. Each is the share of a fading sum that outlasts a step.
     memory: tuple[Annotated[float, Field(ge=0, lt=1)], ...] | None = Field(None, max_length=8)
 

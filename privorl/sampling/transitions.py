@@ -20,10 +20,9 @@ STRAY_SHARE = 0.005
 
 
 def _without_strays(states: Tensor, encoding: Encoding) -> Tensor:
-    """A few states beyond a span are ones that the model knows nothing of, and agents exploit its guesses.
-
-    Where more lie there, they are the data's own tail, and stay.
-    """
+    """So that a stored model samples as it did. Where more states lie beyond a span, they stay."""
+    if encoding.keeps_strays:
+        return states
     spans = [scale.span or (-math.inf, math.inf) for scale in encoding.scales[: states.shape[1]]]
     low, high = states.new_tensor(spans).reshape(-1, 2).T
     beyond = (states < low) | (states > high)

@@ -9,7 +9,7 @@ from scoring.printing import figure, table
 from reporting.published import PEER, Published, made_by
 
 UNION_EFFECT = "Union effect on log wage, adjusted"
-UNCALIBRATED = "calibration=false"
+ABLATIONS = ("calibration=false", "tuning.shares.share=0")
 FACTS = {"epsilon_spent": "ε spent", "cpu_seconds": "CPU seconds"}
 
 
@@ -28,7 +28,7 @@ def panel_parts(present: Published) -> dict[str, str]:
         columns = {
             "Real": real,
             "privorl": ours,
-            f"`{UNCALIBRATED}`": present.measures(cell, UNCALIBRATED),
+            **{f"`{variant}`": present.measures(cell, variant) for variant in ABLATIONS},
             "mostlyai-engine": present.measures(cell, PEER),
         }
         columns = {title: found for title, found in columns.items() if found}

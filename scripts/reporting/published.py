@@ -9,7 +9,17 @@ from scoring.cells import parse_cell
 from scoring.sides import DEFAULT, REAL
 
 # The revisions whose releases the docs describe, the latest first. A cell comes from the latest that ran it.
-REVISIONS = ("1f07afe", "983f34b", "215f141", "abed4f4", "15b0698", "d348829")
+REVISIONS = (
+    "9593dac",
+    "3149395",
+    "4b4cce0",
+    "1f07afe",
+    "983f34b",
+    "215f141",
+    "abed4f4",
+    "15b0698",
+    "d348829",
+)
 BASELINES_REVISIONS = ("6725220", "abb35a7")
 # The peer was measured by version 0.1. An analyst's answers need no agent, so those runs still serve.
 PEER, PEER_RULER = "mostlyai", 1

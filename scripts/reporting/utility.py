@@ -16,7 +16,8 @@ from reporting.published import REVISIONS, Published, made_by
 
 MAZE, BARE_MAZE = "maze-medium_trajectory_10", "maze-medium_trajectory_10_no-public"
 MAZE_STEPS, PENDULUM = "maze-medium_transition_10", "pendulum_trajectory_10"
-SCORED = [*(cell for cell in FULL if parse_cell(cell).task not in PANELS), "halfcheetah_transition_10"]
+SCORED = [cell for cell in FULL if parse_cell(cell).task not in PANELS]
+SCORED += ["halfcheetah_transition_10"]
 MEASURES = {
     "marginal": ("Marginal", "{:.3f}"),
     "correlation": ("Correlation", "{:.3f}"),
@@ -61,6 +62,11 @@ BASELINES = [
 ]
 
 
+def _current(results: Published, cell: str) -> Row:
+    """Revisions that redrew stray states stand for today's default when they are sampled without that."""
+    return Row(cell, "without=strays" if len(results.scores(cell, "without=strays")) else DEFAULT)
+
+
 def _score_columns(results: Published, row: Row) -> dict[str, str]:
     scores, shares = (of(row.cell, row.variant) for of in (results.scores, results.shares))
     columns = {
@@ -76,17 +82,26 @@ def _score_columns(results: Published, row: Row) -> dict[str, str]:
     return columns
 
 
-def _table(results: Published, rows: Sequence[Row], measures: Sequence[str], scores: bool = True) -> str:
+def _table(
+    results: Published,
+    rows: Sequence[Row],
+    measures: Sequence[str],
+    scores: bool = True,
+    methods: bool = True,
+) -> str:
     if not rows:
         return "None."
     lines = []
     for row in rows:
         line = {"Cell": f"`{row.cell}`"}
-        if any(other.variant != DEFAULT for other in rows):
+        if methods:
             line["Method"] = f"`{row.variant}`"
         if scores:
             line |= _score_columns(results, row)
         found = results.measures(row.cell, row.variant)
+        if not methods:
+            # A release that was only sampled again has the time of its training.
+            found = results.measures(row.cell) | found
         for name in measures:
             title, form = MEASURES[name]
             line[title] = form.format(found[name].mean()) if name in found else ""
@@ -110,7 +125,7 @@ def _limits(results: Published) -> str:
     kept = [
         f"{name} keeps {shares.mean():.0f}% (at worst {shares.mean(1).min():.0f}%)"
         for name, cell in LIMITS.items()
-        if len(shares := results.shares(cell))
+        if len(shares := results.shares(cell, _current(results, cell).variant))
     ]
     text = f"- Small budgets and harder tasks can cost more. Of the real score, {', '.join(kept)}."
     return textwrap.fill(text, 118, subsequent_indent="  ", break_on_hyphens=False)
@@ -122,22 +137,25 @@ def _ablations(results: Published, measures: Sequence[str]) -> str:
     for own in map(results.at, REVISIONS):
         rows = []
         for cell in SCORED:
-            others = sorted(set(own.rows.variant[own.rows.cell == cell]) - {DEFAULT, *baselines.METHODS})
+            tried = set(own.rows.variant[own.rows.cell == cell]) - {DEFAULT, *baselines.METHODS}
+            others = sorted(variant for variant in tried if len(own.scores(cell, variant)))
             rows += [Row(cell, variant) for variant in (DEFAULT, *others)] if others else []
         tables += [_table(own, rows, measures)] if rows else []
     return "\n\n".join(tables)
 
 
 def utility_parts(present: Published) -> dict[str, str]:
-    run = [Row(cell) for cell in SCORED if len(present.scores(cell))]
+    run = [_current(present, cell) for cell in SCORED if len(present.scores(cell))]
     truth = ["step_error", "true_reward_error", "true_rich_reward_error", "in_wall"]
     episodes = ["length_distribution", "return_distribution"]
     likeness = ["coverage", "outside_support", "marginal", "correlation"]
     return {
         "headline": _headline(present),
         "limits": _limits(present),
-        "scores": _table(present, run, []),
-        "fidelity": _table(present, run, [*truth, *likeness, *episodes, "cpu_seconds"], scores=False),
+        "scores": _table(present, run, [], methods=False),
+        "fidelity": _table(
+            present, run, [*truth, *likeness, *episodes, "cpu_seconds"], scores=False, methods=False
+        ),
         "ablations": _ablations(
             present, ["coverage", "in_wall", "missed_endings", "step_error", "true_reward_error", *episodes]
         ),

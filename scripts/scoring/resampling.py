@@ -34,20 +34,13 @@ def _encoded(trained: Trained, **update: object) -> Trained:
     return replace(trained, model=trained.model.copy(encoding))
 
 
-def _with_strays(trained: Trained) -> Trained:
-    """A stray is a state beyond its column's span. Episodes have none, and use spans for their memory."""
-    if trained.model.featurizer.autoregressive:
-        return trained
-    scales = trained.model.featurizer.encoding.scales
-    return _encoded(trained, scales=tuple(scale.model_copy(update={"span": None}) for scale in scales))
-
-
 WITHOUT: dict[str, Callable[[Trained], Trained]] = {
     "critic": partial(replace, tables=()),
     "hazards": partial(_zeroed, buffers="hazard_offsets"),
     "returns": partial(_encoded, returns_pull=0.0),
     "shares": partial(_zeroed, buffers="offsets"),
-    "strays": _with_strays,
+    # Only earlier revisions redraw them.
+    "strays": partial(_encoded, keeps_strays=True),
 }
 
 

@@ -113,7 +113,12 @@ def complete_encoding(curator: Curator, config: Config) -> Encoding:
         if encoding.layout.table is None:
             scales = (*scales[:-1], _near_its_span(scales[-1]))
         memory = decays(encoding) if encoding.layout.table and level == "trajectory" else None
-        update = {"scales": scales, "own_times": level == "transition", "memory": memory}
+        update = {
+            "scales": scales,
+            "own_times": level == "transition",
+            "keeps_strays": True,
+            "memory": memory,
+        }
         return encoding.model_copy(update=update | {"returns_pull": LENGTHS.tuned(config).returns_pull})
 
     return curator.checkpoints.record("encoding", Encoding, complete)
