@@ -91,3 +91,19 @@ def test_fine_tuning_is_curious_by_default_with_a_world_model_and_tables(level, 
     budget = Budget(unit=level, epsilon=10, delta=1e-8)
     problem = Problem(100_000, toy.LAYOUT, budget, make_config(level, given), 0)
     assert sized(problem).finetuning_curiosity == rate
+
+
+@pytest.mark.parametrize(
+    ("cohort", "given", "quantile"),
+    [
+        (False, {}, 0.5),
+        (False, {"clip_quantile": 0.8}, 0.8),
+        (False, {"warm_start": 0}, 0.97),
+        (True, {}, 0.97),
+    ],
+)
+def test_few_transitions_are_clipped_where_only_dp_sgd_learns_what_is_rare(cohort, given, quantile):
+    layout = toy_cohort.model("transition").featurizer.encoding.layout if cohort else toy.LAYOUT
+    budget = Budget(unit="transition", epsilon=10, delta=1e-8)
+    problem = Problem(100_000, layout, budget, make_config("transition", given), 0)
+    assert sized(problem).clip_quantile == quantile

@@ -21,7 +21,7 @@ from privorl.rules import declared_analyses, declared_rules, parse_rule
 from privorl.runtime.records import load_record
 
 # Format 2 adds the columns' spans, the returns, the laws, the calibration and their settings.
-# Format 3 adds tied times, transitions with their own time, memory, tables, the mechanisms and estimates.
+# Format 3 adds tied times, own times, `keeps_strays`, memory, tables, the mechanisms and estimates.
 MODEL_FORMAT = 3
 
 
