@@ -4,6 +4,7 @@ import argparse
 import re
 from pathlib import Path
 
+from reporting.ablations import ablation_table
 from reporting.panels import panel_parts
 from reporting.pictures import draw_curve, draw_paths
 from reporting.published import Published
@@ -20,6 +21,7 @@ BLOCK = re.compile(r"<!-- ([\w-]+) -->\n.*?<!-- end -->", re.DOTALL)
 def filled(text: str, present: Published) -> str:
     """With each marked block as the files in data/ give it."""
     parts = utility_parts(present) | panel_parts(present) | study_parts(read_results())
+    parts["ablations"] = ablation_table(present)
     return BLOCK.sub(lambda block: f"<!-- {block[1]} -->\n{parts[block[1]]}\n<!-- end -->", text)
 
 

@@ -212,7 +212,6 @@ def test_resampling_leaves_out_its_own_part_and_no_other(part):
             "hazards": model.hazard_offsets.any(),
             "returns": encoding.returns_pull,
             "shares": model.step.offsets.any(),
-            "strays": not encoding.keeps_strays,
         }
         return {name for name, acts in found.items() if acts}
 

@@ -10,6 +10,8 @@ from scoring.sides import DEFAULT, REAL
 
 # The revisions whose releases the docs describe, the latest first. A cell comes from the latest that ran it.
 REVISIONS = (
+    "a2404a5",
+    "84f84f6",
     "9593dac",
     "3149395",
     "4b4cce0",

@@ -4,7 +4,6 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import baselines
 import pandas as pd
 from scoring.cells import FULL, parse_cell
 from scoring.inference import split_noise
@@ -12,7 +11,7 @@ from scoring.panels import PANELS
 from scoring.printing import table
 from scoring.sides import DEFAULT
 
-from reporting.published import REVISIONS, Published, made_by
+from reporting.published import Published, made_by
 
 MAZE, BARE_MAZE = "maze-medium_trajectory_10", "maze-medium_trajectory_10_no-public"
 MAZE_STEPS, PENDULUM = "maze-medium_transition_10", "pendulum_trajectory_10"
@@ -62,11 +61,6 @@ BASELINES = [
 ]
 
 
-def _current(results: Published, cell: str) -> Row:
-    """Revisions that redrew stray states stand for today's default when they are sampled without that."""
-    return Row(cell, "without=strays" if len(results.scores(cell, "without=strays")) else DEFAULT)
-
-
 def _score_columns(results: Published, row: Row) -> dict[str, str]:
     scores, shares = (of(row.cell, row.variant) for of in (results.scores, results.shares))
     columns = {
@@ -99,9 +93,6 @@ def _table(
         if scores:
             line |= _score_columns(results, row)
         found = results.measures(row.cell, row.variant)
-        if not methods:
-            # A release that was only sampled again has the time of its training.
-            found = results.measures(row.cell) | found
         for name in measures:
             title, form = MEASURES[name]
             line[title] = form.format(found[name].mean()) if name in found else ""
@@ -125,27 +116,14 @@ def _limits(results: Published) -> str:
     kept = [
         f"{name} keeps {shares.mean():.0f}% (at worst {shares.mean(1).min():.0f}%)"
         for name, cell in LIMITS.items()
-        if len(shares := results.shares(cell, _current(results, cell).variant))
+        if len(shares := results.shares(cell))
     ]
     text = f"- Small budgets and harder tasks can cost more. Of the real score, {', '.join(kept)}."
     return textwrap.fill(text, 118, subsequent_indent="  ", break_on_hyphens=False)
 
 
-def _ablations(results: Published, measures: Sequence[str]) -> str:
-    """Every setting that was scored, each after the default of its own revision."""
-    tables = []
-    for own in map(results.at, REVISIONS):
-        rows = []
-        for cell in SCORED:
-            tried = set(own.rows.variant[own.rows.cell == cell]) - {DEFAULT, *baselines.METHODS}
-            others = sorted(variant for variant in tried if len(own.scores(cell, variant)))
-            rows += [Row(cell, variant) for variant in (DEFAULT, *others)] if others else []
-        tables += [_table(own, rows, measures)] if rows else []
-    return "\n\n".join(tables)
-
-
 def utility_parts(present: Published) -> dict[str, str]:
-    run = [_current(present, cell) for cell in SCORED if len(present.scores(cell))]
+    run = [Row(cell) for cell in SCORED if len(present.scores(cell))]
     truth = ["step_error", "true_reward_error", "true_rich_reward_error", "in_wall"]
     episodes = ["length_distribution", "return_distribution"]
     likeness = ["coverage", "outside_support", "marginal", "correlation"]
@@ -155,9 +133,6 @@ def utility_parts(present: Published) -> dict[str, str]:
         "scores": _table(present, run, [], methods=False),
         "fidelity": _table(
             present, run, [*truth, *likeness, *episodes, "cpu_seconds"], scores=False, methods=False
-        ),
-        "ablations": _ablations(
-            present, ["coverage", "in_wall", "missed_endings", "step_error", "true_reward_error", *episodes]
         ),
         "baselines": _table(present, BASELINES, ["marginal", "correlation", "in_wall", "step_error"]),
     }

@@ -239,8 +239,8 @@ PANELS = {
     "choices": Panel("choices/choices.csv", _choices),
     "cdnow": Panel("cdnow/purchases.csv.gz", _cdnow),
     "learners": Panel(make_learners, _learners),
+    # No default was chosen on these three.
     "claims": Panel(make_claims, _claims),
-    # No default was chosen on these two.
     "course": Panel(make_course, _course),
     "rides": Panel(make_rides, _rides),
 }

@@ -39,8 +39,6 @@ WITHOUT: dict[str, Callable[[Trained], Trained]] = {
     "hazards": partial(_zeroed, buffers="hazard_offsets"),
     "returns": partial(_encoded, returns_pull=0.0),
     "shares": partial(_zeroed, buffers="offsets"),
-    # Only earlier revisions redraw them.
-    "strays": partial(_encoded, keeps_strays=True),
 }
 
 
