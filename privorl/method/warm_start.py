@@ -18,6 +18,7 @@ from privorl.method.world.fit import WorldSettings, fit_parts
 from privorl.method.world.imitation import imitate
 from privorl.method.world.model import World
 from privorl.method.world.rollouts import Rollouts, excursions, rollouts
+from privorl.method.world.stability import stabilised
 from privorl.model.critic import TableCritic
 from privorl.model.encoding import Encoding
 from privorl.model.generator import Generator
@@ -143,7 +144,8 @@ def matched_rollouts(
     """The first three of `Rollouts`, matched to the tables by imitation, by a critic, or by both."""
     rng, length = np.random.default_rng(2), world.featurizer.encoding.mean_length
     if rounds := _imitation_rounds(world, tables, config):
-        world = imitate(world, [table for table in tables if len(table.columns) == 1], rounds, rng)
+        singles = [table for table in tables if len(table.columns) == 1]
+        world = imitate(stabilised(world, singles), singles, rounds, rng)
 
     rows = min(
         ROWS_A_STEP * config.steps_for(config.warm_start), MOST_CELLS // len(world.encoding.layout.columns)

@@ -46,6 +46,8 @@ class WorldSettings:
     # Of the ending's and the reward's claims, the share that may go to a table of what their terms miss.
     numbers_table: float = 0.6
     classes_table: float = 0.25
+    # The shrunk dynamics may differ from the fitted ones by this share of a mean residual.
+    shrinkage: float = 0.4
     # The most rounds in which the policy is steered toward the tables.
     imitation: int = 12
     # Dynamics or rewards count as known if less than this share of their deviation is left to chance.
@@ -112,10 +114,13 @@ def fit_parts(
 
         def numbers(means: Means) -> Normal:
             examples, likely = _examples(world, part, drawn, 0), world.likely(part, may_end, numbers=True)
-            count = part.columns.count
-            return NumberRegression(
-                means, examples, *given, likely, count, for_numbers, low, high, robust=changing
-            ).fit()
+            regression = NumberRegression(
+                means, examples, *given, likely, part.columns.count, for_numbers, low, high, robust=changing
+            )
+            fitted = regression.fit()
+            if changing and settings.shrinkage:
+                world.shrunk = regression.terms.shrunk(settings.shrinkage * regression.sizes)
+            return fitted
 
         def classes(means: Means) -> Categorical:
             examples, likely = _examples(world, part, drawn, 1), world.likely(part, may_end, numbers=False)

@@ -28,6 +28,8 @@ class World:
     starts: States
     anywhere: States
     exits: tuple[Exit, ...] = ()
+    # Smaller weights for the dynamics' mean, which predict the real steps nearly as well.
+    shrunk: np.ndarray | None = None
     # If set, the policy proposes several actions, and weighs each by exp(its next state's value).
     value: Value | None = None
     # Whether actions stop at their spans. A linear policy would push far harder than any real one did.

@@ -10,6 +10,7 @@ from privorl.method.moments import power
 from privorl.method.world.linear import Basis, Linear
 
 RIDGE = 1e-4
+RIDGES = np.geomspace(1e-7, 1e-2, 31)
 # A term with less deviation than this beyond the others adds nothing.
 LEAST_NEW = 0.02
 # Choosing stops at a term that explains less than this share of what the best one does.
@@ -108,6 +109,15 @@ class Terms:
             self.factors = self.factors[kept]
         values, directions = np.linalg.eigh(inverse)
         self.white = power(values.clip(1e-12 * values.max()), directions, 0.5)
+
+    def shrunk(self, limits: np.ndarray) -> np.ndarray:
+        """The weights under the largest ridge that moves each output by at most its limit (Morozov 1966)."""
+        gram, weights = np.linalg.inv(self.white @ self.white.T), self.weights.copy()
+        for ridge in RIDGES:
+            trial = np.linalg.solve(gram + ridge * np.diag(np.arange(len(self)) > 0), gram @ self.weights)
+            moved = trial - self.weights
+            weights = np.where((moved * (gram @ moved)).sum(0) <= limits**2, trial, weights)
+        return weights
 
     def _beyond(self, terms: np.ndarray) -> Candidates:
         present, others, count = (
