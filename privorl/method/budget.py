@@ -132,7 +132,7 @@ def sized(problem: Problem) -> Config:
         sizes["clip_quantile"] = settings.cohort_clip_quantile
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
     if not problem.cohort and WORLD.name in shares:
-        # A high clip norm spares rare steps, but those are already taught, and the noise grows with it.
+        # A high clip norm spares rare steps, but its noise blurs what the world model has taught.
         sizes["clip_quantile"] = Config.model_fields["clip_quantile"].default
     if config.level == "transition" and config.curiosity and {WORLD.name, TABLES.name} <= shares.keys():
         sizes["finetuning_curiosity"] = settings.transition_curiosity
