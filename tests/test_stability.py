@@ -38,6 +38,13 @@ def test_shrinking_removes_weights_that_cancel_and_keeps_each_limit(seed):
     assert shrunk[:, 1].tolist() == [5, 4, -3]
 
 
+def test_a_whitening_that_noise_has_flattened_still_gives_weights():
+    terms = Terms(Basis(np.ones(2, bool), 2), np.zeros((1, 2)), 1)
+    terms.factors, terms.weights = terms.basis.linear(2), np.array([[1.0], [2.0], [3.0]])
+    terms.white = np.array([[1.0, 0, 0], [0, 1, 1], [0, 1, 1]])
+    assert terms.shrunk(np.array([1e-9])) == pytest.approx(terms.weights)
+
+
 def twins(count=1500, length=30):
     """Two readings of one pushed and damped number."""
     rng = np.random.default_rng(0)

@@ -42,6 +42,7 @@ SWITCHES = {
         "numbers_table",
         "classes_table",
         "imitation",
+        "shrinkage",
         "precise",
     ),
     RULES.name: ("overlap", "weight_slack", "every_subject", "most_cells", "early_votes", "margin"),

@@ -112,7 +112,8 @@ class Terms:
 
     def shrunk(self, limits: np.ndarray) -> np.ndarray:
         """The weights under the largest ridge that moves each output by at most its limit (Morozov 1966)."""
-        gram, weights = np.linalg.inv(self.white @ self.white.T), self.weights.copy()
+        values, directions = np.linalg.eigh(self.white @ self.white.T)
+        gram, weights = power(values.clip(1e-12 * values.max()), directions, -1), self.weights
         for ridge in RIDGES:
             trial = np.linalg.solve(gram + ridge * np.diag(np.arange(len(self)) > 0), gram @ self.weights)
             moved = trial - self.weights
