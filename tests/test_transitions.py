@@ -20,6 +20,7 @@ from privorl.model.fragments import FragmentDataset
 from privorl.model.generator import Featurizer, Generator
 from privorl.model.random import Seeded
 from privorl.model.tables import Table
+from privorl.privacy.curator import Curator
 from privorl.privacy.plan import Budget
 from privorl.release.model import ModelCard
 from privorl.runtime.records import load_record
@@ -94,16 +95,19 @@ def test_fine_tuning_is_curious_by_default_with_a_world_model_and_tables(level, 
 
 
 @pytest.mark.parametrize(
-    ("cohort", "given", "quantile"),
+    ("given", "with_excursions", "quantile"),
     [
-        (False, {}, 0.5),
-        (False, {"clip_quantile": 0.8}, 0.8),
-        (False, {"warm_start": 0}, 0.97),
-        (True, {}, 0.97),
+        ({}, True, 0.5),
+        ({"clip_quantile": 0.8}, True, 0.8),
+        ({"finetuning_curiosity": 0}, True, 0.97),
+        ({}, False, 0.97),
+        ({"finetuning_curiosity": 0.2}, False, 0.97),
     ],
 )
-def test_few_transitions_are_clipped_where_only_dp_sgd_learns_what_is_rare(cohort, given, quantile):
-    layout = toy_cohort.model("transition").featurizer.encoding.layout if cohort else toy.LAYOUT
-    budget = Budget(unit="transition", epsilon=10, delta=1e-8)
-    problem = Problem(100_000, layout, budget, make_config("transition", given), 0)
-    assert sized(problem).clip_quantile == quantile
+def test_few_transitions_are_clipped_unless_excursions_supply_the_rare_ones(
+    given, with_excursions, quantile, monkeypatch
+):
+    asked, train = [], Curator.train
+    monkeypatch.setattr(Curator, "train", lambda *passed: asked.append(passed[3]) or train(*passed))
+    model = tuned(given, with_excursions, steps=2)
+    assert asked[0].clip_quantile == model.featurizer.config.clip_quantile == quantile

@@ -132,9 +132,6 @@ def sized(problem: Problem) -> Config:
         # Clipping half of the people would shrink their tails and habits toward those of the usual person.
         sizes["clip_quantile"] = settings.cohort_clip_quantile
         sizes |= {name: round(sizes[name] * settings.cohort_work) for name in ("steps", "rows")}
-    if not problem.cohort and WORLD.name in shares:
-        # A high clip norm spares rare steps, but its noise blurs what the world model has taught.
-        sizes["clip_quantile"] = Config.model_fields["clip_quantile"].default
     if config.level == "transition" and config.curiosity and {WORLD.name, TABLES.name} <= shares.keys():
         sizes["finetuning_curiosity"] = settings.transition_curiosity
     if config.steps <= TRIAL_STEPS:

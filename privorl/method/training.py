@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 from torch import Tensor, nn
 
+from privorl.config import Config
 from privorl.method.curiosity import Curiosity
 from privorl.method.mechanism import Context, Mechanism, Workload
 from privorl.method.pretraining import Teacher
@@ -59,13 +60,22 @@ MODEL: Mechanism[TrainingSettings] = Mechanism(
 )
 
 
+def _settled(config: Config, has_excursions: bool) -> Config:
+    """With the defaults that depend on whether excursions can supply the rare steps."""
+    defaults = {}
+    if not has_excursions:
+        # The most novel of the model's own samples are its mistakes.
+        defaults["finetuning_curiosity"] = 0.0
+    elif config.finetuning_curiosity:
+        # A high clip norm is there to spare the rare steps, and the noise grows with it.
+        defaults["clip_quantile"] = Config.model_fields["clip_quantile"].default
+    return config.model_copy(update={name: defaults[name] for name in defaults.keys() - config.chosen})
+
+
 def finetune(run: Context, model: Generator, teacher: Teacher | None) -> Generator:
-    config = run.config
     # DP-SGD seldom sees a rare state, and would forget it.
     pools = (teacher.data, teacher.excursions) if teacher and teacher.excursions else ()
-    if not pools and "finetuning_curiosity" not in config.chosen:
-        # The most novel of the model's own samples are its mistakes.
-        config = config.model_copy(update={"finetuning_curiosity": 0.0})
+    config = _settled(run.config, has_excursions=bool(pools))
     model = model.copy(config=config)
     mechanism = run.curator.plan.gaussian(MODEL.name)
     expected_batch = mechanism.sample_rate * run.curator.count
