@@ -46,8 +46,8 @@ ABLATIONS = {
         Ablation("halfcheetah_transition_1_public", "pretraining=0", "coverage", "9593dac"),
     ],
     "Hazards": [
-        Ablation(cell, "without=hazards", "length_distribution", "abed4f4")
-        for cell in ("hopper_trajectory_10", "cartpole_trajectory_3")
+        Ablation("hopper_trajectory_10", "without=hazards", "length_distribution", "a2404a5"),
+        Ablation("cartpole_trajectory_3", "without=hazards", "length_distribution", "abed4f4"),
     ],
     "Shares": [
         Ablation("taxi_trajectory_10", "tuning.shares.share=0", "marginal", "3149395"),

@@ -10,6 +10,7 @@ from scoring.sides import DEFAULT, REAL
 
 # The revisions whose releases the docs describe, the latest first. A cell comes from the latest that ran it.
 REVISIONS = (
+    "a21403e",
     "a2404a5",
     "84f84f6",
     "9593dac",
