@@ -26,11 +26,13 @@ ABLATIONS = {
     "Laws": [Ablation("pendulum_trajectory_10", "tuning.laws.share=0", "step_error", "d348829")],
     "Exits": [Ablation("cartpole_trajectory_10", "tuning.world-model.exits=0", "missed_endings", "1f07afe")],
     "Noisy tables": [Ablation("maze-medium_trajectory_1_no-public", "critic=0", "in_wall", "d348829")],
+    "Shrinkage": [Ablation("hopper_trajectory_10", "tuning.world-model.shrinkage=0", "coverage", "f1066a7")],
     "Imitation": [
         Ablation(cell, "tuning.world-model.imitation=0", "coverage", "d348829")
         for cell in ("cartpole_trajectory_3", "pendulum_trajectory_10")
     ],
     "Curiosity": [
+        Ablation("pendulum_transition_10", "curiosity=0", "coverage", "a2404a5"),
         Ablation("pendulum_transition_10", "curiosity=0", "coverage", "1f07afe"),
         Ablation("pendulum_transition_10", "finetuning_curiosity=0", "coverage", "1f07afe"),
         *(
@@ -46,7 +48,7 @@ ABLATIONS = {
         Ablation("halfcheetah_transition_1_public", "pretraining=0", "coverage", "9593dac"),
     ],
     "Hazards": [
-        Ablation("hopper_trajectory_10", "without=hazards", "length_distribution", "a2404a5"),
+        Ablation("hopper_trajectory_10", "without=hazards", "length_distribution", "a21403e"),
         Ablation("cartpole_trajectory_3", "without=hazards", "length_distribution", "abed4f4"),
     ],
     "Shares": [

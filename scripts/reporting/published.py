@@ -10,6 +10,8 @@ from scoring.sides import DEFAULT, REAL
 
 # The revisions whose releases the docs describe, the latest first. A cell comes from the latest that ran it.
 REVISIONS = (
+    "9ec5062",
+    "f1066a7",
     "a21403e",
     "a2404a5",
     "84f84f6",
