@@ -26,9 +26,14 @@ CLOSE = 0.025
 TRUST = 0.7
 
 
+def episodes_to_compare(world: World) -> int:
+    """How many rollouts are set against the tables."""
+    return max(50, round(ROLLOUT_STEPS / world.encoding.mean_length))
+
+
 def imitate(world: World, tables: Sequence[Table], rounds: int, rng: np.random.Generator) -> World:
     """With the best value function that it finds, which may be none."""
-    world, count = copy(world), max(50, round(ROLLOUT_STEPS / world.encoding.mean_length))
+    world, count = copy(world), episodes_to_compare(world)
     ending = world.encoding.terminating / world.encoding.mean_length
 
     blank = Value.blank(world.state.width, rng)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from privorl.method.world.imitation import ROLLOUT_STEPS
+from privorl.method.world.imitation import episodes_to_compare
 from privorl.method.world.model import World
 from privorl.method.world.rollouts import rollouts
 from privorl.model.tables import Table, voters
@@ -30,8 +30,7 @@ def stabilised(world: World, tables: Sequence[Table]) -> World:
 
     def distance(model: World) -> float:
         # The same seed for both, so that chance decides less.
-        count, rng = max(50, round(ROLLOUT_STEPS / world.encoding.mean_length)), np.random.default_rng(0)
-        ours = voters(rollouts(model, count, rng), episodic=True)
+        ours = voters(rollouts(model, episodes_to_compare(model), np.random.default_rng(0)), episodic=True)
         return sum(table.distance(*ours) for table in tables)
 
     return shrunk if distance(shrunk) < CLEARLY_CLOSER * distance(world) else world

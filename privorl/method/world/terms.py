@@ -107,13 +107,11 @@ class Terms:
             self.weights = (self.weights - np.outer(shift, self.weights[term]))[kept]
             inverse = (inverse - np.outer(shift, inverse[term]))[np.ix_(kept, kept)]
             self.factors = self.factors[kept]
-        values, directions = np.linalg.eigh(inverse)
-        self.white = power(values.clip(1e-12 * values.max()), directions, 0.5)
+        self.white = _floored_power(inverse, 0.5)
 
     def shrunk(self, limits: np.ndarray) -> np.ndarray:
-        """The weights under the largest ridge that moves each output by at most its limit (Morozov 1966)."""
-        values, directions = np.linalg.eigh(self.white @ self.white.T)
-        gram, weights = power(values.clip(1e-12 * values.max()), directions, -1), self.weights
+        """The weights under the largest ridge that moves each output by at most its limit."""
+        gram, weights = _floored_power(self.white @ self.white.T, -1), self.weights
         for ridge in RIDGES:
             trial = np.linalg.solve(gram + ridge * np.diag(np.arange(len(self)) > 0), gram @ self.weights)
             moved = trial - self.weights
@@ -131,3 +129,9 @@ class Terms:
         rest = others - present @ mixing
         spread = np.sqrt(np.square(rest).mean(0) + 1e-12)
         return Candidates(self.basis, terms, mixing, spread, rest.T @ rest / count / np.outer(spread, spread))
+
+
+def _floored_power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    """Of a symmetric matrix that noise or rounding may have made singular."""
+    values, directions = np.linalg.eigh(matrix)
+    return power(values.clip(1e-12 * values.max()), directions, exponent)
